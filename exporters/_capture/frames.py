@@ -1,0 +1,77 @@
+"""Reads the Python stack of the model that is being captured."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import FrameType, TracebackType
+from typing import Any, Literal
+
+import torch
+
+import stillgraph
+from stillgraph.rewrites._sites import NOWHERE, Site
+
+_PACKAGES = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
+_EXPORTERS = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+_OURS = tuple(
+    os.path.realpath(folder) + os.sep
+    for folder in (os.path.dirname(stillgraph.__file__), _EXPORTERS, f"{_EXPORTERS}/../rewrites")
+)
+_FRAMEWORK = tuple(os.path.join(_PACKAGES, *name.split("."), "") for name in ("torch", "torchvision.ops"))
+
+
+@functools.cache
+def owner(file: str) -> Literal["ours", "torch", "python", "package", "user"]:
+    if os.path.realpath(file).startswith(_OURS):
+        return "ours"
+    if file.startswith(_FRAMEWORK):
+        return "torch"
+    if "site-packages" in file or "dist-packages" in file:
+        return "package"
+    return "python" if file.startswith((sysconfig.get_path("stdlib"), "<frozen")) else "user"
+
+
+def call_model(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Marks where the model's own stack begins."""
+    return model(*args, **kwargs)
+
+
+def model_frames() -> Iterator[FrameType]:
+    """The frames of the running model, innermost first, without ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        if owner(frame.f_code.co_filename) != "ours":
+            yield frame
+        frame = frame.f_back
+
+
+def _site(places: Iterator[tuple[FrameType, int]]) -> Site:
+    """The innermost line outside torch, and the user's line that led there if it is a package's."""
+    found = fallback = None
+    for frame, line in places:
+        kind = owner(frame.f_code.co_filename)
+        if kind == "user" or (kind == "package" and not found):
+            here = Site(frame.f_code.co_filename, line, frame.f_code.co_name)
+            if kind == "user":
+                return found._replace(caller=here) if found else here
+            found = here
+        elif kind == "torch" and not fallback:
+            fallback = Site(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return found or fallback or NOWHERE
+
+
+def current_site() -> Site:
+    return _site((frame, frame.f_lineno) for frame in model_frames())
+
+
+def site_of(error: BaseException) -> Site:
+    places: list[tuple[FrameType, int]] = []
+    step: TracebackType | None = error.__traceback__
+    while step is not None:
+        places.append((step.tb_frame, step.tb_lineno))
+        step = step.tb_next
+    return _site(reversed(places))

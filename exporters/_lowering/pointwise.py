@@ -1,0 +1,303 @@
+"""Operators that work entry by entry."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from stillgraph.exporters._capture.oracle import decide, require
+from stillgraph.exporters._lowering import arithmetic
+from stillgraph.exporters._lowering.common import (
+    Decline,
+    Number,
+    Value,
+    as_node,
+    broadcast,
+    expand_to,
+    floating,
+    is_nan,
+    plain,
+    require_equal,
+    result_dtype,
+    widened,
+)
+from stillgraph.exporters._lowering.registry import lowers
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._graph import Node
+from stillgraph.rewrites._sites import Unsupported
+
+Formula = Callable[..., Node]
+
+
+def computed(formula: Formula, *values: Value, to_float: bool = False, exact: bool = False) -> Node:
+    """`formula` on promoted and broadcast operands. Unless `exact`, halves and booleans are widened for it."""
+    dtype = floating(result_dtype(*values)) if to_float else result_dtype(*values)
+    inner = dtype if exact else torch.int32 if dtype == torch.bool else widened(dtype)
+    operands = [as_node(ops.cast(v, dtype) if isinstance(v, Node) and v.shape else v, inner) for v in values]
+    result = formula(*broadcast(*operands))
+    return result if result.dtype == torch.bool else ops.cast(result, dtype)
+
+
+def _primitive(op: str) -> Formula:
+    return lambda *operands: ops.pointwise(op, *operands)
+
+
+_exp, _log, _tanh, _sqrt, _abs, _sigmoid = map(_primitive, "exp log tanh sqrt abs sigmoid".split())
+
+
+def _log1p(x: Node) -> Node:
+    """Corrects for what `1 + x` rounds away."""
+    total = ops.add(x, 1)
+    kept = ops.sub(total, 1)
+    corrected = ops.where(ops.eq(kept, x), _log(total), ops.mul(_log(total), ops.div(x, kept)))
+    return ops.where(ops.eq(total, 1), x, corrected)
+
+
+def _expm1(x: Node) -> Node:
+    near_zero = ops.mul(_tanh(ops.mul(x, 0.5)), ops.add(_exp(x), 1))
+    return ops.where(ops.lt(_abs(x), 0.5), near_zero, ops.sub(_exp(x), 1))
+
+
+def _is_negative(x: Node) -> Node:
+    """The sign bit, so also true for -0.0."""
+    return ops.either(ops.lt(x, 0), ops.lt(ops.div(1, x), 0))
+
+
+def _atan2(y: Node, x: Node) -> Node:
+    side = ops.where(_is_negative(y), ops.full((), -1, y.dtype), 1)
+    slope = ops.where(ops.eq(_abs(y), _abs(x)), ops.mul(ops.pointwise("sign", y), ops.pointwise("sign", x)), ops.div(y, x))
+    angle = ops.pointwise("atan", slope)
+    return ops.where(_is_negative(x), ops.add(angle, ops.mul(side, math.pi)), angle)
+
+
+def _sign(x: Node) -> Node:
+    return ops.sub(ops.cast(ops.lt(0, x), x.dtype), ops.cast(ops.lt(x, 0), x.dtype))
+
+
+def _unary(names: str, formula: Formula, to_float: bool = True, exact: bool = False) -> None:
+    lowers(names)(lambda x: computed(formula, x, to_float=to_float, exact=exact))
+
+
+def _binary(names: str, formula: Formula, to_float: bool = False, exact: bool = False) -> None:
+    lowers(names)(lambda x, other: computed(formula, x, other, to_float=to_float, exact=exact))
+
+
+def _on_floats_only(formula: Formula) -> Formula:
+    return lambda x: formula(x) if x.is_float else x
+
+
+def _float_test(test: Formula, otherwise: bool) -> Formula:
+    return lambda x: test(x) if x.is_float else ops.full(x.shape, otherwise, torch.bool)
+
+
+def _dividing(formula: Formula) -> Formula:
+    def checked(a: Node, b: Node) -> Node:
+        if not a.is_float and b.bounds[0] <= 0 <= b.bounds[1]:
+            arithmetic.require_nonzero(ops.expand(b, ops.broadcast_shape([a.shape, b.shape])))
+        return formula(a, b)
+
+    return checked
+
+
+def _bitwise(op: str) -> Formula:
+    return lambda a, b: ops.pointwise(op if a.dtype == torch.bool else f"bitwise_{op}", a, b)
+
+
+def _logical(op: str) -> Formula:
+    return lambda x, other: ops.pointwise(op, *broadcast(ops.cast(x, torch.bool), ops.cast(other, torch.bool)))
+
+
+def _register_tables() -> None:
+    for op in "exp log sqrt reciprocal sin cos tan asin acos atan sinh cosh asinh acosh atanh tanh erf sigmoid".split():
+        _unary(op, _primitive(op))
+    for op in ("floor", "ceil", "round"):
+        _unary(op, _on_floats_only(_primitive(op)), to_float=False, exact=True)
+    for op in ("neg", "abs", "relu", "hardsigmoid", "hardswish"):
+        _unary(op, _primitive(op), to_float=False, exact=True)
+    for op in ("and", "or", "xor"):
+        _binary(f"bitwise_{op} __{op}__", _bitwise(op), exact=True)
+        lowers(f"logical_{op}")(_logical(op))
+    _unary("trunc", _on_floats_only(arithmetic.trunc), to_float=False)
+    _unary("sign sgn", _sign, to_float=False)
+    _unary("square", lambda x: ops.mul(x, x), to_float=False)
+    _unary("rsqrt", lambda x: ops.pointwise("reciprocal", _sqrt(x)))
+    _unary("log2", lambda x: arithmetic.logarithm(x, 2.0))
+    _unary("log10", lambda x: arithmetic.logarithm(x, 10.0))
+    _unary("exp2", lambda x: ops.pointwise("pow", 2.0, x))
+    _unary("log1p", _log1p)
+    _unary("expm1", _expm1)
+    _unary("erfc", lambda x: ops.sub(1, ops.pointwise("erf", x)))
+    _unary("silu", lambda x: ops.mul(x, _sigmoid(x)))
+    _unary("signbit", _is_negative)
+    _unary("relu6", lambda x: _clamped(x, 0, 6), to_float=False, exact=True)
+    _unary("isnan", _float_test(is_nan, False), to_float=False)
+    _unary("isinf", _float_test(arithmetic.is_infinite, False), to_float=False)
+    _unary("isfinite", _float_test(arithmetic.is_finite, True), to_float=False)
+    _unary("logical_not", lambda x: ops.invert(ops.cast(x, torch.bool)), to_float=False, exact=True)
+    _unary("bitwise_not", lambda x: ops.invert(x) if x.dtype == torch.bool else ops.sub(-1, x), False, True)
+    _binary("mul", ops.mul)
+    _binary("minimum min.other", ops.minimum, exact=True)
+    _binary("maximum max.other", ops.maximum, exact=True)
+    _binary("eq", ops.eq, exact=True)
+    _binary("ne", lambda a, b: ops.invert(ops.eq(a, b)), exact=True)
+    _binary("lt", ops.lt, exact=True)
+    _binary("le", ops.le, exact=True)
+    _binary("gt", lambda a, b: ops.lt(b, a), exact=True)
+    _binary("ge", lambda a, b: ops.le(b, a), exact=True)
+    _binary("floor_divide", _dividing(arithmetic.floor_divide))
+    _binary("remainder", _dividing(arithmetic.remainder))
+    _binary("fmod", _dividing(arithmetic.fmod))
+    _binary("atan2", _atan2, to_float=True)
+    _binary("hypot", lambda a, b: _sqrt(ops.add(ops.mul(a, a), ops.mul(b, b))), to_float=True)
+    _binary("bitwise_left_shift __lshift__", lambda a, b: ops.mul(a, ops.pointwise("pow", 2, b)))
+    _binary("bitwise_right_shift __rshift__", lambda a, b: arithmetic.floor_divide(a, ops.pointwise("pow", 2, b)))
+
+
+@lowers("add")
+def add(x: Value, other: Value, alpha: Value = 1) -> Node:
+    return computed(lambda a, b: ops.add(a, ops.mul(b, as_node(alpha, b.dtype))), x, other)
+
+
+@lowers("sub")
+def sub(x: Value, other: Value, alpha: Value = 1) -> Node:
+    return computed(lambda a, b: ops.sub(a, ops.mul(b, as_node(alpha, b.dtype))), x, other)
+
+
+@lowers("rsub")
+def rsub(x: Value, other: Value, alpha: Value = 1) -> Node:
+    return sub(other, x, alpha)
+
+
+@lowers("div true_divide")
+def div(x: Value, other: Value, rounding_mode: str | None = None) -> Node:
+    if rounding_mode is None:
+        return computed(ops.div, x, other, to_float=True)
+    if rounding_mode == "floor":
+        return computed(_dividing(arithmetic.floor_divide), x, other)
+    return computed(_dividing(lambda a, b: _on_floats_only(arithmetic.trunc)(ops.div(a, b))), x, other)
+
+
+@lowers("pow")
+def power(x: Value, exponent: Value) -> Node:
+    def formula(base: Node, times: Node) -> Node:
+        if isinstance(exponent, (int, float)) and exponent in ((1, 2, 3) if base.is_float else range(64)):
+            return arithmetic.whole_power(base, int(exponent))
+        if isinstance(exponent, float) and exponent == 0.5:
+            return _sqrt(base)
+        return ops.pointwise("pow", base, times)
+
+    return computed(formula, x, exponent)
+
+
+@lowers("round.decimals")
+def round_to(x: Node, decimals: int) -> Node:
+    up, down = (ops.mul, ops.div) if decimals >= 0 else (ops.div, ops.mul)
+    return computed(lambda v: down(ops.pointwise("round", up(v, 10.0 ** abs(decimals))), 10.0 ** abs(decimals)), x)
+
+
+def _clamped(x: Node, low: Value | None, high: Value | None) -> Node:
+    if x.is_float and isinstance(low, (int, float)) and isinstance(high, (int, float)) and low <= high:
+        return ops.pointwise("clip", x, low=float(low), high=float(high))
+    for bound, limit in ((low, ops.maximum), (high, ops.minimum)):
+        x = x if bound is None else computed(limit, x, bound, exact=True)
+    return x
+
+
+@lowers("clamp clamp_min clamp_max")
+def clamp(x: Node, min: Value | None = None, max: Value | None = None) -> Node:
+    return _clamped(ops.cast(x, result_dtype(x, *(b for b in (min, max) if b is not None))), min, max)
+
+
+@lowers("hardtanh")
+def hardtanh(x: Node, min_val: float, max_val: float) -> Node:
+    return ops.cast(_clamped(x, min_val, max_val), x.dtype)
+
+
+@lowers("leaky_relu")
+def leaky_relu(x: Node, negative_slope: Value) -> Node:
+    return ops.pointwise("leaky_relu", x, slope=float(plain(negative_slope)))
+
+
+@lowers("elu")
+def elu(x: Node, alpha: float, scale: float, input_scale: float) -> Node:
+    if input_scale != 1:
+        raise Decline
+    return computed(lambda v: ops.mul(ops.pointwise("elu", v, alpha=float(alpha)), scale), x)
+
+
+@lowers("gelu")
+def gelu(x: Node, approximate: str = "none") -> Node:
+    def formula(v: Node) -> Node:
+        if approximate == "tanh":
+            step = _tanh(ops.mul(ops.add(v, ops.mul(arithmetic.whole_power(v, 3), 0.044715)), math.sqrt(2 / math.pi)))
+        else:
+            step = ops.pointwise("erf", ops.div(v, math.sqrt(2)))
+        return ops.mul(ops.mul(v, ops.add(step, 1)), 0.5)
+
+    return computed(formula, x)
+
+
+@lowers("where.self where.ScalarSelf where.ScalarOther where.Scalar")
+def where(condition: Node, x: Value, other: Value) -> Node:
+    dtype = result_dtype(x, other)
+    return ops.where(*broadcast(ops.cast(condition, torch.bool), as_node(x, dtype), as_node(other, dtype)))
+
+
+@lowers("prims::where")
+def prims_where(pred: Node, x: Value, b: Value) -> Node:
+    return where(pred, x, b)
+
+
+@lowers("masked_fill")
+def masked_fill(x: Node, mask: Node, value: Value) -> Node:
+    return ops.where(*broadcast(mask, as_node(value, x.dtype), x))
+
+
+@lowers("_to_copy clone lift_fresh_copy prims::convert_element_type prims::clone")
+def to_copy(x: Node, dtype: torch.dtype | None = None) -> Node:
+    if dtype is not None and dtype.is_complex:
+        raise Unsupported("Complex numbers cannot be part of the graph.")
+    return ops.cast(x, dtype or x.dtype)
+
+
+@lowers("copy")
+def copy(x: Node, src: Value) -> Node:
+    return expand_to(as_node(src, x.dtype), x.shape)
+
+
+def _only_entry(x: Node) -> Node:
+    require_equal(sizes.product(x.shape), 1, "a tensor without exactly one element is made a number")
+    return ops.reshape(x, ()) if x.is_static else ops.pick(ops.flatten(x), 0, 0)
+
+
+@lowers("_local_scalar_dense item")
+def item(x: Node) -> Number:
+    x = _only_entry(x)
+    if x.op == "reduce" and x.attrs["kind"] == "sum" and x.dtype == torch.int64:
+        summed = x.inputs[0]
+        if summed.op == "cast" and summed.inputs[0].dtype == torch.bool:  # the very size of `x[mask]`
+            return Number(sizes.node(ops.count(ops.flatten(summed.inputs[0]))))
+    return Number(x if x.dtype == torch.bool else ops.cast(x, torch.float64 if x.is_float else torch.int64))
+
+
+@lowers("is_nonzero")
+def is_nonzero(x: Node) -> bool:
+    return decide(ops.cast(_only_entry(x), torch.bool))
+
+
+@lowers("equal")
+def equal(x: Node, other: Node) -> bool:
+    if x.rank != other.rank or not all(decide(sizes.equal(m, n)) for m, n in zip(x.shape, other.shape, strict=True)):
+        return False
+    return not decide(ops.any_of(ops.invert(computed(ops.eq, x, other, exact=True))))
+
+
+@lowers("_assert_async")
+def assert_async(x: Node, assert_msg: str = "an assertion fails") -> None:
+    require(ops.cast(_only_entry(x), torch.bool), assert_msg)
+
+
+_register_tables()

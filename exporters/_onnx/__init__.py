@@ -1,0 +1,1 @@
+"""A static graph as an ONNX model: translation, simplification and saving."""

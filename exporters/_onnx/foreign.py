@@ -1,0 +1,87 @@
+"""Has torch's own exporter translate one operator that we have no lowering for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from stillgraph._errors import first_line
+from stillgraph.exporters._lowering.foreign import Call
+from stillgraph.exporters._onnx.builder import Builder, translates
+from stillgraph.rewrites._graph import Node
+from stillgraph.rewrites._sites import Unsupported
+
+_EXPORTER_OPSET = 18  # the lowest that it writes
+
+
+class _Single(torch.nn.Module):
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.call = call
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.call.whole_result(*tensors)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _exported(node: Node, opset: int) -> ir.Model:
+    from onnxscript import optimizer
+
+    call: Call = node.attrs["call"]
+    args = tuple(torch.zeros(x.dims, dtype=x.dtype) for x in node.inputs)
+    try:
+        with _quietly():
+            # The default optimiser deletes small constants, such as `+ 1e-8`.
+            program = torch.onnx.export(_Single(call).eval(), args, opset_version=opset, dynamo=True, optimize=False, verbose=False)
+            assert program is not None
+            optimizer.inline(program.model)
+            optimizer.fold_constants(program.model)
+            optimizer.remove_unused_nodes(program.model)
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        raise Unsupported(f"The operator {call.function} has no ONNX form ({cause}).", site=node.site) from error
+    return program.model
+
+
+def _spliced(g: Builder, node: Node) -> list[ir.Value]:
+    opset = max(g.opset, _EXPORTER_OPSET)
+    graph = _exported(node, opset).graph
+    values = dict(zip(graph.inputs, (g[x] for x in node.inputs), strict=True))
+    values |= {value: g.initializer(value.const_value) for value in graph.initializers.values() if value.const_value is not None}
+    for step in graph:
+        if step.domain or any(attr.type == ir.AttributeType.GRAPH for attr in step.attributes.values()):
+            raise Unsupported(f"The ONNX form of {node.attrs['call'].function} is not static.", site=node.site)
+        g.require_opset(onnx.defs.get_schema(step.op_type, opset).since_version, f"This form of {step.op_type}")
+        inputs = [None if value is None else values[value] for value in step.inputs]
+        name = g.name(step.op_type)
+        outputs = [ir.Value(name=f"{name}:{place}") for place in range(len(step.outputs))]
+        g.nodes.append(ir.Node("", step.op_type, inputs, step.attributes.values(), outputs=outputs, name=name))
+        values |= dict(zip(step.outputs, outputs, strict=True))
+    return [values[value] for value in graph.outputs]
+
+
+@translates("layer.foreign")
+def _foreign(g: Builder, node: Node) -> ir.Value:
+    call: Call = node.attrs["call"]
+    outputs: list[ir.Value] = g.once((dataclasses.replace(call, output=0), node.inputs), lambda: _spliced(g, node))
+    return outputs[call.output]

@@ -1,0 +1,138 @@
+"""Translations of the primitives that move, choose or reduce entries."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+import torch
+
+from stillgraph.exporters._onnx.builder import Builder, compute_dtype, translates
+from stillgraph.rewrites._graph import SMALL, Node
+
+_EXACT_IN_FLOAT = 1 << 24
+
+
+@translates("constant")
+def _constant(g: Builder, node: Node) -> ir.Value:
+    if node.dtype == torch.bfloat16:
+        g.require_opset(13, "bfloat16")
+    return g.tensor(node.value) if node.shape else g.literal(node.value.item(), node.dtype)
+
+
+@translates("iota")
+def _iota(g: Builder, node: Node) -> ir.Value:
+    length = node.dims[0]
+    return g.tensor(torch.arange(length)) if length <= SMALL else g.op("Range", *map(g.literal, (0, length, 1)))
+
+
+@translates("expand")
+def _expand(g: Builder, node: Node) -> ir.Value:
+    dtype = compute_dtype(node.dtype) if node.is_float else node.dtype
+    return g.cast(g.op("Expand", g.typed(node.inputs[0], dtype), g.ints(node.dims)), dtype, node.dtype)
+
+
+@translates("reshape")
+def _reshape(g: Builder, node: Node) -> ir.Value:
+    return g.op("Reshape", g[node.inputs[0]], g.ints(node.dims))
+
+
+@translates("permute")
+def _permute(g: Builder, node: Node) -> ir.Value:
+    return g.op("Transpose", g[node.inputs[0]], perm=list(node.attrs["axes"]))
+
+
+@translates("slice")
+def _slice(g: Builder, node: Node) -> ir.Value:
+    axis, start, step = node.attrs["axis"], node.attrs["start"], node.attrs["step"]
+    end = start + (node.dims[axis] - 1) * step + 1
+    return g.op("Slice", g[node.inputs[0]], *(g.ints([value]) for value in (start, end, axis, step)))
+
+
+@translates("pad")
+def _pad(g: Builder, node: Node) -> ir.Value:
+    (x, fill), before, dtype = node.inputs, node.attrs["before"], compute_dtype(node.dtype)
+    after = [extent - start - own for extent, start, own in zip(node.dims, before, x.dims, strict=True)]
+    return g.cast(g.op("Pad", g.typed(x, dtype), g.ints([*before, *after]), g.typed(fill, dtype)), dtype, node.dtype)
+
+
+@translates("concat")
+def _concat(g: Builder, node: Node) -> ir.Value:
+    return g.op("Concat", *(g[x] for x in node.inputs), axis=node.attrs["axis"])
+
+
+@translates("gather gather_elements")
+def _gather(g: Builder, node: Node) -> ir.Value:
+    return g.op(node.op.title().replace("_", ""), *(g[x] for x in node.inputs), axis=node.attrs["axis"])
+
+
+@translates("scatter")
+def _scatter(g: Builder, node: Node) -> ir.Value:
+    (x, index, updates), axis, kind = node.inputs, node.attrs["axis"], node.attrs["kind"]
+    if kind == "set":
+        return g.op("ScatterElements", g[x], g[index], g[updates], axis=axis)
+    reduction = {"sum": "add", "prod": "mul"}.get(kind, kind)
+    g.require_opset(18 if kind in ("max", "min") else 16, f"ScatterElements with the reduction {reduction}")
+    dtype = torch.float32 if node.dtype == torch.float16 else compute_dtype(node.dtype)
+    result = g.op("ScatterElements", g.typed(x, dtype), g[index], g.typed(updates, dtype), axis=axis, reduction=reduction)
+    return g.cast(result, dtype, node.dtype)
+
+
+def reduced(g: Builder, kind: str, x: ir.Value, axes: list[int], keep: bool) -> ir.Value:
+    op_type = f"Reduce{kind.capitalize()}"
+    if g.opset >= (13 if kind == "sum" else 18):
+        return g.op(op_type, x, g.ints(axes), keepdims=int(keep))
+    return g.op(op_type, x, axes=axes, keepdims=int(keep))
+
+
+def _carrier(x: Node, result: Node) -> torch.dtype:
+    """Small integers are reduced as float32: it is exact, and every provider has that kernel."""
+    fits = not x.is_float and max(map(abs, (*x.bounds, *result.bounds))) <= _EXACT_IN_FLOAT
+    return torch.float32 if fits else compute_dtype(x.dtype)
+
+
+def _uncast(x: Node) -> Node:
+    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype == torch.bool else x
+
+
+@translates("reduce")
+def _reduce(g: Builder, node: Node) -> ir.Value:
+    dtype = _carrier(node.inputs[0], node)
+    x = g.typed(_uncast(node.inputs[0]), dtype)
+    return g.cast(reduced(g, node.attrs["kind"], x, list(node.attrs["axes"]), node.attrs["keep"]), dtype, node.dtype)
+
+
+@translates("count")
+def _count(g: Builder, node: Node) -> ir.Value:
+    dtype = _carrier(node.inputs[0], node)
+    return g.cast(reduced(g, "sum", g.typed(node.inputs[0], dtype), [0], False), dtype, node.dtype)
+
+
+@translates("cumsum")
+def _cumsum(g: Builder, node: Node) -> ir.Value:
+    dtype = _carrier(node.inputs[0], node)
+    return g.cast(g.op("CumSum", g.typed(_uncast(node.inputs[0]), dtype), g.literal(node.attrs["axis"])), dtype, node.dtype)
+
+
+@translates("argmax")
+def _argmax(g: Builder, node: Node) -> ir.Value:
+    x = node.inputs[0]
+    return g.op("ArgMax" if node.attrs["largest"] else "ArgMin", g.typed(x, _carrier(x, node)), axis=node.attrs["axis"], keepdims=1)
+
+
+@translates("topk")
+def _topk(g: Builder, node: Node) -> ir.Value:
+    x, axis = node.inputs[0], node.attrs["axis"]
+    inputs = g.typed(x, _carrier(x, node)), g.ints([node.dims[axis]])
+    return g.multi("TopK", inputs, 2, axis=axis, largest=int(node.attrs["largest"]), sorted=1)[1]
+
+
+@translates("softmax")
+def _softmax(g: Builder, node: Node) -> ir.Value:
+    op_type, axis, dtype = "LogSoftmax" if node.attrs["log"] else "Softmax", node.attrs["axis"], compute_dtype(node.dtype)
+    x = g.typed(node.inputs[0], dtype)
+    if g.opset >= 13 or math.prod(node.dims[axis + 1 :]) == 1:
+        return g.cast(g.op(op_type, x, axis=axis), dtype, node.dtype)
+    swap = list(range(node.rank))  # before opset 13, it runs over all axes from `axis` on
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    return g.op("Transpose", g.op(op_type, g.op("Transpose", x, perm=swap), axis=node.rank - 1), perm=swap)

@@ -1,0 +1,166 @@
+"""One export: hooks, capture, rewrite, translate, simplify, verify, save."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from stillgraph._errors import RefusalError, UsageError, VerificationError
+from stillgraph._onnx_files import read_model, static_faults
+from stillgraph._providers import LoadError, Session
+from stillgraph._result import Capacity, ExportResult
+from stillgraph._verification.cases import Case
+from stillgraph._verification.checker import Checker
+from stillgraph._verification.eager import eager_case
+from stillgraph._verification.report import Report
+from stillgraph.exporters import _torch_private as private
+from stillgraph.exporters._assembly import assemble
+from stillgraph.exporters._capture import oracle
+from stillgraph.exporters._diagnosis import Stages, diagnose
+from stillgraph.exporters._job import Job
+from stillgraph.exporters._saving import Staged, staged
+from stillgraph.exporters._session import CaptureSession, as_refusal
+from stillgraph.rewrites._capacity import Planner, macs_of
+from stillgraph.rewrites._graph import order, workspace
+from stillgraph.rewrites._sites import Unsupported
+from stillgraph.rewrites._static import StaticProgram, make_static
+
+_ONE_AT_A_TIME = threading.RLock()  # patches are undone in the order in which they were made
+_RECURSION_LIMIT = 50_000  # some passes recurse along the graph
+_NOISE_WARNING = (
+    "the file was checked on noise alone, which proves little: a detector finds nothing there. Pass real samples"
+)
+
+
+@contextlib.contextmanager
+def _isolated() -> Iterator[None]:
+    """A fresh start, also for an export that runs inside another."""
+    with _ONE_AT_A_TIME, private.without_modes(), oracle.consulting(None), workspace():
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def run(job: Job) -> ExportResult:
+    try:
+        with staged(job.path) as files, _isolated():
+            result = _export(job, files)
+            job.on_stage("save")
+            files.publish()
+            return result
+    except Unsupported as error:
+        if os.environ.get("STILLGRAPH_DEBUG"):
+            raise as_refusal(error) from error
+        refusal = as_refusal(error)
+    raise refusal
+
+
+def _export(job: Job, files: Staged) -> ExportResult:
+    job.on_stage("run eager")
+    session = CaptureSession(job)
+    example = eager_case(job.model, job.inputs[0].name, session.example, derived=job.inputs[0].is_noise)
+    if example.raised:
+        hint = " It got noise for the shapes that you gave; pass a real input." * example.derived
+        raise UsageError(f"The model itself fails on {example.name}: {example.raised}.{hint}") from example.error
+    if not example.outputs:
+        raise UsageError("The model returns no tensor, so there is nothing to export.")
+
+    job.on_stage("capture")
+    captured, fired = session.capture(job.model, session.samples, job.max_paths)
+    real = [sample.evaluator for sample, given in zip(session.samples, job.inputs, strict=True) if not given.is_noise]
+    requested = dict(job.capacity)
+    while True:
+        job.on_stage("rewrite")
+        static = make_static(captured.program, Planner(requested, real), job.target and job.target.max_topk)
+        job.on_stage("translate and simplify" if job.simplify else "translate")
+        assembled = assemble(job, static, example.input_names, captured.names, job.simplify)
+        path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
+        del assembled
+        nodes = _require_static(job, path, warnings)
+        stages = Stages(session, captured, static, list(fired), example.input_names, files.folder)
+        report = _verify(job, path, example, stages) if job.verify else None
+        if not (more := _more_rounds(job, static, report)):
+            break
+        requested |= more
+
+    if report is not None:
+        _require_exact(report)
+        warnings += _doubts(job, report)
+    else:
+        Session(path)
+        warnings.append("the file was not verified")
+    if captured.numbers_returned:
+        warnings.append("the model returns Python numbers that depend on the data; only tensors become outputs")
+    warnings += [f"{x.site}: {x.message}; there, exact is false" for x in static.limits if x.kind == "branch"]
+    seen = report.needed if report is not None else {}
+    return ExportResult(
+        path=job.path,
+        nodes=nodes,
+        macs=sum(map(macs_of, order(static.roots))),
+        rewritten=static.rewritten | ({"branches": len(static.branches)} if static.branches else {}),
+        hooks=list(fired),
+        capacities=[
+            Capacity(x.name, x.capacity, seen.get(x.name), x.origin, str(x.site), x.site.code, x.macs)
+            for x in static.limits
+            if x.kind not in ("check", "branch")
+        ],
+        warnings=warnings,
+        report=report,
+    )
+
+
+def _require_static(job: Job, path: Path, warnings: list[str]) -> int:
+    """Returns the number of nodes, and adds what the target will not take to `warnings`."""
+    model = read_model(path)
+    if faults := static_faults(model):
+        raise RefusalError(f"The graph did not come out static: {faults[0]}. Replace that operator with a hook.")
+    if job.target and (broken := job.target.faults(model)):
+        warnings.append(f"{len(broken)} nodes break a rule of {job.target.name}, first {broken[0]}")
+    return len(model.graph.node)
+
+
+def _verify(job: Job, path: Path, example: Case, stages: Stages) -> Report:
+    def cases() -> Iterator[Case]:
+        yield example
+        for given in job.inputs[1:]:
+            yield eager_case(job.model, given.name, given.load(), derived=given.is_noise)
+
+    job.on_stage("verify")
+    try:
+        report = Checker(path, job.providers, job.rules).check_all(cases())
+    except LoadError as error:
+        way_out = "A dtype such as float64 may lack a kernel there; else try simplify=False, or another opset."
+        raise RefusalError(f"{error} {way_out}") from None
+    if report.verdict == "fail":
+        job.on_stage("find the cause")
+        raise VerificationError(f"The export failed its check. {diagnose(stages, report, path)}\n\n{report}", report)
+    return report
+
+
+def _more_rounds(job: Job, static: StaticProgram, report: Report | None) -> dict[str, int]:
+    """Only a run tells how many rounds NMS needs on the samples."""
+    needed = report.needed if report is not None else {}
+    return {
+        limit.name: 4 * limit.capacity
+        for limit in static.limits
+        if limit.kind == "rounds" and limit.name not in job.capacity and needed.get(limit.name, 0) > limit.capacity
+    }
+
+
+def _require_exact(report: Report) -> None:
+    for sample in report.samples:
+        if sample.status == "inexact" and not sample.derived:
+            raise VerificationError(f"exact is false on {sample.name}: {sample.problems[0]}.", report)
+
+
+def _doubts(job: Job, report: Report) -> list[str]:
+    if all(given.is_noise for given in job.inputs):
+        return [_NOISE_WARNING]
+    return list(dict.fromkeys([*([report.summary] if report.verdict == "unknown" else []), *report.gaps]))

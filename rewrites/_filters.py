@@ -1,0 +1,131 @@
+"""Keeps a filter as a mask until positions matter.
+
+Before: `kept = x[mask]; best = kept.topk(k).indices; y[mask][best]`
+After:  `best = topk(x, k, among=mask); y[best]`
+
+A filter that only feeds a top-k, a sort or NMS is then never compacted, and needs no capacity.
+The link between both forms is `rank(mask, p)`: where source position `p` stands in the filtered list.
+"""
+
+from __future__ import annotations
+
+import math
+
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._capacity import CHEAP_SLOTS
+from stillgraph.rewrites._graph import Node, Program, Size, make, remake, transform
+from stillgraph.rewrites._kernels import POINTWISE
+
+_WIDE_ELEMENTS = 1 << 22  # work on rows that a filter drops is worth it up to this size
+
+
+def fuse_filters(program: Program) -> tuple[Program, dict[Node, Node]]:
+    new = transform(program.roots, _Fusion().replace)
+    return program.mapped(new), new
+
+
+def _takes_rows(node: Node) -> bool:
+    return node.op == "gather" and node.attrs["axis"] == 0 and node.inputs[1].rank == 1
+
+
+def _is_ragged(node: Node) -> bool:
+    """Lists laid end to end, each short enough to be given all the slots that it can fill."""
+    if node.op != "concat" or node.attrs["axis"] != 0 or isinstance(node.shape[0], int):
+        return False
+    return all(sizes.high(piece.shape[0]) <= CHEAP_SLOTS for piece in node.inputs)
+
+
+def _real_rows(pieces: tuple[Node, ...]) -> Node:
+    lengths = [piece.shape[0] for piece in pieces]
+    return ops.concat([ops.lt(ops.iota(sizes.high(n)), sizes.node(n)) for n in lengths], 0)
+
+
+def _row_inputs(node: Node) -> list[int] | None:
+    """Which inputs have the node's rows, if it works on each row by itself."""
+    op, attrs = node.op, node.attrs
+    if op in POINTWISE or op == "expand":
+        return [i for i, x in enumerate(node.inputs) if x.rank == node.rank and x.shape[0] != 1]
+    if op == "concat" and attrs["axis"] != 0:
+        return list(range(len(node.inputs)))
+    alone = (
+        (op in ("slice", "gather", "softmax", "argmax") and attrs["axis"] != 0)
+        or (op == "reduce" and 0 not in attrs["axes"])
+        or (op == "permute" and attrs["axes"][0] == 0)
+        or (op == "reshape" and node.inputs[0].shape[:1] == node.shape[:1])
+    )
+    return [0] if alone else None
+
+
+class _Fusion:
+    def __init__(self) -> None:
+        self._ragged: dict[Size, Node] = {}
+        self._flattened: dict[Node, Node] = {}
+        self._rows: dict[tuple[Node, Node, Node], Node | None] = {}
+
+    def replace(self, node: Node) -> Node:
+        if _takes_rows(node):
+            return self._take(*node.inputs)
+        if _is_ragged(node):
+            self._ragged.setdefault(node.shape[0], _real_rows(node.inputs))
+        if node.op == "topk" and node.rank == len(node.inputs) == 1 and node.inputs[0].is_float:
+            mask = self._mask_behind(node.inputs[0].shape[0])
+            source = mask and self._at(node.inputs[0], mask, ops.iota(mask.shape[0]))
+            if mask and source:
+                return ops.rank(mask, ops.topk(source, node.shape[0], 0, node.attrs["largest"], mask))
+        return node
+
+    def _mask_behind(self, length: Size) -> Node | None:
+        if isinstance(length, Node) and length.op == "count":
+            return self._flatten(length.inputs[0])
+        return self._ragged.get(length)
+
+    def _flatten(self, mask: Node) -> Node:
+        """A filter of a filtered list, as one mask over the first list."""
+        if mask not in self._flattened:
+            outer = self._mask_behind(mask.shape[0])
+            inner = outer and self._at(mask, outer, ops.iota(outer.shape[0]))
+            self._flattened[mask] = ops.both(outer, inner) if outer and inner else mask
+        return self._flattened[mask]
+
+    def _take(self, x: Node, index: Node) -> Node:
+        if index.op == "rank" and (direct := self._at(x, *index.inputs)):
+            return direct
+        if x.op == "rank":
+            return ops.rank(x.inputs[0], self._take(x.inputs[1], index))
+        if _takes_rows(x) and sizes.high(index.shape[0]) <= sizes.high(x.shape[0]):
+            return self._take(x.inputs[0], self._take(x.inputs[1], index))
+        return ops.gather(x, index, 0)
+
+    def _at(self, x: Node, mask: Node, places: Node) -> Node | None:
+        """The rows of a filtered `x` that came from `places`, if they can be had without compacting."""
+        if (x, mask, places) not in self._rows:
+            self._rows[x, mask, places] = self._find_rows(x, mask, places)
+        return self._rows[x, mask, places]
+
+    def _find_rows(self, x: Node, mask: Node, places: Node) -> Node | None:
+        rows = sizes.high(places.shape[0])
+        if rows * math.prod(map(sizes.high, x.shape[1:])) > max(_WIDE_ELEMENTS, 4 * rows):
+            return None
+        if x.op == "nonzero" and x.shape[0] == ops.count(x.inputs[0]):
+            if x.inputs[0] is mask:
+                return places
+            outer = self._mask_behind(x.inputs[0].shape[0])
+            return ops.rank(outer, places) if outer and self._flatten(x.inputs[0]) is mask else None
+        if _takes_rows(x):
+            index = self._at(x.inputs[1], mask, places)
+            return index and self._take(x.inputs[0], index)
+        if _is_ragged(x) and _real_rows(x.inputs) is mask:
+            shapes = [ops.replaced(piece.shape, 0, sizes.high(piece.shape[0])) for piece in x.inputs]
+            slots = [make("widen", [p], shape, p.dtype) for p, shape in zip(x.inputs, shapes, strict=True)]
+            return ops.gather(ops.concat(slots, 0), places, 0)
+        carriers = _row_inputs(x)
+        if carriers is None:
+            return None
+        inputs = list(x.inputs)
+        for place in carriers:
+            found = self._at(inputs[place], mask, places)
+            if found is None:
+                return None
+            inputs[place] = found
+        return remake(x, inputs, ops.replaced(x.shape, 0, places.shape[0]))

@@ -1,0 +1,62 @@
+"""Operators that make a data-dependent size, or choose entries by value.
+
+Before: `nonzero(mask)`. After: the first positions that fit the capacity, and their count.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._graph import Node
+from stillgraph.rewrites._padding import Padder, fit, rule
+from stillgraph.rewrites._rules.positional import gather_safely
+from stillgraph.rewrites._topk import best_indices, sort_key, worst_key
+
+_EXACT_IN_FLOAT = 1 << 24
+_SORTED_COMPACTION = 3840  # for more positions than this, a running count is faster than top-k
+
+
+@rule("count")
+def _count(p: Padder, node: Node) -> Node:
+    return sizes.node(ops.count(p.filled(node.inputs[0], False)))
+
+
+@rule("size")
+def _size(p: Padder, node: Node) -> Node:
+    return sizes.node(sizes.maximum(p[node.inputs[0]], 0))
+
+
+def _ranks(mask: Node) -> Node:
+    return ops.sub(ops.cumsum(ops.cast(mask, torch.int64), 0), 1)
+
+
+@rule("nonzero")
+def _nonzero(p: Padder, node: Node) -> Node:
+    mask = p.filled(node.inputs[0], False)
+    length = mask.dims[0]
+    slots = min(p.capacity(node.shape[0]), length)
+    if slots < _SORTED_COMPACTION and length < _EXACT_IN_FLOAT:
+        # Runtimes order ties differently, so each true entry gets a key of its own.
+        earliness = ops.cast(ops.sub(length, ops.iota(length)), torch.float32)
+        return best_indices(ops.mul(ops.cast(mask, torch.float32), earliness), slots, 0, p.max_topk)
+    places = ops.clamp_index(ops.where(mask, _ranks(mask), slots), slots)
+    return ops.scatter(ops.full([slots + 1], 0, torch.int64), places, ops.iota(length), 0)
+
+
+@rule("rank")
+def _rank(p: Padder, node: Node) -> Node:
+    return ops.maximum(gather_safely(_ranks(p[node.inputs[0]]), p[node.inputs[1]], 0), 0)
+
+
+@rule("topk")
+def _topk(p: Padder, node: Node) -> Node:
+    (x, *masks), axis = node.inputs, node.attrs["axis"]
+    key, chosen = sort_key(p[x], node.attrs["largest"]), p.real(x, [axis])
+    for mask in masks:
+        among = fit(p[mask], key.dims)
+        chosen = among if chosen is None else ops.both(chosen, among)
+    if chosen is not None:
+        key = ops.where(chosen, key, worst_key(key.dtype))
+    return best_indices(key, min(p.capacity(node.shape[axis]), key.dims[axis]), axis, p.max_topk)

@@ -1,0 +1,64 @@
+"""Operators that never mix real entries with padding.
+
+Before: `f(x)` on n rows. After: `f(x)` on all slots.
+"""
+
+from __future__ import annotations
+
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._graph import Node, remake
+from stillgraph.rewrites._kernels import POINTWISE
+from stillgraph.rewrites._padding import Padder, fit, rule
+
+
+@rule("input", "constant", "polynomial")
+def _unchanged(p: Padder, node: Node) -> Node:
+    return remake(node, [p[x] for x in node.inputs], node.shape)
+
+
+@rule(*POINTWISE)
+def _pointwise(p: Padder, node: Node) -> Node:
+    inputs = [p.aligned(x, node) for x in node.inputs]
+    if node.op == "where":
+        return ops.where(*inputs)
+    if node.op in ("div", "mod", "fmod") and not node.is_float:  # a zero divisor would fault
+        divisor = p.aligned(node.inputs[1], node, p.filled(node.inputs[1], 1))
+        inputs[1] = divisor if divisor.bounds[0] > 0 else ops.where(ops.eq(divisor, 0), 1, divisor)
+    return remake(node, inputs, ops.broadcast_shape([x.shape for x in inputs]))
+
+
+@rule("expand")
+def _expand(p: Padder, node: Node) -> Node:
+    return ops.expand(p.aligned(node.inputs[0], node), p.extents(node))
+
+
+@rule("permute")
+def _permute(p: Padder, node: Node) -> Node:
+    return ops.permute(p[node.inputs[0]], node.attrs["axes"])
+
+
+@rule("widen")
+def _widen(p: Padder, node: Node) -> Node:
+    return p[node.inputs[0]]
+
+
+@rule("select")
+def _select(p: Padder, node: Node) -> Node:
+    condition, a, b = (p[x] for x in node.inputs)
+    return ops.where(condition, fit(a, p.extents(node)), fit(b, p.extents(node)))
+
+
+@rule("layer")
+def _layer(p: Padder, node: Node) -> Node:
+    """Its inputs' data-dependent axes are the same axes of its result, and it works along none."""
+    extents, inputs = p.extents(node), []
+    for place, x in enumerate(node.inputs):
+        data = p.filled(x, 0) if node.attrs["reads_positions"] else p[x]
+        shared = node.attrs["free_axes"] if place in node.attrs["carriers"] else 0
+        inputs.append(fit(data, (*extents[:shared], *data.dims[shared:])))
+    return remake(node, inputs, extents)
+
+
+@rule("grid_sample")
+def _grid_sample(p: Padder, node: Node) -> Node:
+    return remake(node, [p[node.inputs[0]], p.filled(node.inputs[1], 0)], p.extents(node))

@@ -1,0 +1,60 @@
+"""Top-k on static tensors: keys that any runtime can sort, and two levels for long axes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._graph import Node
+
+_LONG_AXIS = 64  # times k: from here on, most entries are better skipped than sorted
+
+
+def worst_key(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).min if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+def sort_key(x: Node, largest: bool) -> Node:
+    """Finite keys whose descending order is torch's order of `x`. For floats, all are above `worst_key`."""
+    if not x.is_float:
+        x = ops.cast(x, torch.int64)
+        return x if largest else ops.sub(-1, x)
+    x = ops.cast(x, torch.promote_types(x.dtype, torch.float32))
+    top, sign = torch.finfo(x.dtype).max, 1 if largest else -1
+    # Halving frees the range above and below for infinities, NaN and padding.
+    key = ops.pointwise("clip", ops.mul(x, 0.5 * sign), low=-0.625 * top, high=0.625 * top)
+    return ops.where(ops.eq(x, x), key, 0.75 * top * sign)
+
+
+def best_indices(key: Node, k: int, axis: int, max_topk: int | None) -> Node:
+    """Indices of the `k` largest keys, the lower index first among equals."""
+    if max_topk is not None and k > max_topk:
+        return _in_passes(key, k, axis, max_topk)
+    if key.rank == 1 and key.dims[0] >= max(_LONG_AXIS * k, 1 << 14):
+        return _in_two_levels(key, k)
+    return ops.topk(key, k, axis)
+
+
+def _in_two_levels(key: Node, k: int) -> Node:
+    """The best k entries lie in the k rows with the best maxima."""
+    length = key.dims[0]
+    ideal = max(math.isqrt(length // k), 16)
+    width = next((w for w in range(ideal, 2 * ideal) if length % w == 0), ideal)
+    height = -(-length // width)
+    table = ops.reshape(ops.pad(key, [0], [height * width], worst_key(key.dtype)), [height, width])
+    rows = ops.topk(ops.reduce(table, "max", [1]), k, 0)
+    rows = ops.gather(rows, ops.topk(ops.pointwise("neg", ops.cast(rows, torch.float32)), k, 0), 0)
+    places = ops.topk(ops.flatten(ops.gather(table, rows, 0)), k, 0)
+    return ops.add(ops.mul(ops.gather(rows, ops.div(places, width), 0), width), ops.mod(places, width))
+
+
+def _in_passes(key: Node, k: int, axis: int, most: int) -> Node:
+    """For runtimes that limit K: take the best, strike them out, and go on."""
+    key = ops.maximum(key, worst_key(key.dtype) * 0.875 if key.is_float else worst_key(key.dtype) + 1)
+    found = []
+    for start in range(0, k, most):
+        found.append(ops.topk(key, min(most, k - start), axis))
+        key = ops.scatter(key, found[-1], ops.full(found[-1].shape, worst_key(key.dtype), key.dtype), axis)
+    return ops.concat(found, axis)

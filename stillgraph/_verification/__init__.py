@@ -1,0 +1,1 @@
+"""Checks any ONNX file against eager PyTorch. Knows nothing of how the file was made."""

@@ -1,0 +1,31 @@
+"""One input with eager's answer to it, from a live model or from a saved reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from stillgraph._manifest import Array
+
+
+@dataclass
+class Replay:
+    """Eager's outputs once more, with decisions within `margin` of their threshold made at random."""
+
+    outputs: list[Array]
+    margin: float  # 0 where no decision was touched, but the inputs moved by a rounding error
+    flipped: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Case:
+    name: str
+    inputs: list[Array]
+    input_names: list[str]
+    derived: bool = False
+    outputs: list[Array] = field(default_factory=list)
+    output_names: list[str] = field(default_factory=list)
+    tables: list[int] = field(default_factory=list)  # outputs with one number share a container
+    raised: str | None = None
+    error: Exception | None = None
+    replays: Callable[[], Iterable[Replay]] = list

@@ -1,0 +1,172 @@
+"""Runs cases through a file, and gives the verdict."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from stillgraph._errors import UsageError, first_line
+from stillgraph._manifest import Array, Manifest
+from stillgraph._onnx_files import PathLike, metadata_of, read_model
+from stillgraph._providers import Session
+from stillgraph._verification.cases import Case
+from stillgraph._verification.compare import compare
+from stillgraph._verification.report import Report, SampleResult
+
+Observer = Callable[[Case, SampleResult, Sequence[Array]], None]
+
+
+@dataclass(frozen=True)
+class Rules:
+    tolerance: float | None = None
+    strict: bool = False
+    require_coverage: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None and not 0 < self.tolerance < 1:
+            raise UsageError(f"The tolerance is a share of each output's magnitude, between 0 and 1; got {self.tolerance}.")
+
+
+class Checker:
+    def __init__(self, path: PathLike, providers: Sequence[str], rules: Rules, optimise: bool = True) -> None:
+        manifest = Manifest.read(metadata_of(read_model(path)), path)
+        inner = [manifest.sides_taken] if manifest and manifest.sides_taken else []
+        self._sessions = [Session(path, provider, inner, optimise) for provider in providers]
+        self._manifest, self._rules = manifest, rules
+        self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
+        self._report.providers = {session.provider: session.placement() for session in self._sessions}
+        self._sides = np.zeros((len(manifest.branches) if manifest else 0, 2), bool)
+        self._saw_content = False
+
+    def check_all(self, cases: Iterable[Case], observe: Observer | None = None) -> Report:
+        for case in cases:
+            for session in self._sessions:
+                result = SampleResult(case.name, session.provider, "pass", case.derived)
+                got = self._check(session, case, result)
+                self._report.samples.append(result)
+                if observe:
+                    observe(case, result, got)
+        return self._conclude()
+
+    def _check(self, session: Session, case: Case, result: SampleResult) -> list[Array]:
+        feed, manifest = _feed(session, case), self._manifest
+        if case.raised and not manifest:
+            result.status, result.problems = "raises", [f"eager raises {case.raised}"]
+            return []
+        try:
+            raw = session.run(feed)
+        except Exception as error:  # onnxruntime's errors have no common base
+            result.status, result.problems = "fail", [f"the file faults: {first_line(error)}"]
+            return []
+        if manifest is None:
+            got = list(raw.values())
+        else:
+            if faults := _contract_faults(manifest, raw):
+                result.status, result.problems = "fail", faults
+                return []
+            got, result.needed = manifest.trim(raw), manifest.demands(raw)
+            if case.raised or not raw[manifest.exact]:
+                _judge_flag(manifest, bool(raw[manifest.exact]), case, result)
+                return got
+        found = compare(case, got, self._rules.tolerance, self._rules.strict)
+        result.status, result.problems, result.excused, result.outputs = found.status, found.problems, found.excused, found.outputs
+        if result.status == "pass":
+            self._saw_content |= _has_content(manifest, got)
+            if manifest and manifest.sides_taken in raw:
+                self._sides |= raw[manifest.sides_taken]
+        return got
+
+    def _conclude(self) -> Report:
+        report, samples = self._report, self._report.samples
+        if not samples:
+            raise UsageError("There are no samples to verify on.")
+        failed = [sample for sample in samples if sample.status == "fail"]
+        undecided = [sample for sample in samples if sample.is_undecided and not sample.derived]
+        if not failed:
+            report.gaps = self._gaps()
+        if failed or undecided:
+            worst = (failed or undecided)[0]
+            report.verdict = "fail" if failed else "unknown"
+            more = f" (and {len(failed or undecided) - 1} more)" if len(failed or undecided) > 1 else ""
+            lead = {"inexact": "exact is false: ", "unknown": "too many scores tie to tell: "}.get(worst.status, "")
+            report.summary = f"{worst.name} on {worst.provider}{more}: {lead}{worst.problems[0]}"
+        elif report.gaps and self._rules.require_coverage:
+            report.verdict, report.summary = "fail", f"coverage is required, and {report.gaps[0]}"
+        elif not self._saw_content:
+            report.verdict, report.summary = "unknown", report.gaps[0]
+        else:
+            kinds = Counter(sample.derived for sample in samples if sample.status == "pass")
+            checks = f"{kinds[False]} checks on samples" + (f" and {kinds[True]} on derived inputs" if kinds[True] else "")
+            report.verdict = "pass"
+            report.summary = f"the file equals eager in {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
+        return report
+
+    def _gaps(self) -> list[str]:
+        if not self._saw_content:
+            compared = any(sample.status == "pass" for sample in self._report.samples)
+            return ["every sample gave empty outputs, which proves little" if compared else "no sample could be compared"]
+        sources = self._manifest.branches if self._manifest else []
+        return [
+            f"no sample took {'one side of ' if sides.any() else ''}the branch at {source}"
+            for source, sides in zip(sources, self._sides, strict=True)
+            if not sides.all()
+        ]
+
+
+def _has_content(manifest: Manifest | None, got: Sequence[Array]) -> bool:
+    """Where a model has lists among its outputs, those are what must not be empty."""
+    lists = [array for output, array in zip(manifest.outputs, got, strict=True) if any(output.counts)] if manifest else []
+    if not lists and any(array.size == 0 for array in got):
+        return any(array.size > 1 for array in got)
+    return any(array.size for array in lists or got)
+
+
+def _feed(session: Session, case: Case) -> dict[str, Array]:
+    """By position. Some exporters drop unused inputs; the rest are then found by name, or by type and order."""
+    names = list(session.inputs)
+    if len(names) == len(case.inputs):
+        feed = dict(zip(names, case.inputs, strict=True))
+    elif len(set(case.input_names)) == len(case.inputs) and set(names) <= set(case.input_names):
+        feed = {name: case.inputs[case.input_names.index(name)] for name in names}
+    else:
+        arrays = iter(case.inputs)
+        found = [next((array for array in arrays if session.accepts(name, array)), None) for name in names]
+        feed = {name: array for name, array in zip(names, found, strict=True) if array is not None}
+    if len(feed) < len(names):
+        raise UsageError(f"{case.name} has {len(case.inputs)} tensors, but {session.path.name} takes {', '.join(names)}.")
+    try:
+        session.check(feed)
+    except UsageError as error:
+        raise UsageError(f"{case.name} does not fit. {error}") from None
+    return feed
+
+
+def _contract_faults(manifest: Manifest, raw: Mapping[str, Array]) -> list[str]:
+    named = {manifest.exact, manifest.needed, *(n for o in manifest.outputs for n in (o.name, *o.counts) if n)}
+    if absent := sorted(named - set(raw)):
+        return [f"the manifest names the output {absent[0]}, which the file lacks"]
+    if raw[manifest.needed].shape != (len(manifest.limits),):
+        return [f"{manifest.needed} does not have one entry for each limit"]
+    faults = []
+    for output in manifest.outputs:
+        padded, real = raw[output.name], manifest.real_part(output, raw)
+        if len(real) != padded.ndim or any(not 0 <= (s.stop or 0) <= n for s, n in zip(real, padded.shape, strict=True)):
+            faults.append(f"{output.name}: its count is outside its shape {list(padded.shape)}")
+        elif np.count_nonzero(padded) != np.count_nonzero(padded[real]):
+            faults.append(f"{output.name}: its padding is not zero")
+    if bool(raw[manifest.exact]) == bool(manifest.causes(manifest.demands(raw))):
+        faults.append(f"{manifest.exact} is {bool(raw[manifest.exact])}, which {manifest.needed} contradicts")
+    return faults
+
+
+def _judge_flag(manifest: Manifest, exact: bool, case: Case, result: SampleResult) -> None:
+    if case.raised and exact:
+        result.status, result.problems = "fail", [f"exact is true, but eager raises {case.raised}"]
+    elif case.raised:
+        result.status, result.problems = "raises", [f"eager raises {case.raised}, and exact is false, as it must be"]
+    else:
+        result.status, result.problems = "inexact", manifest.causes(result.needed)

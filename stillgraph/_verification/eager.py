@@ -1,0 +1,119 @@
+"""The reference: the unpatched model, run on samples and on inputs derived from them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from stillgraph._errors import UsageError, first_line
+from stillgraph._manifest import Array
+from stillgraph._model_state import preserved
+from stillgraph._trees import Call, containers, named_tensors, unique_names
+from stillgraph._verification.cases import Case, Replay
+from stillgraph._verification.evidence import MARGINS, NearDecisions
+from stillgraph.exporters._capture.frames import call_model, site_of
+
+Model = Callable[..., Any]
+
+_NOISE_RUNS = 3
+_HALF_FACTOR = 100  # margins are for float32
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        raise UsageError("NumPy and onnxruntime cannot exchange bfloat16. Let the model take and return float32 or float16.")
+    return tensor.detach().cpu().resolve_conj().numpy().copy()
+
+
+@contextlib.contextmanager
+def _full_precision(call: Call) -> Iterator[None]:
+    """On a GPU, torch convolves in TF32 by default, which is no reference for float32."""
+    if not any(tensor.is_cuda for tensor in call.tensors):
+        yield
+        return
+    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+        yield
+
+
+def _run(model: Model, call: Call, mode: Any = None) -> tuple[list[tuple[str, Array]], list[int]]:
+    args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
+    with preserved(model), torch.no_grad(), _full_precision(call):
+        with mode or contextlib.nullcontext():
+            result = call_model(model, args, kwargs)
+        return [(name, to_array(tensor)) for name, tensor in named_tensors(result)], containers(result)
+
+
+def eager_case(model: Model, name: str, call: Call, derived: bool = False) -> Case:
+    case = Case(name, [to_array(tensor) for tensor in call.tensors], call.names(model), derived)
+    try:
+        named, case.tables = _run(model, call)
+    except UsageError:
+        raise
+    except Exception as error:
+        case.raised, case.error = f"{first_line(error)}, at {site_of(error)}", error
+        return case
+    case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
+    is_half = any(array.dtype.name == "float16" for array in (*case.inputs, *case.outputs))
+    case.replays = functools.partial(_replays, model, call, _HALF_FACTOR if is_half else 1)
+    return case
+
+
+def _replays(model: Model, call: Call, coarseness: int) -> Iterator[Replay]:
+    """Runs that raise, or in which no decision flipped, are no evidence."""
+
+    def outputs(call: Call, mode: NearDecisions | None) -> list[Array] | None:
+        try:
+            return [array for _, array in _run(model, call, mode)[0]]
+        except Exception:
+            return None
+
+    for seed, margin in enumerate(MARGINS):
+        for sign in (1, -1):
+            mode = NearDecisions(margin * coarseness, seed, sign)
+            if (arrays := outputs(call, mode)) is not None and mode.flipped:
+                yield Replay(arrays, margin * coarseness, list(mode.flipped))
+    for seed in range(_NOISE_RUNS):
+        if (arrays := outputs(_changed(call, functools.partial(_last_bit_moved, seed)), None)) is not None:
+            yield Replay(arrays, 0.0)
+
+
+def _uniform(x: torch.Tensor, seed: int) -> torch.Tensor:
+    return torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)).to(x.device)
+
+
+def _last_bit_moved(seed: int, x: torch.Tensor) -> torch.Tensor:
+    return x * (1 + torch.finfo(x.dtype).eps * (2 * _uniform(x, seed) - 1).sign()).to(x.dtype)
+
+
+def _changed(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    return call.replaced([change(x) if x.is_floating_point() and x.numel() else x for x in call.tensors])
+
+
+def _noise(x: torch.Tensor) -> torch.Tensor:
+    low, high = x.float().nan_to_num(0, 0, 0).aminmax()
+    return (low + (high - low) * _uniform(x, 0)).to(x.dtype)
+
+
+DERIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "blank": torch.zeros_like,
+    "noise": _noise,
+    "flipped": lambda x: x.flip(-1),
+    "halved": lambda x: x * 0.5,
+    "doubled": lambda x: x * 2,
+}
+
+
+def eager_cases(model: Model, samples: Iterable[tuple[str, Call]], derive: bool) -> Iterator[Case]:
+    """One case at a time, so that memory does not grow with the samples. Derived ones come last."""
+    first: Sequence[tuple[str, Call]] = ()
+    for name, call in samples:
+        first = first or [(name, call)]
+        yield eager_case(model, name, call)
+    for name, call in first:
+        if derive and any(tensor.is_floating_point() for tensor in call.tensors):
+            for kind, change in DERIVATIONS.items():
+                yield eager_case(model, f"{name}, {kind}", _changed(call, change), derived=True)

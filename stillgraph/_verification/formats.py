@@ -1,0 +1,105 @@
+"""A report as text, Markdown and JUnit XML."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+from stillgraph._verification.report import Report, SampleResult
+
+_MOST_NOTES = 12
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def as_text(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in (self.header, *self.rows)]
+        return "\n".join("  " + "  ".join(line).rstrip() for line in lines)
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelled out, so that it cannot steer a terminal or break XML."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def number(value: float | None) -> str:
+    return "shapes differ" if value is None else f"{value:.2g}"
+
+
+def error_table(report: Report) -> Table:
+    rows = [[o.name, o.dtype, number(o.max_error), number(o.passes_at), number(o.tolerance)] for o in report.outputs]
+    return Table("Outputs", ["output", "dtype", "largest error", "passes at", "tolerance"], rows)
+
+
+def provider_table(report: Report) -> Table:
+    rows = [
+        [name, f"{at.on_device} ({at.share:.0%})", ", ".join(f"{op} x{n}" for op, n in at.fallen_back.items()) or "none"]
+        for name, at in report.providers.items()
+        if at
+    ]
+    return Table("Providers", ["provider", "nodes on the device", "fell back to the CPU"], rows)
+
+
+def tables(report: Report) -> list[Table]:
+    needed = report.needed
+    rows = [[x.site, str(x.capacity), str(needed[x.site]), x.source] for x in report.limits if x.is_capacity]
+    capacities = Table("Capacities", ["site", "capacity", "most needed", "source"], rows)
+    return [table for table in (error_table(report), capacities, provider_table(report)) if table.rows]
+
+
+def sample_notes(sample: SampleResult) -> list[str]:
+    return [*(f"{sample.status}: {problem}" for problem in sample.problems), *(f"excused: {e}" for e in sample.excused)]
+
+
+def notes(report: Report, most: int | None = None) -> list[str]:
+    by_weight = sorted(report.samples, key=lambda sample: (sample.status != "fail", not sample.is_undecided))
+    found = [f"{sample.name} on {sample.provider}, {note}" for sample in by_weight for note in sample_notes(sample)]
+    if most is not None and len(found) > most:
+        found[most:] = [f"{len(found) - most} more notes are in the JSON report"]
+    return [*found, *(f"not proven: {gap}" for gap in report.gaps)]
+
+
+def as_text(report: Report) -> str:
+    listed = "\n".join(f"- {note}" for note in notes(report, _MOST_NOTES))
+    return printable("\n\n".join(filter(None, [*(table.as_text() for table in tables(report)), listed, report.headline])))
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~#!$@]", lambda found: "\\" + found[0], printable(text).replace("\n", " "))
+
+
+def as_markdown(report: Report) -> str:
+    lines = [f"## stillgraph: {_markdown_text(report.file)}", "", f"**{_markdown_text(report.headline)}**", ""]
+    for table in tables(report):
+        rows = [table.header, ["---"] * len(table.header), *table.rows]
+        lines += [*(f"| {' | '.join(map(_markdown_text, row))} |" for row in rows), ""]
+    return "\n".join([*lines, *(f"- {_markdown_text(note)}" for note in notes(report, 4 * _MOST_NOTES)), ""])
+
+
+def as_junit(report: Report) -> str:
+    """One test for each sample and provider, and one for the verdict."""
+    suite = ElementTree.Element("testsuite", name=printable(f"stillgraph {report.file}"))
+
+    def add(group: str, name: str, outcome: str | None, lines: list[str]) -> None:
+        case = ElementTree.SubElement(suite, "testcase", classname=f"stillgraph.{group}", name=printable(name))
+        if outcome:
+            ElementTree.SubElement(case, outcome, message=printable(lines[0]))
+        if lines:
+            ElementTree.SubElement(case, "system-out").text = printable("\n".join(lines))
+
+    for sample in report.samples:
+        outcome = "failure" if sample.status == "fail" else "skipped" if sample.is_undecided else None
+        add(sample.provider, sample.name, outcome, sample_notes(sample))
+    add("verdict", report.file, {"fail": "failure", "unknown": "error"}.get(report.verdict), [report.headline, *report.gaps])
+    suite.set("tests", str(len(suite)))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True)
