@@ -62,7 +62,7 @@ def assemble(job: Job, static: StaticProgram, inputs: Sequence[str], outputs: Se
     warnings = []
     if simplify and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
         try:
-            model = onnx_model.simplified(model)
+            model = onnx_model.simplified(model, any(node.attrs.get("name") == "foreign" for node in tensor_names))
         except Exception as error:
             warnings.append(f"onnx-simplifier failed, so the graph is not simplified ({first_line(error)})")
     if static.sides_taken:  # it stays in the graph, for verification to ask for

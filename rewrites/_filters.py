@@ -60,7 +60,6 @@ def _row_inputs(node: Node) -> list[int] | None:
 class _Fusion:
     def __init__(self) -> None:
         self._ragged: dict[Size, Node] = {}
-        self._flattened: dict[Node, Node] = {}
         self._rows: dict[tuple[Node, Node, Node], Node | None] = {}
 
     def replace(self, node: Node) -> Node:
@@ -68,6 +67,10 @@ class _Fusion:
             return self._take(*node.inputs)
         if _is_ragged(node):
             self._ragged.setdefault(node.shape[0], _real_rows(node.inputs))
+        if node.op in ("count", "nonzero") and (nested := self._unnested(node.inputs[0])):
+            outer, both = nested
+            direct = remake(node, [both], node.shape)
+            return direct if node.op == "count" else ops.rank(outer, direct)
         if node.op == "topk" and node.rank == len(node.inputs) == 1 and node.inputs[0].is_float:
             mask = self._mask_behind(node.inputs[0].shape[0])
             source = mask and self._at(node.inputs[0], mask, ops.iota(mask.shape[0]))
@@ -77,16 +80,14 @@ class _Fusion:
 
     def _mask_behind(self, length: Size) -> Node | None:
         if isinstance(length, Node) and length.op == "count":
-            return self._flatten(length.inputs[0])
+            return length.inputs[0]
         return self._ragged.get(length)
 
-    def _flatten(self, mask: Node) -> Node:
-        """A filter of a filtered list, as one mask over the first list."""
-        if mask not in self._flattened:
-            outer = self._mask_behind(mask.shape[0])
-            inner = outer and self._at(mask, outer, ops.iota(outer.shape[0]))
-            self._flattened[mask] = ops.both(outer, inner) if outer and inner else mask
-        return self._flattened[mask]
+    def _unnested(self, mask: Node) -> tuple[Node, Node] | None:
+        """For a filter of a filtered list: the first filter, and both as one mask over the first list."""
+        outer = self._mask_behind(mask.shape[0])
+        inner = outer and self._at(mask, outer, ops.iota(outer.shape[0]))
+        return (outer, ops.both(outer, inner)) if outer and inner else None
 
     def _take(self, x: Node, index: Node) -> Node:
         if index.op == "rank" and (direct := self._at(x, *index.inputs)):
@@ -107,11 +108,11 @@ class _Fusion:
         rows = sizes.high(places.shape[0])
         if rows * math.prod(map(sizes.high, x.shape[1:])) > max(_WIDE_ELEMENTS, 4 * rows):
             return None
-        if x.op == "nonzero" and x.shape[0] == ops.count(x.inputs[0]):
-            if x.inputs[0] is mask:
-                return places
-            outer = self._mask_behind(x.inputs[0].shape[0])
-            return ops.rank(outer, places) if outer and self._flatten(x.inputs[0]) is mask else None
+        if x.op == "nonzero":
+            return places if x.inputs[0] is mask and x.shape[0] == ops.count(mask) else None
+        if x.op == "rank":
+            inner = self._at(x.inputs[1], mask, places)
+            return inner and ops.rank(x.inputs[0], inner)
         if _takes_rows(x):
             index = self._at(x.inputs[1], mask, places)
             return index and self._take(x.inputs[0], index)

@@ -102,10 +102,15 @@ class SymbolicNode:
         )
 
     int_ = guard_int
-    bool_ = guard_or_false = guard_or_true = guard_size_oblivious = guard_bool
+    bool_ = guard_size_oblivious = guard_bool
 
     def statically_known_true(self, *_: object) -> bool:
         return self.value.bounds[0] == 1
+
+    guard_or_false = statically_known_true  # torch asks so where the general case is right for all sizes
+
+    def guard_or_true(self, *_: object) -> bool:
+        return self.value.bounds[1] == 1
 
     def expect_true(self, *_: object) -> bool:
         with oracle.building():

@@ -71,10 +71,12 @@ def _as_range(condition: Node) -> tuple[Node, int, int]:
 
 
 _ORACLE: ContextVar[Oracle | None] = ContextVar("stillgraph oracle", default=None)
+_BUILDING = ContextVar("stillgraph building", default=False)
 
 
 def is_capturing() -> bool:
-    return _ORACLE.get() is not None
+    """Whether this thread runs a model's own code for a capture."""
+    return _ORACLE.get() is not None and not _BUILDING.get()
 
 
 @contextlib.contextmanager
@@ -98,8 +100,12 @@ def building() -> Iterator[None]:
     """For adding nodes from Python code that the model called."""
     _oracle()
     current().site = current_site()
-    with untraced():
-        yield
+    token = _BUILDING.set(True)
+    try:
+        with untraced():
+            yield
+    finally:
+        _BUILDING.reset(token)
 
 
 def decide(condition: Node) -> bool:

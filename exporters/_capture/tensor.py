@@ -102,7 +102,8 @@ class Traced(torch.Tensor):
             yield self[row]
 
     def item(self) -> Any:
-        return aten._local_scalar_dense.default(self)
+        number = aten._local_scalar_dense.default(self)  # torch hands back its own, plain class
+        return numbers.number_of(number.node.value) if isinstance(number, numbers.SYMBOLIC) else number
 
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self.chain.shape else self.item()

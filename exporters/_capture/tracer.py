@@ -76,6 +76,9 @@ class Tracer(private.TorchDispatchMode):
         except Unsupported as refusal:
             self.refusal = refusal
             raise
+        except (TypeError, AttributeError, KeyError, AssertionError) as error:  # ours, not what eager would raise
+            self.refusal = Unsupported(f"The operator {func.name()} has no rule for these arguments ({first_line(error)}).")
+            raise self.refusal from error
 
     def _call(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         schema, name = private.schema(func), func.name()

@@ -119,7 +119,7 @@ def is_plain(view: Node, storage: Storage) -> bool:
 def shadow(view: Node, storage: Storage) -> torch.Tensor:
     """A tensor without data that has eager's strides for this view."""
     extents = stand_in(storage.value.shape)
-    tensor = torch.empty_permuted(extents, storage.layout or range(len(extents)), device="meta")
+    tensor = torch.empty_permuted(extents, storage.layout or tuple(range(len(extents))), device="meta")
     for step in _chain(view) or ():
         attrs, extents = step.attrs, stand_in(step.shape)
         strides = list(tensor.stride())

@@ -115,7 +115,7 @@ def _cast(g: Builder, node: Node) -> ir.Value:
     return g.typed(node.inputs[0], node.dtype)
 
 
-@translates("where")
+@translates("where select")
 def _where(g: Builder, node: Node) -> ir.Value:
     condition, a, b = node.inputs
     if node.dtype != torch.bool:

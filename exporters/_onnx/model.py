@@ -15,7 +15,6 @@ from stillgraph.exporters._onnx.builder import Builder
 from stillgraph.rewrites._graph import Node
 
 MAX_INLINE_BYTES = 1900 << 20  # protobuf holds 2 GiB
-_FOLDED_SIZE = "64KB"  # larger results of constant folding would bloat the file
 
 
 def _declared(value: ir.Value, node: Node, name: str) -> ir.Value:
@@ -52,10 +51,11 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
 
 
-def simplified(model: ir.Model) -> ir.Model:
+def simplified(model: ir.Model, fold: bool) -> ir.Model:
+    """Only what torch's exporter translated needs to `fold` constants; ours that remain would bloat the file."""
     import onnxsim
 
-    proto, _ = onnxsim.simplify(ir.to_proto(model), tensor_size_threshold=_FOLDED_SIZE)
+    proto, _ = onnxsim.simplify(ir.to_proto(model), skip_constant_folding=not fold)
     result: ir.Model = ir.from_proto(proto)
     return result
 
