@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from stillgraph._errors import RefusalError, UsageError, VerificationError
@@ -30,10 +31,15 @@ from stillgraph.rewrites._sites import Unsupported
 from stillgraph.rewrites._static import StaticProgram, make_static
 
 _ONE_AT_A_TIME = threading.RLock()  # patches are undone in the order in which they were made
+_EXPORTING = ContextVar("stillgraph exporting", default=False)
 _RECURSION_LIMIT = 50_000  # some passes recurse along the graph
 _NOISE_WARNING = (
     "the file was checked on noise alone, which proves little: a detector finds nothing there. Pass real samples"
 )
+
+
+def is_exporting() -> bool:
+    return _EXPORTING.get()
 
 
 @contextlib.contextmanager
@@ -42,9 +48,11 @@ def _isolated() -> Iterator[None]:
     with _ONE_AT_A_TIME, private.without_modes(), oracle.consulting(None), workspace():
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        token = _EXPORTING.set(True)
         try:
             yield
         finally:
+            _EXPORTING.reset(token)
             sys.setrecursionlimit(limit)
 
 

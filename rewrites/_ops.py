@@ -184,6 +184,9 @@ def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node
             source, index = x.inputs
             if x.op == "gather_elements" or index.rank == 1:
                 return remake(x, [source, narrow(index, axis if index.rank > 1 else 0, 0, length)], shape)
+    if x.op == "slice" and x.attrs["axis"] == axis:
+        start, step = x.attrs["start"] + start * x.attrs["step"], step * x.attrs["step"]
+        x = x.inputs[0]
     return make("slice", [x], shape, x.dtype, axis=axis, start=start, step=step)
 
 

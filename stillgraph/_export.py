@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from stillgraph import _providers, _samples, _targets
 from stillgraph._errors import UsageError
 from stillgraph._images import ImageSpec
@@ -73,16 +71,6 @@ def _capacities(capacity: Any) -> dict[str, int]:
     return {site: int(value) for site, value in by_site.items()}
 
 
-def checked_model(model: Any) -> Callable[..., Any]:
-    """The plain model inside the wrappers of training."""
-    while isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)) or hasattr(model, "_orig_mod"):
-        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
-    if not callable(model) or isinstance(model, type):
-        raise UsageError(f"The model must be a module or a function; got {type(model).__name__}.")
-    plain: Callable[..., Any] = model
-    return plain
-
-
 def make_job(
     model: Any,
     args: Any,
@@ -99,7 +87,7 @@ def make_job(
     example_name: str = "the example",
     **settings: Any,
 ) -> Job:
-    model, newest = checked_model(model), _providers.newest_opset()
+    model, newest = _samples.checked_model(model), _providers.newest_opset()
     if not _is_positive(opset) or not LOWEST_OPSET <= opset <= newest:
         raise UsageError(f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}.")
     if not _is_positive(settings.get("max_paths", 1)):

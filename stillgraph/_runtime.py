@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -9,9 +10,11 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from stillgraph._errors import InexactError, UsageError
-from stillgraph._manifest import Array
+from stillgraph._images import FittedImage, ImageSpec, fit_photo, read_photo
+from stillgraph._manifest import Array, known_fields
 from stillgraph._onnx_files import PathLike
 from stillgraph._providers import Session
+from stillgraph._sample_files import image_spec_for
 
 OnInexact = Literal["raise", "warn", "return"]
 
@@ -55,6 +58,14 @@ class LoadedModel:
         self._manifest = self._session.manifest
         self.input_names = list(self._session.inputs)
         self.capacities = {limit.site: limit.capacity for limit in self._manifest.limits}
+
+    def fit(self, photo: Any) -> FittedImage:
+        """Fits a photo (a path, a PIL image or a uint8 RGB array) to the first input, as the export did."""
+        dtype, shape = next(iter(self._session.inputs.values()))
+        stored = self._manifest.image
+        spec = known_fields(ImageSpec, stored) if stored else image_spec_for(dtype, shape, "the photo", None)
+        fitted = fit_photo(read_photo(photo), spec)
+        return dataclasses.replace(fitted, array=fitted.array.astype(dtype))
 
     def __call__(self, *arrays: Any, **named: Any) -> Outputs:
         given = dict(zip(self.input_names, arrays, strict=False)) | named

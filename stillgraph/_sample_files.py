@@ -83,7 +83,7 @@ def _read_torch(path: Path) -> dict[str, Array]:
     return dict(zip(unique_names([name for name, _ in named]), (to_array(tensor) for _, tensor in named), strict=True))
 
 
-def image_spec_for(dtype: str, shape: Sequence[Any], path: Path, fit: str | None) -> ImageSpec:
+def image_spec_for(dtype: str, shape: Sequence[Any], path: PathLike, fit: str | None) -> ImageSpec:
     """How to make a photo into an input of `shape`. Where that is open, the photo keeps its size."""
     if not dtype.startswith("float") or len(shape) not in (3, 4) or (isinstance(shape[-3], int) and shape[-3] != 3):
         raise UsageError(f"{path} is an image, but the input is {dtype}{list(shape)}. Save the sample as .npy instead.")

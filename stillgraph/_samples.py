@@ -17,9 +17,20 @@ from stillgraph._manifest import Array
 from stillgraph._model_state import modules_of
 from stillgraph._trees import Call, describe, unique_names
 from stillgraph.exporters._job import Input
+from stillgraph.rewrites._padding import MAX_TENSOR_BYTES
 
 Model = Callable[..., Any]
 Signature = dict[str, tuple[str, Sequence[Any]]]
+
+
+def checked_model(model: Any) -> Callable[..., Any]:
+    """The plain model inside the wrappers of training."""
+    while isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)) or hasattr(model, "_orig_mod"):
+        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
+    if not callable(model) or isinstance(model, type):
+        raise UsageError(f"The model must be a module or a function; got {type(model).__name__}.")
+    plain: Callable[..., Any] = model
+    return plain
 
 
 def takes_image_list(model: Model) -> bool:
@@ -76,9 +87,16 @@ def _noise_like(shape: torch.Tensor, device: torch.device, seed: int) -> torch.T
     return (uniform > 0.5 if shape.dtype == torch.bool else uniform).to(device, shape.dtype)
 
 
-def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, name: str = "the example") -> Input:
-    from stillgraph.rewrites._padding import MAX_TENSOR_BYTES
+def require_room(name: str, tensor: torch.Tensor) -> None:
+    needed = tensor.numel() * tensor.itemsize
+    if needed > MAX_TENSOR_BYTES:
+        raise UsageError(
+            f"The input {name}, {describe(tensor)}, would take {needed / 2**30:.1f} GiB, "
+            f"and the limit for one tensor is {MAX_TENSOR_BYTES >> 30} GiB. Choose a smaller shape."
+        )
 
+
+def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, name: str = "the example") -> Input:
     call = Call.of(args, kwargs)
     if any(isinstance(leaf, np.ndarray) for leaf in call.leaves):
         raise UsageError("An argument is a NumPy array, which would be frozen into the graph. Pass torch.from_numpy(array).")
@@ -94,11 +112,7 @@ def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, nam
             raise UsageError(f"The inputs are on several devices: {', '.join(f'{n} on {d}' for n, d in real.items())}.")
         if tensor.is_complex() or tensor.is_quantized or tensor.layout != torch.strided:
             raise UsageError(f"The input {own} is complex, quantised or sparse. Only dense real tensors can be inputs.")
-        if tensor.numel() * tensor.itemsize > MAX_TENSOR_BYTES:
-            raise UsageError(
-                f"The input {own}, {describe(tensor)}, would take {tensor.numel() * tensor.itemsize / 2**30:.1f} GiB, "
-                f"and the limit for one tensor is {MAX_TENSOR_BYTES >> 30} GiB. Choose a smaller shape."
-            )
+        require_room(own, tensor)
     device = next(iter(real.values()), device)
     filled = [_noise_like(t, device, seed) if t.is_meta else t for seed, t in enumerate(call.tensors)]
     return Input.of(name, call.replaced(filled), is_noise=any(tensor.is_meta for tensor in call.tensors))

@@ -15,6 +15,7 @@ from stillgraph.exporters._lowering.common import (
     as_node,
     axis_of,
     broadcast,
+    broadcast_shape,
     checked_index,
     expand_to,
     with_size,
@@ -139,6 +140,7 @@ def masked_select(x: Node, mask: Node) -> Node:
 
 @lowers("masked_scatter")
 def masked_scatter(x: Node, mask: Node, source: Node) -> Node:
+    x = expand_to(x, broadcast_shape([x.shape, mask.shape]))
     places, source = ops.nonzero(ops.flatten(expand_to(mask, x.shape))), ops.flatten(source)
     require(sizes.less_equal(places.shape[0], source.shape[0]), "masked_scatter has too few values")
     return ops.reshape(put_rows(ops.flatten(x), places, ops.narrow(source, 0, 0, places.shape[0]), 0), x.shape)

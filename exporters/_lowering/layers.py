@@ -78,6 +78,7 @@ def _by_group(x: Node, groups: int, eps: float) -> tuple[Node, Node, Node]:
 @lowers("group_norm")
 def group_norm(x: Node, num_groups: int, weight: Node | None, bias: Node | None, eps: float) -> Node:
     require(sizes.equal(sizes.mod(x.shape[1], num_groups), 0), "the channels do not divide into the groups")
+    require(sizes.less(0, sizes.product(x.shape[2:])), "group_norm of no positions")
     if not x.is_static or x.dtype != torch.float32 or 0 in x.shape:
         return _affine(_by_group(x, num_groups, eps)[0], weight, bias, x.dtype)
     grouped = ops.reshape(x, (x.shape[0], num_groups, sizes.floor_div(sizes.product(x.shape[1:]), num_groups)))

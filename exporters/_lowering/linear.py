@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from stillgraph.exporters._lowering import pointwise, reductions
-from stillgraph.exporters._lowering.common import Value, broadcast_shape, expand_to, require_equal, widened
+from stillgraph.exporters._lowering.common import Value, broadcast_shape, expand_to, require_equal, widened, with_size
 from stillgraph.exporters._lowering.ordering import repeat_evenly
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.exporters._lowering.shapes import transpose
@@ -33,9 +33,14 @@ def product(a: Node, b: Node) -> Node:
 
 
 lowers("matmul")(lambda x, other: product(x, other))
-lowers("mm.default bmm.default")(lambda x, mat2: product(x, mat2))
+lowers("mm.default")(lambda x, mat2: product(x, mat2))
 lowers("mv")(lambda x, vec: product(x, vec))
 lowers("dot")(lambda x, tensor: product(x, tensor))
+
+
+@lowers("bmm.default")
+def bmm(x: Node, mat2: Node) -> Node:
+    return product(x, with_size(mat2, 0, x.shape[0], "the batch sizes of a matrix product do not match"))
 
 
 @lowers("linear")
@@ -52,6 +57,7 @@ def addmm(x: Node, mat1: Node, mat2: Node, beta: Value = 1, alpha: Value = 1) ->
 
 @lowers("baddbmm.default")
 def baddbmm(x: Node, batch1: Node, batch2: Node, beta: Value = 1, alpha: Value = 1) -> Node:
+    batch2 = with_size(batch2, 0, batch1.shape[0], "the batch sizes of a matrix product do not match")
     return addmm(x, batch1, batch2, beta, alpha)
 
 
@@ -65,6 +71,7 @@ def attention(
     dtype = query.dtype
     query, key, value = (ops.cast(x, widened(dtype)) for x in (query, key, value))
     if enable_gqa:
+        require_equal(sizes.mod(query.shape[-3], key.shape[-3]), 0, "the heads of the keys do not divide those of the queries")
         key, value = (repeat_evenly(x, sizes.floor_div(query.shape[-3], x.shape[-3]), -3) for x in (key, value))
     if scale is None:
         factor = ops.pointwise("pow", ops.cast(sizes.node(query.shape[-1]), query.dtype), -0.5)
@@ -81,6 +88,7 @@ def attention(
 
 @lowers("cdist _cdist_forward")
 def cdist(x1: Node, x2: Node, p: float, compute_mode: int | None) -> Node:
+    x2 = with_size(x2, x2.rank - 1, x1.shape[-1], "the columns of cdist do not match")
     differences = pointwise.sub(ops.unsqueeze(x1, x1.rank - 1), ops.unsqueeze(x2, x2.rank - 2))
     return reductions.vector_norm(differences, p, -1, False)
 

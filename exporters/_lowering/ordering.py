@@ -86,6 +86,7 @@ def _sorted_rows(rows: Node) -> Node:
 
 def _unique(x: Node, dim: int | None, consecutive: bool, return_inverse: bool, return_counts: bool) -> tuple[Node, ...]:
     rows = ops.flatten(x) if dim is None else ops.move_axis(x, axis_of(dim, x.rank), 0)
+    require(sizes.less(0, sizes.product(rows.shape[1:])), "unique of rows without entries")
     order = ops.iota(rows.shape[0]) if consecutive else _sorted_rows(rows)
     rows = ops.gather(rows, order, 0)
     starts, run, lengths = _runs(rows)
@@ -127,6 +128,7 @@ def searchsorted(
     dtype = result_dtype(sorted_sequence, x)
     sequence, values = ops.cast(sorted_sequence, dtype), as_node(x, dtype)
     if sorter is not None:
+        sorter = with_size(sorter, sorter.rank - 1, sequence.shape[-1], "the sorter does not match")
         sequence = ops.gather_elements(sequence, sorter, sequence.rank - 1)
     for axis in range(sequence.rank - 1):
         values = with_size(values, axis, sequence.shape[axis], "sizes do not match in searchsorted")

@@ -77,12 +77,17 @@ def _sign(x: Node) -> Node:
     return ops.sub(ops.cast(ops.lt(0, x), x.dtype), ops.cast(ops.lt(x, 0), x.dtype))
 
 
+def _with_prims(names: str) -> str:
+    """torch's decompositions reach some operators under the same name in `prims`."""
+    return " ".join([names, *(f"prims::{name}" for name in names.split() if "." not in name)])
+
+
 def _unary(names: str, formula: Formula, to_float: bool = True, exact: bool = False) -> None:
-    lowers(names)(lambda x: computed(formula, x, to_float=to_float, exact=exact))
+    lowers(_with_prims(names))(lambda x: computed(formula, x, to_float=to_float, exact=exact))
 
 
 def _binary(names: str, formula: Formula, to_float: bool = False, exact: bool = False) -> None:
-    lowers(names)(lambda x, other: computed(formula, x, other, to_float=to_float, exact=exact))
+    lowers(_with_prims(names))(lambda x, other: computed(formula, x, other, to_float=to_float, exact=exact))
 
 
 def _on_floats_only(formula: Formula) -> Formula:
@@ -151,17 +156,20 @@ def _register_tables() -> None:
     _binary("remainder", _dividing(arithmetic.remainder))
     _binary("fmod", _dividing(arithmetic.fmod))
     _binary("atan2", _atan2, to_float=True)
+    _binary("copysign", lambda a, b: ops.where(_is_negative(b), ops.pointwise("neg", _abs(a)), _abs(a)), to_float=True)
+    _binary("fmax", lambda a, b: ops.where(ops.either(is_nan(a), ops.lt(a, b)), b, a))
+    _binary("fmin", lambda a, b: ops.where(ops.either(is_nan(a), ops.lt(b, a)), b, a))
     _binary("hypot", lambda a, b: _sqrt(ops.add(ops.mul(a, a), ops.mul(b, b))), to_float=True)
     _binary("bitwise_left_shift __lshift__", lambda a, b: ops.mul(a, ops.pointwise("pow", 2, b)))
     _binary("bitwise_right_shift __rshift__", lambda a, b: arithmetic.floor_divide(a, ops.pointwise("pow", 2, b)))
 
 
-@lowers("add")
+@lowers("add prims::add")
 def add(x: Value, other: Value, alpha: Value = 1) -> Node:
     return computed(lambda a, b: ops.add(a, ops.mul(b, as_node(alpha, b.dtype))), x, other)
 
 
-@lowers("sub")
+@lowers("sub prims::sub")
 def sub(x: Value, other: Value, alpha: Value = 1) -> Node:
     return computed(lambda a, b: ops.sub(a, ops.mul(b, as_node(alpha, b.dtype))), x, other)
 

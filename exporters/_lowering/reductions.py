@@ -99,7 +99,8 @@ def moments(x: Node, axes: list[int], correction: Value = 0) -> tuple[Node, Node
     mean = ops.reduce(x, "mean", axes, keep=True)
     squares = ops.reduce(arithmetic.whole_power(ops.sub(x, mean), 2), "sum", axes, keep=True)
     entries = ops.cast(sizes.node(sizes.product(x.shape[axis] for axis in axes)), x.dtype)
-    return ops.div(squares, ops.maximum(ops.sub(entries, as_node(correction, x.dtype)), 0)), mean
+    freedom = ops.maximum(ops.sub(entries, as_node(correction, x.dtype)), 0)
+    return ops.div(squares, ops.mul(freedom, ops.minimum(entries, 1))), mean
 
 
 def _without(x: Node, axes: list[int], keepdim: bool) -> Node:
@@ -124,6 +125,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 def vector_norm(x: Node, ord: Value, dim: Dims, keepdim: bool, dtype: Dtype = None) -> Node:
     (x, dtype), order = _accumulated(x, dtype), plain(ord)
     magnitude = ops.pointwise("abs", x)
+    require_entries(x, axes_of(dim, x.rank) if order < 0 else [])
     if abs(order) == torch.inf:
         norm = extreme("max" if order > 0 else "min", magnitude, dim, keepdim)
     elif order in (0, 1):

@@ -17,6 +17,7 @@ from stillgraph.exporters._lowering.common import (
     as_node,
     axes_of,
     axis_of,
+    broadcast_shape,
     checked_index,
     expand_to,
     require_equal,
@@ -95,6 +96,12 @@ def transpose(x: Node, dim0: int = 0, dim1: int = -1) -> Node:
 @lowers("expand broadcast_to", view=True)
 def expand(x: Node, size: Sequence[Size]) -> Node:
     return expand_to(x, [x.shape[axis] if n == -1 else as_extent(n) for axis, n in enumerate(size, -len(size))])
+
+
+@lowers("broadcast_tensors")
+def broadcast_tensors(tensors: Sequence[Node]) -> list[Node]:
+    shape = broadcast_shape([x.shape for x in tensors])
+    return [expand_to(x, shape) for x in tensors]
 
 
 @lowers("prims::broadcast_in_dim", view=True)
@@ -306,6 +313,8 @@ def constant_pad(x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
         if isinstance(left, int) and isinstance(right, int) and min(left, right) >= 0:
             before[axis] = left
         else:
+            cut = sizes.add(sizes.minimum(left, 0), sizes.minimum(right, 0))
+            require(sizes.less_equal(0, sizes.add(x.shape[axis], cut)), "a negative padding cuts more than there is")
             places = ops.sub(ops.iota(shape[axis]), sizes.node(left))
             inside = ops.both(ops.le(0, places), ops.lt(places, sizes.node(x.shape[axis])))
             x = ops.where(ops.along(inside, axis, x.rank), ops.gather(x, places, axis), fill)
@@ -313,11 +322,13 @@ def constant_pad(x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
 
 
 def _edge_pad(x: Node, padding: Sequence[Size], mode: str) -> Node:
+    require(sizes.less(0, x.shape[-len(padding) // 2 - 1] if mode != "circular" else 1), "there are no channels")
     for place in range(len(padding) // 2):
         axis, left, right = x.rank - 1 - place, padding[2 * place], padding[2 * place + 1]
         length = x.shape[axis]
         reach = {"replicate": 0, "reflect": sizes.maximum(left, right), "circular": sizes.sub(sizes.maximum(left, right), 1)}
         require(sizes.less(reach[mode], length), "the padding is too wide for its input")
+        require(sizes.less(0, sizes.total([length, left, right])), "a negative padding leaves nothing")
         last = sizes.node(sizes.sub(length, 1))
         places = ops.sub(ops.iota(as_extent(sizes.total([length, left, right]))), sizes.node(left))
         if mode == "reflect":

@@ -25,6 +25,7 @@ def _each(values: Ints, axes: int) -> tuple[int, ...]:
 
 
 def _require_windows(x: Node, result: Node) -> Node:
+    require(sizes.less(0, x.shape[1]), "there are no channels")
     for given, made in zip(x.shape[2:], result.shape[2:], strict=True):
         require(sizes.less(0, sizes.minimum(given, made)), "the input is too short for the window")
     return result
@@ -95,6 +96,8 @@ def _avg_pool(
     def mean(values: Node, padded: Ints, ceil: bool = ceil_mode, counted: bool = True) -> Node:
         return _pooled("avg", values, axes, kernel_size, stride, padded, 1, ceil, counted)
 
+    for size, width in zip(x.shape[-3:], _each(kernel_size, axes), strict=True) if axes == 3 else ():
+        require(sizes.less_equal(width, size), "the input is too short for the window")
     is_fixed = all(isinstance(size, int) for size in x.shape[-axes:])
     has_whole_windows = not ceil_mode and (count_include_pad or not any(_each(padding, axes)))
     if divisor_override is None and (has_whole_windows or (is_fixed and not ceil_mode)):

@@ -15,6 +15,8 @@ from stillgraph.exporters._onnx.builder import Builder
 from stillgraph.rewrites._graph import Node
 
 MAX_INLINE_BYTES = 1900 << 20  # protobuf holds 2 GiB
+# The first three change results for some inputs; the last leaves shapes open unless constants are folded.
+_SKIPPED = ["fuse_pad_into_pool", "eliminate_nop_monotone_argmax", "fuse_consecutive_log_softmax", "fuse_consecutive_slices"]
 
 
 def _declared(value: ir.Value, node: Node, name: str) -> ir.Value:
@@ -55,7 +57,7 @@ def simplified(model: ir.Model, fold: bool) -> ir.Model:
     """Only what torch's exporter translated needs to `fold` constants; ours that remain would bloat the file."""
     import onnxsim
 
-    proto, _ = onnxsim.simplify(ir.to_proto(model), skip_constant_folding=not fold)
+    proto, _ = onnxsim.simplify(ir.to_proto(model), skip_constant_folding=not fold, skipped_optimizers=_SKIPPED)
     result: ir.Model = ir.from_proto(proto)
     return result
 

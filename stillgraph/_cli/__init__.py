@@ -1,0 +1,36 @@
+"""The `stillgraph` command. Heavy modules are imported inside the commands, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import typer
+
+from stillgraph._cli import export, files, verify
+from stillgraph._errors import StillgraphError, VerificationError, first_line
+
+app = typer.Typer(
+    help="Export PyTorch models as static ONNX graphs, and prove them right.",
+    epilog="Exit status: 0 success, 1 a check failed, 2 a wrong call or bad input, 3 a check could not tell.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for _command in (export.export, verify.verify, files.inspect, files.diff, files.hooks):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        if os.environ.get("STILLGRAPH_DEBUG") or "--debug" in sys.argv:
+            raise
+        from stillgraph._verification.formats import printable
+
+        is_ours = isinstance(error, StillgraphError)
+        message = str(error) if is_ours else f"{first_line(error)}. Add --debug for the traceback."
+        print(f"Error: {printable(message)}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, VerificationError) else 2)

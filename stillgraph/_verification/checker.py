@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,15 @@ class Checker:
         self._report.providers = {session.provider: session.placement() for session in self._sessions}
         self._sides = np.zeros((len(manifest.branches) if manifest else 0, 2), bool)
         self._saw_content = False
+
+    @property
+    def inputs(self) -> dict[str, tuple[str, Sequence[Any]]]:
+        return dict(self._sessions[0].inputs)
+
+    @property
+    def fit(self) -> str | None:
+        """How the export fitted its photos."""
+        return (self._manifest.image or {}).get("fit") if self._manifest else None
 
     def check_all(self, cases: Iterable[Case], observe: Observer | None = None) -> Report:
         for case in cases:

@@ -1,0 +1,3 @@
+from stillgraph._cli import main
+
+main()

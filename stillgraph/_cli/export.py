@@ -1,0 +1,93 @@
+"""`stillgraph export`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from stillgraph._cli import options
+from stillgraph._errors import UsageError
+
+
+def _capacities(given: list[str]) -> dict[str, int]:
+    by_site = {}
+    for text in (part for entry in given for part in entry.split(",")):
+        site, _, number = text.rpartition("=")
+        if not number.isdecimal():
+            raise UsageError(f"--capacity is N or SITE=N, as in nms=4096; got {text!r}.")
+        by_site[site or "*"] = int(number)
+    return by_site
+
+
+def export(
+    model: Annotated[str, Argument(metavar="MODEL", help=f"{options.MODEL_FORMS}.")],
+    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
+    inputs: Annotated[
+        list[str] | None,
+        Option("--input", metavar="FILE|SHAPE", help="An image, an array file, or 1x3x300x300:float32; one for each input."),
+    ] = None,
+    samples: options.Samples = None,
+    arg: options.Args = None,
+    weights: options.Weights = None,
+    like: options.Like = None,
+    size: Annotated[str | None, Option(metavar="HxW", help="The size that photos are fitted to (the first one's).")] = None,
+    fit: options.Fit = None,
+    capacity: Annotated[list[str] | None, Option(metavar="N|SITE=N", help="Slots for all sizes, or for one site.")] = None,
+    opset: Annotated[int, Option(help="The ONNX opset, from 11 on.")] = 18,
+    target: options.Target = None,
+    hooks: options.Hooks = None,
+    providers: options.Providers = None,
+    tolerance: options.Tolerance = None,
+    max_paths: Annotated[int, Option(help="How often the model may be run to capture its branches.")] = 512,
+    simplify: Annotated[bool, Option(help="Run onnx-simplifier.")] = True,
+    verify: Annotated[bool, Option(help="Check the file against eager.")] = True,
+    external_data: Annotated[bool, Option("--external-data", help="Put the weights in a second file.")] = False,
+    debug: options.Debug = False,
+) -> None:
+    """Export a model as a static ONNX graph, checked against eager PyTorch."""
+    started, capacities, fit = time.monotonic(), _capacities(capacity or []), options.checked_fit(fit)
+    if not inputs and not samples and not size:
+        raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
+    read = [*(inputs or []), *(samples or []), *(hooks or []), weights or "", model.rpartition(":")[0]]
+    options.require_distinct([output], [Path(path) for path in read if path])
+
+    def on_stage(stage: str) -> None:
+        print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
+
+    from stillgraph import _sample_files
+
+    files = [file for source in samples or [] for file in _sample_files.files_in(source)]
+    on_stage("build the model")
+    from stillgraph import _export
+    from stillgraph._cli import inputs as example
+    from stillgraph._cli import models
+    from stillgraph.exporters import _pipeline
+
+    extent = example.parse_size(size) if size else None
+    built = models.build_model(model, arg or [], weights, like)
+    for path in hooks or []:
+        models.import_file(path)
+    if not inputs:
+        inputs = [str(files.pop(0))] if files else ["x".join(map(str, (1, 3, *(extent or ()))))]
+    args, image = example.example_arguments(built, inputs, extent, fit)
+    job = _export.make_job(
+        built,
+        args,
+        output,
+        samples=files,
+        capacity=capacities,
+        opset=opset,
+        providers=providers or ["cpu"],
+        tolerance=tolerance,
+        target=target,
+        image=image,
+        example_name=f"the example ({Path(inputs[0]).name})",
+        max_paths=max_paths,
+        simplify=simplify,
+        verify=verify,
+        external_data=external_data,
+        on_stage=on_stage,
+    )
+    print(_pipeline.run(job))

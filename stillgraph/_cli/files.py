@@ -1,0 +1,53 @@
+"""`stillgraph inspect`, `diff` and `hooks`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from stillgraph._cli import options
+
+
+def inspect(
+    file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX file.")],
+    csv: Annotated[Path | None, Option(help="Write onnx-tool's profile of each node.")] = None,
+    target: options.Target = None,
+    debug: options.Debug = False,
+) -> None:
+    """Tell whether an ONNX file is static, and show its operators, MACs and manifest."""
+    from stillgraph import _inspect, _staging, _targets
+
+    options.require_distinct([csv], [file])
+    found = _inspect.inspect_file(file, _targets.named(target) if target else None, needs_profile=csv is not None)
+    print(found.text)
+    if csv and found.profile:
+        _staging.write_text(csv, found.profile.csv)
+    elif csv:
+        print("No CSV was written: only a static graph has a true profile.")
+    raise Exit(0 if found.is_fit else 1)
+
+
+def diff(
+    a: Annotated[Path, Argument(metavar="A")], b: Annotated[Path, Argument(metavar="B")], debug: options.Debug = False
+) -> None:
+    """Compare two ONNX files in structure and weights, regardless of names."""
+    from stillgraph._diff import first_difference
+    from stillgraph._verification.formats import printable
+
+    difference = first_difference(a, b)
+    print(printable(difference or "The graphs are equal in structure and weights."))
+    raise Exit(1 if difference else 0)
+
+
+def hooks(hooks: options.Hooks = None, debug: options.Debug = False) -> None:
+    """List the hooks that an export applies: ours, installed packages' and your own."""
+    from stillgraph._cli.models import import_file
+    from stillgraph._verification.formats import printable
+    from stillgraph.exporters import _hooks
+
+    for path in hooks or []:
+        import_file(path)
+    for entry in _hooks.registered():
+        _hooks.resolve(entry)
+        purpose = (entry.replacement.__doc__ or "").strip().partition("\n")[0]
+        print(printable(f"{entry.target}\n    {'built in' if entry.is_built_in else entry.name}{f': {purpose}' * bool(purpose)}"))

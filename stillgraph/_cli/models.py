@@ -1,0 +1,141 @@
+"""Builds the model that a command line names."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import difflib
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from stillgraph._checkpoints import load_checkpoint
+from stillgraph._cli.options import MODEL_FORMS
+from stillgraph._errors import StillgraphError, UsageError, first_line
+from stillgraph._onnx_files import existing_file
+from stillgraph.exporters._capture.frames import site_of
+from stillgraph.rewrites._sites import NOWHERE
+
+
+@contextlib.contextmanager
+def _users_code(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except StillgraphError:
+        raise
+    except Exception as error:
+        site = site_of(error)
+        raise UsageError(f"{doing} failed: {first_line(error)}" + ("" if site == NOWHERE else f"\n{site.show()}")) from error
+
+
+def import_file(path: Path) -> ModuleType:
+    """Under the file's own name, with its folder on the path, so that hooks and neighbours can name it."""
+    path = existing_file(path, "a Python file").resolve()
+    name = path.stem
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is not a Python file.")
+    sys.path.insert(0, str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with _users_code(f"Importing {path}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+def _parsed(arguments: Sequence[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not equals or not name.isidentifier():
+            raise UsageError(f"--arg takes NAME=VALUE, as in num_classes=3; got {argument!r}.")
+        try:
+            parsed[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError):
+            parsed[name] = text
+    return parsed
+
+
+def _is_weights_name(weights: str) -> bool:
+    return weights.isidentifier() and weights.isupper() and not os.path.exists(weights)
+
+
+def _from_torchvision(name: str, arguments: dict[str, Any], weights: str | None, like: str | None) -> torch.nn.Module:
+    from torchvision import models
+
+    if name.lower() not in models.list_models():
+        close = difflib.get_close_matches(name, models.list_models(), 3, 0.4)
+        raise UsageError(f"torchvision has no model {name!r}." + (f" Close names: {', '.join(close)}." if close else ""))
+    builder, known = models.get_model_builder(name), models.get_model_weights(name).__members__
+    named = like or (weights if weights and _is_weights_name(weights) else None)
+    if named and named not in known:
+        raise UsageError(f"{name} has no weights {named!r}. It has {', '.join(known)}.")
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        arguments = {"weights_backbone": None, **arguments}
+    with contextlib.ExitStack() as stack:
+        if like:  # the builder picks its layers by `weights`, and insists on their number of classes
+            for argument, key in (("num_classes", "categories"), ("num_keypoints", "keypoint_names")):
+                if isinstance(arguments.get(argument), int):
+                    stack.enter_context(mock.patch.dict(known[like].meta, {key: [""] * arguments[argument]}))
+            stack.enter_context(mock.patch.object(models.WeightsEnum, "get_state_dict", return_value={}))
+            stack.enter_context(mock.patch.object(torch.nn.Module, "load_state_dict"))
+        with _users_code(f"{'Downloading or building' if named and not like else 'Building'} {name}"):
+            model: torch.nn.Module = builder(weights=known[named] if named else None, **arguments)
+    return model
+
+
+def _from_factory(source: str, name: str, arguments: dict[str, Any]) -> Any:
+    if source.endswith(".py"):
+        module = import_file(Path(source))
+    else:
+        sys.path.insert(0, os.getcwd())
+        with _users_code(f"Importing {source}"):
+            module = importlib.import_module(source)
+    try:
+        factory = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UsageError(f"{source} has no {name!r}. Name a function or class that returns the model.") from None
+    if isinstance(factory, torch.nn.Module) and not arguments:
+        return factory
+    with _users_code(f"Calling {source}:{name}"):
+        return factory(**arguments)  # type: ignore[operator]
+
+
+def build_model(spec: str, arguments: Sequence[str], weights: str | None, like: str | None) -> Callable[..., Any]:
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise UsageError(f"MODEL is {MODEL_FORMS}; got {spec!r}.")
+    is_named = weights is not None and _is_weights_name(weights)
+    if source != "torchvision" and (like or is_named):
+        raise UsageError(f"{like or weights} names torchvision's weights, so MODEL must be torchvision:NAME. Else pass a file.")
+    if like and is_named:
+        raise UsageError("--like goes with a checkpoint file. For pretrained weights, --weights alone is enough.")
+    if weights and not is_named:
+        existing_file(weights, "a checkpoint")
+    torch.manual_seed(0)  # so that `export` and `verify` build the same model where no weights are given
+    if source == "torchvision":
+        model = _from_torchvision(name, _parsed(arguments), weights, like)
+        if weights is None:
+            print(f"Note: without --weights, {name} has random weights (seed 0).", file=sys.stderr)
+    else:
+        model = _from_factory(source, name, _parsed(arguments))
+    if not callable(model):
+        raise UsageError(f"{spec} returned a {type(model).__name__}, not a model.")
+    if weights and not is_named:
+        if not isinstance(model, torch.nn.Module):
+            raise UsageError(f"{spec} returned a function, which --weights cannot be loaded into.")
+        load_checkpoint(model, Path(weights), is_from_scratch=source == "torchvision" and not like and hasattr(model, "transform"))
+    return model

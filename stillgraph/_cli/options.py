@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from stillgraph._errors import UsageError
+
+
+def _set_debug(wanted: bool) -> None:
+    if wanted:
+        os.environ["STILLGRAPH_DEBUG"] = "1"
+
+
+MODEL_FORMS = "torchvision:NAME, package.module:factory or file.py:factory"
+
+Args = Annotated[list[str] | None, Option("--arg", metavar="NAME=VALUE", help="An argument of the factory.")]
+Weights = Annotated[str | None, Option(metavar="FILE|NAME", help="A checkpoint, or torchvision's weights (DEFAULT).")]
+Like = Annotated[
+    str | None, Option(metavar="NAME", help="Build torchvision's variant for these weights (DEFAULT), with no download.")
+]
+Samples = Annotated[list[Path] | None, Option("--samples", help="An image, a .npy, .npz or .pt file, or a folder.")]
+Providers = Annotated[list[str] | None, Option("--provider", help="cpu (the default), cuda, tensorrt, webgpu or gpu.")]
+Tolerance = Annotated[float | None, Option(help="The allowed error, as a share of each output's magnitude.")]
+Fit = Annotated[str | None, Option(metavar="letterbox|stretch", help="How photos get the graph's size (letterbox).")]
+Hooks = Annotated[list[Path] | None, Option("--hooks", metavar="FILE.py", help="A file with @stillgraph.hook functions.")]
+Target = Annotated[str | None, Option(help="tensorrt, openvino, cuda or webgpu.")]
+Debug = Annotated[bool, Option("--debug", callback=_set_debug, help="Show tracebacks.")]
+
+
+def checked_fit(fit: str | None) -> str | None:
+    if fit not in (None, "letterbox", "stretch"):
+        raise UsageError(f"--fit is letterbox or stretch, not {fit!r}.")
+    return fit
+
+
+def require_distinct(written: list[Path | None], read: list[Path]) -> None:
+    """An output must not replace an input, or another output."""
+    taken = {path.resolve() for path in read}
+    for path in filter(None, written):
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is named twice, and writing it would destroy the other. Choose another name.")
+        taken.add(path.resolve())

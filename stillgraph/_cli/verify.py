@@ -1,0 +1,83 @@
+"""`stillgraph verify`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from stillgraph._cli import options
+from stillgraph._errors import UsageError
+
+
+def verify(
+    model: Annotated[str, Argument(metavar="MODEL", help=f"{options.MODEL_FORMS}; or a saved reference.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX file.")],
+    samples: options.Samples = None,
+    arg: options.Args = None,
+    weights: options.Weights = None,
+    like: options.Like = None,
+    fit: options.Fit = None,
+    providers: options.Providers = None,
+    tolerance: options.Tolerance = None,
+    strict: Annotated[bool, Option("--strict", help="Excuse no difference, not even a swap of tied rows.")] = False,
+    derive: Annotated[bool, Option(help="Also try blank, noisy, flipped and rescaled inputs.")] = True,
+    require_coverage: Annotated[
+        bool, Option("--require-coverage", help="Fail if all outputs were empty, or a branch was never taken.")
+    ] = False,
+    json: Annotated[Path | None, Option(help="Write the report as JSON.")] = None,
+    junit: Annotated[Path | None, Option(help="Write the report as JUnit XML.")] = None,
+    markdown: Annotated[Path | None, Option(help="Write the report as Markdown.")] = None,
+    html: Annotated[Path | None, Option(help="Write the report as one HTML page.")] = None,
+    save_reference: Annotated[Path | None, Option(help="Store inputs and eager's outputs, to use as MODEL.")] = None,
+    debug: options.Debug = False,
+) -> None:
+    """Check any ONNX file against eager PyTorch, or against a saved reference."""
+    is_reference, fit = ":" not in model or Path(model).is_file(), options.checked_fit(fit)
+    if is_reference and not Path(model).is_file():
+        raise UsageError(f"MODEL is {options.MODEL_FORMS}, or a saved reference; there is no file {model}.")
+    if not is_reference and not samples:
+        raise UsageError("Give inputs to verify on: --samples FILE, or --samples FOLDER.")
+    written = [json, junit, markdown, html, save_reference]
+    options.require_distinct(written, [file, Path(model), Path(weights or model), *(samples or [])])
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from stillgraph import _providers, _sample_files, _staging, _verify
+    from stillgraph._verification import formats, page
+    from stillgraph._verification.checker import Checker, Rules
+
+    for path in filter(None, written):
+        with _staging.staging(path):  # a path that cannot be written is told before the work, not after
+            pass
+    files = [found for source in samples or [] for found in _sample_files.files_in(source)]
+    names = _providers.resolve_all(providers or ["cpu"])
+    checker, gallery = Checker(file, names, Rules(tolerance, strict, require_coverage)), page.Gallery()
+    reference: Any = model
+    if not is_reference:
+        from stillgraph._cli.models import build_model
+
+        reference = build_model(model, arg or [], weights, like)
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Verifying", total=(len(files) + derive) * len(names) if files else None)
+
+        def observe(case: Any, result: Any, got: Sequence[Any]) -> None:
+            progress.advance(task, 0.2 if case.derived else 1)
+            if html:
+                gallery.observe(case, result, got)
+
+        report = _verify.run(checker, reference, files, derive=derive, save_reference=save_reference, fit=fit, observe=observe)
+
+    print(report)
+    for target, render in (
+        (json, report.to_json),
+        (junit, lambda: formats.as_junit(report)),
+        (markdown, lambda: formats.as_markdown(report)),
+        (html, lambda: page.as_html(report, gallery)),
+    ):
+        if target:
+            _staging.write_text(target, render())
+    raise Exit(report.exit_status)

@@ -1,0 +1,75 @@
+"""`stillgraph.verify`. With a saved reference for a model, it imports no torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stillgraph._errors import UsageError
+from stillgraph._onnx_files import PathLike
+from stillgraph._providers import resolve_all
+from stillgraph._verification import reference
+from stillgraph._verification.cases import Case
+from stillgraph._verification.checker import Checker, Observer, Rules
+from stillgraph._verification.report import Report
+
+
+def verify(
+    model: Callable[..., Any] | PathLike,
+    path: PathLike,
+    samples: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    providers: str | Sequence[str] = ("cpu",),
+    tolerance: float | None = None,
+    strict: bool = False,
+    derive: bool = True,
+    require_coverage: bool = False,
+    save_reference: PathLike | None = None,
+) -> Report:
+    """Compares the ONNX file at `path`, ours or anyone's, with the eager `model`.
+
+    Args:
+        model: A module or a function, or the path of a saved reference, which holds its own samples.
+        samples: Argument tuples, tensors, image or array files, or a folder. They are read one at a time.
+        tolerance: The allowed error, as a share of each output's magnitude.
+        strict: Excuse no difference, not even a swap of tied rows.
+        derive: Also try blank, noisy, flipped and rescaled versions of the first sample.
+        require_coverage: Fail when all outputs were empty, or a side of a branch was never taken.
+        save_reference: Where to store the inputs and eager's outputs, for a machine without the model.
+
+    Returns:
+        A report, which is true only if its verdict is "pass". A mismatch does not raise.
+    """
+    checker = Checker(path, resolve_all(providers), Rules(tolerance, strict, require_coverage))
+    return run(checker, model, samples, kwargs=kwargs, derive=derive, save_reference=save_reference)
+
+
+def run(
+    checker: Checker,
+    model: Callable[..., Any] | PathLike,
+    samples: Any,
+    *,
+    derive: bool,
+    save_reference: PathLike | None,
+    kwargs: Mapping[str, Any] | None = None,
+    fit: str | None = None,
+    observe: Observer | None = None,
+) -> Report:
+    cases: Iterable[Case]
+    if isinstance(model, (str, os.PathLike)):
+        if not isinstance(samples, (list, tuple)) or samples:
+            raise UsageError("A saved reference holds its own samples, and has no answer for others. Pass none.")
+        cases = (case for case in reference.read(model) if derive or not case.derived)
+    else:
+        from stillgraph import _samples
+        from stillgraph._verification.eager import eager_cases
+
+        plain, how = _samples.checked_model(model), fit or checker.fit
+        calls = ((name, _samples.as_call(plain, s, kwargs, checker.inputs, how)) for name, s in _samples.listed(samples))
+        cases = eager_cases(plain, calls, derive)
+    if save_reference is not None:
+        cases = reference.saving(cases, Path(save_reference))
+    return checker.check_all(cases, observe)
