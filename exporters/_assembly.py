@@ -58,7 +58,7 @@ def assemble(job: Job, static: StaticProgram, inputs: Sequence[str], outputs: Se
         job.image and dataclasses.asdict(job.image),
     )
     results |= {sides: static.sides_taken} if static.sides_taken else {}
-    model, tensor_names = onnx_model.translate(dict(zip(inputs, static.inputs, strict=True)), results, job.opset)
+    model, tensor_names = onnx_model.translate(dict(zip(inputs, static.inputs, strict=True)), results, job.opset, job.target)
     warnings = []
     if simplify and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
         try:

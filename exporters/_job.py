@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stillgraph._images import ImageSpec
-from stillgraph._targets import Target
+from stillgraph._targets import ANY_RUNTIME, Target
 from stillgraph._trees import Call
 from stillgraph._verification.checker import Rules
 
@@ -36,7 +36,7 @@ class Job:
     simplify: bool = True
     verify: bool = True
     rules: Rules = field(default_factory=Rules)
-    target: Target | None = None
+    target: Target = ANY_RUNTIME
     max_paths: int = 512
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()

@@ -86,7 +86,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
     requested = dict(job.capacity)
     while True:
         job.on_stage("rewrite")
-        static = make_static(captured.program, Planner(requested, real), job.target and job.target.max_topk)
+        static = make_static(captured.program, Planner(requested, real), job.target.max_topk, job.target.narrow_integers)
         job.on_stage("translate and simplify" if job.simplify else "translate")
         assembled = assemble(job, static, example.input_names, captured.names, job.simplify)
         path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
@@ -129,7 +129,7 @@ def _require_static(job: Job, path: Path, warnings: list[str]) -> int:
     model = read_model(path)
     if faults := static_faults(model):
         raise RefusalError(f"The graph did not come out static: {faults[0]}. Replace that operator with a hook.")
-    if job.target and (broken := job.target.faults(model)):
+    if job.target.rules and (broken := job.target.faults(model)):
         warnings.append(f"{len(broken)} nodes break a rule of {job.target.name}, first {broken[0]}")
     return len(model.graph.node)
 

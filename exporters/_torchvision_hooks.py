@@ -28,7 +28,7 @@ def nms(original: Function, boxes: Tensor, scores: Tensor, iou_threshold: float)
 
 @hook("torchvision.ops.batched_nms")
 def batched_nms(original: Function, boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Any:
-    """Static NMS that compares classes, and does not shift coordinates."""
+    """Static NMS in which boxes of different classes never meet."""
     return on_nodes(suppress, boxes, scores, iou_threshold, idxs)
 
 

@@ -46,6 +46,8 @@ def _row_inputs(node: Node) -> list[int] | None:
     op, attrs = node.op, node.attrs
     if op in POINTWISE or op == "expand":
         return [i for i, x in enumerate(node.inputs) if x.rank == node.rank and x.shape[0] != 1]
+    if op == "roi_align":
+        return [1, 2]
     if op == "concat" and attrs["axis"] != 0:
         return list(range(len(node.inputs)))
     alone = (
@@ -106,7 +108,8 @@ class _Fusion:
 
     def _find_rows(self, x: Node, mask: Node, places: Node) -> Node | None:
         rows = sizes.high(places.shape[0])
-        if rows * math.prod(map(sizes.high, x.shape[1:])) > max(_WIDE_ELEMENTS, 4 * rows):
+        gets_all_slots = x.op == "roi_align" and rows <= CHEAP_SLOTS  # also when compacted
+        if rows * math.prod(map(sizes.high, x.shape[1:])) > max(_WIDE_ELEMENTS, 4 * rows) and not gets_all_slots:
             return None
         if x.op == "nonzero":
             return places if x.inputs[0] is mask and x.shape[0] == ops.count(mask) else None

@@ -15,6 +15,10 @@ from torch.nn import functional as F
 Kernel = Callable[..., Tensor]
 Dims = list[int]
 
+# Up to this many boxes, `batched_nms` moves each class to a place of its own. That rounds the
+# coordinates, which decides overlaps near the threshold. We round alike, and still compare classes.
+SHIFTED_BOXES = 1000
+
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
@@ -97,6 +101,8 @@ def greedy_nms(boxes: Tensor, scores: Tensor, groups: Tensor | None = None, *, t
 
     if boxes.dtype != torch.float64:
         boxes = boxes.float()
+    if groups is not None and 0 < len(boxes) <= SHIFTED_BOXES:
+        boxes = boxes + groups.to(boxes)[:, None] * (boxes.nan_to_num(0, 0, 0).max() + 1)
     kept = torch.zeros(len(scores), dtype=torch.bool)
     ranking = scores.argsort(descending=True, stable=True)
     boxes, falling = boxes[ranking], -torch.arange(len(scores), dtype=boxes.dtype)
@@ -120,6 +126,12 @@ def _pool(shape: Dims, x: Tensor, kind: str, **a: Any) -> Tensor:
     return pool(x, *window, a["ceil_mode"], a["count_padding"])
 
 
+def _roi_align(shape: Dims, x: Tensor, boxes: Tensor, images: Tensor, scale: float, ratio: int, aligned: bool) -> Tensor:
+    rois = torch.cat([images[:, None].to(boxes.dtype), boxes], 1)
+    pooled: Tensor = torch.ops.torchvision.roi_align(x, rois, scale, *shape[2:], ratio, aligned)
+    return pooled
+
+
 KERNELS: dict[str, Kernel] = {
     **{name: _without_shape(function) for name, function in POINTWISE.items()},
     "expand": lambda shape, x: x.expand(shape),
@@ -141,6 +153,7 @@ KERNELS: dict[str, Kernel] = {
     "conv": _conv,
     "pool": _pool,
     "grid_sample": lambda shape, x, grid, **a: torch.grid_sampler(x, grid, *a.values()),
+    "roi_align": _roi_align,
     "layer": lambda shape, *inputs, call, **_: call(*inputs),
     "count": lambda shape, mask: mask.sum(),
     "nonzero": lambda shape, mask: mask.nonzero()[: shape[0], 0],

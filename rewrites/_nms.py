@@ -17,7 +17,7 @@ from stillgraph.rewrites._capacity import CHEAP_SLOTS, Planner
 from stillgraph.rewrites._evaluate import Evaluator
 from stillgraph.rewrites._graph import Node, Program, current, make, transform, users
 from stillgraph.rewrites._guards import find_guards, guarded
-from stillgraph.rewrites._kernels import greedy_nms
+from stillgraph.rewrites._kernels import SHIFTED_BOXES, greedy_nms
 
 TILE = 256
 _ALWAYS_CONVERGED = 128  # up to this many boxes get as many rounds, which always suffice
@@ -102,7 +102,10 @@ def _static_nms(
     if boxes.dtype != torch.float64:
         boxes = ops.cast(boxes, torch.float32)
     group = ops.gather(groups[0], ranking, 0) if groups else None
-    alive = ops.cast(ops.lt(ops.iota(slots), given), boxes.dtype)
+    is_real = ops.lt(ops.iota(slots), given)
+    alive = ops.cast(is_real, boxes.dtype)
+    if group and sizes.low(scores.shape[0]) <= SHIFTED_BOXES:
+        boxes = _rounded_as_in_eager(boxes, group, is_real, given)
     survives, rounds_needed = _suppress(boxes, group, alive, threshold, rounds)
 
     kept = make("count", [survives], (), torch.int64, name=f"{name}_kept")
@@ -114,6 +117,13 @@ def _static_nms(
     if sizes.high(scores.shape[0]) <= slots:
         needed = ops.minimum(needed, slots)
     return ops.gather(ranking, places, 0), {name: needed, f"{name}_rounds": rounds_needed}
+
+
+def _rounded_as_in_eager(boxes: Node, group: Node, is_real: Node, given: Node) -> Node:
+    finite = ops.where(ops.lt(ops.pointwise("abs", boxes), torch.inf), boxes, 0)
+    step = ops.add(ops.reduce(ops.where(ops.unsqueeze(is_real, 1), finite, -torch.inf), "max", [0, 1]), 1)
+    step = ops.where(sizes.less_equal(given, SHIFTED_BOXES), step, 0)
+    return ops.add(boxes, ops.mul(ops.unsqueeze(ops.cast(group, boxes.dtype), 1), step))
 
 
 def _suppress(boxes: Node, group: Node | None, alive: Node, threshold: float, rounds: int) -> tuple[Node, Node]:

@@ -335,3 +335,8 @@ def pool(x: Node, **attrs: Any) -> Node:
     windows = zip(x.shape[2:], *(attrs[n] for n in ("kernel", "stride", "padding", "dilation")), strict=True)
     extents = [window_size(n, k, s, p, d, attrs["ceil_mode"]) for n, k, s, p, d in windows]
     return make("pool", [x], (*x.shape[:2], *extents), x.dtype, **attrs)
+
+
+def roi_align(x: Node, boxes: Node, images: Node, bins: Shape, scale: float, ratio: int, aligned: bool) -> Node:
+    shape = (boxes.shape[0], x.shape[1], *bins)
+    return make("roi_align", [x, boxes, images], shape, x.dtype, scale=scale, ratio=ratio, aligned=aligned)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +14,13 @@ from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _rules  # noqa: F401  (registers the rules)
 from stillgraph.rewrites._capacity import Limit, Planner, Slots, macs_of, plan_sizes, sources_of
 from stillgraph.rewrites._filters import fuse_filters
-from stillgraph.rewrites._graph import Node, Program, constant, current, order, scalar
+from stillgraph.rewrites._graph import Node, Program, constant, current, order, scalar, transform
 from stillgraph.rewrites._guards import find_guards, guarded
 from stillgraph.rewrites._nms import expand_nms
+from stillgraph.rewrites._batching import Batcher
+from stillgraph.rewrites._folding import fold_into_convolutions
+from stillgraph.rewrites._narrowing import narrow_integers
+from stillgraph.rewrites._pyramids import merge_pyramids
 from stillgraph.rewrites._padding import Padder
 from stillgraph.rewrites._sites import NOWHERE, Site
 
@@ -39,11 +45,23 @@ class StaticProgram:
     def roots(self) -> list[Node]:
         return [*self.outputs, *self.counts, self.exact, self.needed]
 
+    def mapped(self, new: dict[Node, Node]) -> StaticProgram:
+        return dataclasses.replace(
+            self,
+            outputs=[new[x] for x in self.outputs],
+            counts=[new[x] for x in self.counts],
+            exact=new[self.exact],
+            needed=new[self.needed],
+            sides_taken=self.sides_taken and new[self.sides_taken],
+            holders=_followed(self.holders, new),
+        )
 
-def make_static(captured: Program, planner: Planner, max_topk: int | None = None) -> StaticProgram:
-    expanded, after_nms = expand_nms(captured, planner)
-    program, after_fusion = fuse_filters(expanded)
-    current_of = {old: after_fusion[new] for old, new in after_nms.items() if new in after_fusion}
+
+def make_static(captured: Program, planner: Planner, max_topk: int | None = None, prefers_int32: bool = False) -> StaticProgram:
+    program, current_of = expand_nms(captured, planner)
+    for rewrite in (fuse_filters, merge_pyramids):
+        program, new = rewrite(program)
+        current_of = _followed(current_of, new)
     plan = plan_sizes(program.roots, planner, {new: old for old, new in current_of.items()})
     planner.check_requests()
     padder = Padder(plan, max_topk)
@@ -60,7 +78,7 @@ def make_static(captured: Program, planner: Planner, max_topk: int | None = None
     lengths = list(dict.fromkeys(n for x in program.outputs for n in x.shape if isinstance(n, Node)))
     kinds = Counter(_REPORTED.get(node.op) for node in order(captured.roots))
     sides = _sides_taken(program, padder)
-    return StaticProgram(
+    static = StaticProgram(
         inputs=program.inputs,
         outputs=[padder.filled(output, 0) for output in program.outputs],
         axes=[[None if isinstance(n, int) else lengths.index(n) for n in x.shape] for x in program.outputs],
@@ -71,8 +89,19 @@ def make_static(captured: Program, planner: Planner, max_topk: int | None = None
         branches=list(sides),
         sides_taken=ops.stack(list(sides.values()), 0) if sides else None,
         rewritten={kind: times for kind, times in kinds.items() if kind},
-        holders={old: padder[new] for old, new in current_of.items() if new in padder.static},
+        holders=_followed(current_of, padder.static),
     )
+    for tune in (fold_into_convolutions, _batched, *[narrow_integers] * prefers_int32):
+        static = static.mapped(tune([*static.roots, *filter(None, [static.sides_taken])]))
+    return static
+
+
+def _followed(first: dict[Node, Node], then: dict[Node, Node]) -> dict[Node, Node]:
+    return {old: then[new] for old, new in first.items() if new in then}
+
+
+def _batched(roots: Sequence[Node]) -> dict[Node, Node]:
+    return transform(roots, Batcher().replace)
 
 
 def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner: Planner) -> dict[str, Node]:

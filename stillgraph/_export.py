@@ -98,7 +98,7 @@ def make_job(
         "capacity": _capacities(capacity),
         "providers": _providers.resolve_all(providers),
         "rules": Rules(tolerance),
-        "target": None if target is None else _targets.named(target),
+        "target": _targets.ANY_RUNTIME if target is None else _targets.named(target),
     }
     example = _samples.example_input(model, args, kwargs, example_name)
     others = _samples.sample_inputs(model, example.load(), samples, kwargs, image.fit if image else None)

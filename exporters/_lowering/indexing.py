@@ -18,6 +18,7 @@ from stillgraph.exporters._lowering.common import (
     broadcast_shape,
     checked_index,
     expand_to,
+    is_nan,
     with_size,
 )
 from stillgraph.exporters._lowering.registry import lowers
@@ -202,6 +203,9 @@ def _scattered(x: Node, axis: int, index: Node, src: Node, reduce: str | None, i
     if not include_self:
         x = ops.scatter(x, index, ops.full(index.shape, ops.identity_of(kind, x.dtype), x.dtype), axis)
     result = ops.scatter(x, index, src, axis, kind)
+    if kind in ("max", "min") and x.is_float:  # runtimes drop NaN here
+        has_nan = ops.scatter(ops.cast(is_nan(x), x.dtype), index, ops.cast(is_nan(src), x.dtype), axis, "max")
+        return ops.where(ops.lt(0, has_nan), torch.nan, result)
     if reduce != "mean":
         return result
     start = ops.full(x.shape, int(include_self), x.dtype)

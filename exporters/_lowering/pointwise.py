@@ -127,7 +127,6 @@ def _register_tables() -> None:
         lowers(f"logical_{op}")(_logical(op))
     _unary("trunc", _on_floats_only(arithmetic.trunc), to_float=False)
     _unary("sign sgn", _sign, to_float=False)
-    _unary("square", lambda x: ops.mul(x, x), to_float=False)
     _unary("rsqrt", lambda x: ops.pointwise("reciprocal", _sqrt(x)))
     _unary("log2", lambda x: arithmetic.logarithm(x, 2.0))
     _unary("log10", lambda x: arithmetic.logarithm(x, 10.0))
@@ -195,7 +194,10 @@ def power(x: Value, exponent: Value) -> Node:
             return arithmetic.whole_power(base, int(exponent))
         if isinstance(exponent, float) and exponent == 0.5:
             return _sqrt(base)
-        return ops.pointwise("pow", base, times)
+        if base.is_float or times.bounds[0] >= 0:
+            return ops.pointwise("pow", base, times)
+        is_fraction = ops.both(ops.lt(times, 0), ops.invert(ops.eq(_abs(base), 1)))
+        return ops.where(is_fraction, 0, ops.pointwise("pow", base, _abs(times)))
 
     return computed(formula, x, exponent)
 

@@ -155,7 +155,9 @@ def softmax(log: bool, x: Node, dim: int, dtype: Dtype = None, half_to_float: bo
     x = ops.cast(x, torch.float32 if half_to_float else dtype or x.dtype)
     if not x.shape:
         return ops.reshape(softmax(log, ops.flatten(x), 0), ())
-    return ops.softmax(x, axis_of(dim, x.rank), log)
+    axis = axis_of(dim, x.rank)
+    result = ops.softmax(x, axis, log)
+    return ops.where(ops.any_of(is_nan(result), [axis], keep=True), torch.nan, result) if log else result
 
 
 lowers("softmax.int _softmax")(functools.partial(softmax, False))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from stillgraph.exporters._lowering.common import Value, checked_index, fixed, plain, widened, with_size
-from stillgraph.exporters._lowering.foreign import Call, layer
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._graph import Node
+from stillgraph.rewrites._ranges import column_ranges
 from stillgraph.rewrites._sites import Unsupported
 
 _FIXED_FEATURES = "The feature map's shape must be fixed."
@@ -35,16 +35,11 @@ def nms(dets: Node, scores: Node, iou_threshold: float) -> Node:
 
 
 def _images_and_boxes(x: Node, rois: Node) -> tuple[Node, Node]:
-    images = ops.cast(ops.pick(rois, 1, 0), torch.int64)
-    last = fixed(x.shape)[0] - 1
-    # Eager reads out of bounds here, so a wrong image index has no right answer.
-    return ops.clamp_index(checked_index(images, last + 1, wraps=False), last), ops.narrow(rois, 1, 1, 4)
-
-
-def _roi_align(x: torch.Tensor, boxes: torch.Tensor, images: torch.Tensor, *settings: object) -> torch.Tensor:
-    rois = torch.cat([images[:, None].to(boxes.dtype), boxes], 1)
-    pooled: torch.Tensor = torch.ops.torchvision.roi_align(x, rois, *settings)
-    return pooled
+    numbers, batch = ops.pick(rois, 1, 0), fixed(x.shape)[0]
+    images, known = ops.cast(numbers, torch.int64), column_ranges(numbers)
+    if known is None or known[0] < 0 or known[1] >= batch:
+        checked_index(images, batch, wraps=False)  # eager reads out of bounds, so there is no right answer
+    return images, ops.narrow(rois, 1, 1, 4)
 
 
 @lowers("torchvision::roi_align", limit=_FIXED_FEATURES)
@@ -54,9 +49,7 @@ def roi_align(
     images, boxes = _images_and_boxes(x, rois)
     scale, ratio = plain(spatial_scale), max(sampling_ratio, 0)
     features, boxes = ops.cast(x, widened(x.dtype)), ops.cast(boxes, widened(x.dtype))
-    call = Call.of(_roi_align, features, boxes, images, scale, pooled_height, pooled_width, ratio, aligned)
-    shape = (rois.shape[0], x.shape[1], pooled_height, pooled_width)
-    pooled = layer("roi_align", call, shape, carriers=(1, 2), reads_positions=True, scale=scale, ratio=ratio, aligned=aligned)
+    pooled = ops.roi_align(features, boxes, images, (pooled_height, pooled_width), scale, ratio, aligned)
     return ops.cast(pooled, x.dtype)
 
 

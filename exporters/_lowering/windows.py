@@ -48,6 +48,11 @@ def convolution(
     if x.dtype != weight.dtype or x.rank != weight.rank:
         raise RuntimeError("the input of a convolution does not match its weight in dtype or rank")
     require_equal(x.shape[1], weight.dims[0] if transposed else weight.dims[1] * groups, "the channels do not match")
+    if any(extra >= step for extra, step in zip(output_padding, stride, strict=True)):  # onnxruntime refuses that
+        whole = convolution(x, weight, None, stride, 0, dilation, groups, transposed)
+        sides = zip(_each(padding, len(kernel))[::-1], output_padding[::-1], strict=True)
+        cropped = constant_pad(whole, [side for cut, extra in sides for side in (-cut, extra - cut)])
+        return ops.add(cropped, ops.along(bias, 1, x.rank)) if bias else cropped
     window = {"stride": stride, "padding": _each(padding, len(kernel)), "dilation": dilation}
     extra = {"transposed": transposed, "output_padding": output_padding, "groups": groups}
     return _require_windows(x, ops.conv(x, weight, *([bias] if bias else []), **window, **extra))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
+from stillgraph._targets import Target
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._sites import NOWHERE, Unsupported
 
@@ -27,8 +28,8 @@ def translates(names: str) -> Callable[[Translation], Translation]:
 
 
 class Builder:
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    def __init__(self, opset: int, target: Target) -> None:
+        self.opset, self._target = opset, target
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
         self.values: dict[Node, ir.Value] = {}
@@ -44,6 +45,9 @@ class Builder:
             self.values[node] = TRANSLATIONS[node.op](self, node)
             self._current = outer
         return self.values[node]
+
+    def takes(self, op_type: str, dtype: torch.dtype) -> bool:
+        return self._target.takes(op_type, str(dtype).removeprefix("torch."))
 
     def name(self, kind: str) -> str:
         self._numbers[kind] += 1

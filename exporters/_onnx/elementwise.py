@@ -104,7 +104,7 @@ def _with_slope(g: Builder, node: Node) -> ir.Value:
 
 @translates("hardsigmoid hardswish")
 def _hard(g: Builder, node: Node) -> ir.Value:
-    if node.op == "hardswish" and g.opset >= 14:
+    if node.op == "hardswish" and g.opset >= 14 and g.takes("HardSwish", node.dtype):
         return _computed(g, node, "HardSwish")
     gate = _computed(g, node, "HardSigmoid", alpha=1 / 6, beta=0.5)
     return gate if node.op == "hardsigmoid" else g.op("Mul", g[node.inputs[0]], gate)
@@ -133,6 +133,6 @@ def _polynomial(g: Builder, node: Node) -> ir.Value:
     products = []
     for coefficient, factors in node.attrs["terms"]:
         values = [g[node.inputs[factor]] for factor in factors]
-        values += [g.literal(coefficient)] if coefficient != 1 or not values else []
+        values += [g.literal(coefficient, node.dtype)] if coefficient != 1 or not values else []
         products.append(functools.reduce(functools.partial(g.op, "Mul"), values))
     return functools.reduce(functools.partial(g.op, "Add"), products)

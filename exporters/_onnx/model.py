@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import from_torch_dtype
 
+from stillgraph._targets import Target
 from stillgraph.exporters._onnx import elementwise, foreign, network, structural  # noqa: F401  (they register)
 from stillgraph.exporters._onnx.builder import Builder
 from stillgraph.rewrites._graph import Node
@@ -24,9 +25,9 @@ def _declared(value: ir.Value, node: Node, name: str) -> ir.Value:
     return value
 
 
-def translate(inputs: Mapping[str, Node], outputs: Mapping[str, Node], opset: int) -> tuple[ir.Model, dict[Node, str]]:
+def translate(inputs: Mapping[str, Node], outputs: Mapping[str, Node], opset: int, target: Target) -> tuple[ir.Model, dict[Node, str]]:
     """The model, and the name of each node's tensor in it."""
-    g = Builder(opset)
+    g = Builder(opset, target)
     g.values.update({node: _declared(ir.Value(), node, name) for name, node in inputs.items()})
     results: list[ir.Value] = []
     for name, node in outputs.items():

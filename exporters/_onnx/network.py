@@ -86,7 +86,7 @@ def _resize(g: Builder, node: Node) -> ir.Value:
     return g.op("Resize", g[node.inputs[0]], unused, unused, g.ints(node.dims), **how)
 
 
-@translates("layer.roi_align")
+@translates("roi_align")
 def _roi_align(g: Builder, node: Node) -> ir.Value:
     a = node.attrs
     if a["aligned"]:

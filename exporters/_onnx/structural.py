@@ -23,7 +23,9 @@ def _constant(g: Builder, node: Node) -> ir.Value:
 @translates("iota")
 def _iota(g: Builder, node: Node) -> ir.Value:
     length = node.dims[0]
-    return g.tensor(torch.arange(length)) if length <= SMALL else g.op("Range", *map(g.literal, (0, length, 1)))
+    if length <= SMALL:
+        return g.tensor(torch.arange(length, dtype=node.dtype))
+    return g.op("Range", *(g.literal(value, node.dtype) for value in (0, length, 1)))
 
 
 @translates("expand")
@@ -49,10 +51,22 @@ def _slice(g: Builder, node: Node) -> ir.Value:
     return g.op("Slice", g[node.inputs[0]], *(g.ints([value]) for value in (start, end, axis, step)))
 
 
+def padded_by_concat(g: Builder, node: Node) -> ir.Value:
+    (x, fill), value, extents = node.inputs, g[node.inputs[0]], list(node.inputs[0].dims)
+    for axis, start in enumerate(node.attrs["before"]):
+        widths = (start, node.dims[axis] - start - x.dims[axis])
+        blocks = [[g.op("Expand", g[fill], g.ints([*extents[:axis], n, *extents[axis + 1 :]]))] if n else [] for n in widths]
+        value = g.op("Concat", *blocks[0], value, *blocks[1], axis=axis) if any(widths) else value
+        extents[axis] = node.dims[axis]
+    return value
+
+
 @translates("pad")
 def _pad(g: Builder, node: Node) -> ir.Value:
     (x, fill), before, dtype = node.inputs, node.attrs["before"], compute_dtype(node.dtype)
     after = [extent - start - own for extent, start, own in zip(node.dims, before, x.dims, strict=True)]
+    if not g.takes("Pad", dtype):
+        return padded_by_concat(g, node)
     return g.cast(g.op("Pad", g.typed(x, dtype), g.ints([*before, *after]), g.typed(fill, dtype)), dtype, node.dtype)
 
 
@@ -69,12 +83,12 @@ def _gather(g: Builder, node: Node) -> ir.Value:
 @translates("scatter")
 def _scatter(g: Builder, node: Node) -> ir.Value:
     (x, index, updates), axis, kind = node.inputs, node.attrs["axis"], node.attrs["kind"]
-    if kind == "set":
+    if kind == "set" and (node.dtype != torch.bool or g.takes("ScatterElements", node.dtype)):
         return g.op("ScatterElements", g[x], g[index], g[updates], axis=axis)
     reduction = {"sum": "add", "prod": "mul"}.get(kind, kind)
-    g.require_opset(18 if kind in ("max", "min") else 16, f"ScatterElements with the reduction {reduction}")
+    g.require_opset({"set": 11, "max": 18, "min": 18}.get(kind, 16), f"ScatterElements with the reduction {reduction}")
     dtype = torch.float32 if node.dtype == torch.float16 else compute_dtype(node.dtype)
-    result = g.op("ScatterElements", g.typed(x, dtype), g[index], g.typed(updates, dtype), axis=axis, reduction=reduction)
+    result = g.op("ScatterElements", g.typed(x, dtype), g[index], g.typed(updates, dtype), axis=axis, **({} if kind == "set" else {"reduction": reduction}))
     return g.cast(result, dtype, node.dtype)
 
 

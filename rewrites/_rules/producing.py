@@ -50,10 +50,20 @@ def _rank(p: Padder, node: Node) -> Node:
     return ops.maximum(gather_safely(_ranks(p[node.inputs[0]]), p[node.inputs[1]], 0), 0)
 
 
+def _is_above_threshold(x: Node, mask: Node) -> bool:
+    if mask.op == "and":
+        return any(_is_above_threshold(x, part) for part in mask.inputs)
+    if mask.op not in ("lt", "le") or mask.inputs[1] is not x or not mask.inputs[0].is_constant:
+        return False
+    return x.dtype == torch.float32 and bool((mask.inputs[0].value > worst_key(x.dtype) / 2).all())
+
+
 @rule("topk")
 def _topk(p: Padder, node: Node) -> Node:
     (x, *masks), axis = node.inputs, node.attrs["axis"]
     key, chosen = sort_key(p[x], node.attrs["largest"]), p.real(x, [axis])
+    if masks and node.attrs["largest"] and _is_above_threshold(x, masks[0]):
+        key = p[x]  # neither NaN nor -inf passes
     for mask in masks:
         among = fit(p[mask], key.dims)
         chosen = among if chosen is None else ops.both(chosen, among)

@@ -11,9 +11,17 @@ from stillgraph.rewrites._kernels import POINTWISE
 from stillgraph.rewrites._padding import Padder, fit, rule
 
 
-@rule("input", "constant", "polynomial")
+@rule("input", "constant")
 def _unchanged(p: Padder, node: Node) -> Node:
-    return remake(node, [p[x] for x in node.inputs], node.shape)
+    return node
+
+
+@rule("polynomial")
+def _polynomial(p: Padder, node: Node) -> Node:
+    atoms = [p[x] for x in node.inputs]
+    if len(atoms) >= 8 and node.attrs["terms"] == tuple((1, (place,)) for place in range(len(atoms))):
+        return ops.reduce(ops.stack(atoms, 0), "sum", [0])  # in this form, a loop's counts can be batched
+    return remake(node, atoms, ())
 
 
 @rule(*POINTWISE)
@@ -62,3 +70,10 @@ def _layer(p: Padder, node: Node) -> Node:
 @rule("grid_sample")
 def _grid_sample(p: Padder, node: Node) -> Node:
     return remake(node, [p[node.inputs[0]], p.filled(node.inputs[1], 0)], p.extents(node))
+
+
+@rule("roi_align")
+def _roi_align(p: Padder, node: Node) -> Node:
+    (x, boxes, images), extents = node.inputs, p.extents(node)
+    rows = fit(p.filled(boxes, 0), (extents[0], 4))  # a huge box in the padding would take a huge time
+    return remake(node, [p[x], rows, ops.clamp_index(fit(p[images], extents[:1]), x.dims[0] - 1)], extents)

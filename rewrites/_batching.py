@@ -1,0 +1,105 @@
+"""Batches the copies of an unrolled loop, on the static graph.
+
+Before: `concat([f(x[:, 1]), f(x[:, 2]), ..., f(x[:, 90])])`, 90 times the nodes of `f`.
+After:  `f(x[:, 1:91].T)`, with the loop as a first axis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._graph import Node, Size, constant, make, remake
+from stillgraph.rewrites._kernels import POINTWISE
+
+_FEWEST_COPIES = 4
+_SMALL_COPY = 1 << 16  # elements; on larger tensors a node's overhead does not matter
+
+Copies = tuple[Node, ...]
+
+
+class Batcher:
+    def __init__(self) -> None:
+        self._batched: dict[Copies, Node] = {}
+        self._depths: dict[Node, int] = {}
+
+    def replace(self, node: Node) -> Node:
+        if node.op != "concat" or node.attrs["axis"] != 0 or len(node.inputs) < _FEWEST_COPIES:
+            return node
+        return ops.reshape(self._batch(node.inputs), node.shape) if self._are_one_step(node.inputs) else node
+
+    def _depth(self, node: Node) -> int:
+        if node not in self._depths:
+            self._depths[node] = 1 + max([self._depth(x) for x in node.inputs], default=0)
+        return self._depths[node]
+
+    def _are_one_step(self, copies: Copies) -> bool:
+        """Whether all are the same operator on inputs of the same shapes, and none feeds another."""
+        first = copies[0]
+        if not (first.op in POINTWISE or first.op in _SHIFTED or first.op in ("gather", "expand", "reshape", "count")):
+            return False
+        if first.op == "gather" and first.inputs[0].rank > 1 and all(len({c.inputs[i] for c in copies}) > 1 for i in (0, 1)):
+            return False
+        varying = [x for place, x in enumerate(first.inputs) if any(c.inputs[place : place + 1] != (x,) for c in copies)]
+        if not varying or any(math.prod(x.dims) > _SMALL_COPY for x in (first, *varying)):
+            return False
+
+        def outline(node: Node) -> object:
+            return node.op, node.attrs, node.shape, node.dtype, [(x.shape, x.dtype) for x in node.inputs], self._depth(node)
+
+        return all(outline(copy) == outline(first) for copy in copies)
+
+    def _batch(self, copies: Copies) -> Node:
+        if copies not in self._batched:
+            if all(copy.is_constant for copy in copies):
+                self._batched[copies] = constant(torch.stack([copy.value for copy in copies]))
+            elif len(set(copies)) == 1:
+                self._batched[copies] = ops.expand(ops.unsqueeze(copies[0], 0), (len(copies), *copies[0].shape))
+            else:
+                self._batched[copies] = self._step(copies) if self._are_one_step(copies) else ops.stack(copies, 0)
+        return self._batched[copies]
+
+    def _step(self, copies: Copies) -> Node:
+        first, shape = copies[0], (len(copies), *copies[0].shape)
+        columns = list(zip(*(copy.inputs for copy in copies), strict=True))
+        if first.op == "gather":
+            return self._gather(columns, first.attrs["axis"], shape)
+        if first.op in POINTWISE or first.op == "expand":
+            inputs = [c[0] if len(set(c)) == 1 else _with_rank(self._batch(c), len(shape)) for c in columns]
+            return ops.expand(inputs[0], shape) if first.op == "expand" else remake(first, inputs, shape)
+        inputs = [self._batch(column) for column in columns]
+        if first.op == "reshape":
+            return ops.reshape(inputs[0], shape)
+        if first.op == "count":
+            return ops.reduce(ops.cast(inputs[0], torch.int64), "sum", [1])
+        return make(first.op, inputs, shape, first.dtype, **(dict(first.attrs) | _SHIFTED[first.op](first)))
+
+    def _gather(self, columns: Sequence[Copies], axis: int, shape: Sequence[Size]) -> Node:
+        tables, indices = columns
+        if len(set(indices)) == 1:
+            return ops.gather(self._batch(tables), indices[0], axis + 1)
+        index = self._batch(indices)
+        if len(set(tables)) > 1:
+            flat = ops.reshape(index, (shape[0], math.prod(indices[0].dims)))
+            return ops.reshape(ops.gather_elements(self._batch(tables), flat, 1), shape)
+        if index.is_constant and index.rank == 1 and bool((index.value.diff() == 1).all()):
+            return ops.narrow(ops.move_axis(tables[0], axis, 0), 0, int(index.value[0]), shape[0])
+        return ops.move_axis(ops.gather(tables[0], index, axis), axis, 0)
+
+
+def _with_rank(batch: Node, rank: int) -> Node:
+    return ops.reshape(batch, (batch.shape[0], *[1] * (rank - batch.rank), *batch.shape[1:]))
+
+
+def _next_axis(node: Node) -> dict[str, object]:
+    return {"axis": node.attrs["axis"] + 1}
+
+
+_SHIFTED = {
+    **dict.fromkeys(("slice", "concat", "topk", "argmax", "softmax", "cumsum", "gather_elements"), _next_axis),
+    "reduce": lambda node: {"axes": tuple(axis + 1 for axis in node.attrs["axes"])},
+    "permute": lambda node: {"axes": (0, *(axis + 1 for axis in node.attrs["axes"]))},
+}

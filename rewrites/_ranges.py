@@ -1,0 +1,52 @@
+"""The range of each column of a float table, where clipping or constants tell one."""
+
+from __future__ import annotations
+
+import torch
+
+from stillgraph.rewrites._graph import Node, compute
+
+Ranges = tuple[torch.Tensor, torch.Tensor]
+
+_MOST_ENTRIES = 1 << 16
+
+
+def column_ranges(table: Node, known: dict[Node, Ranges | None] | None = None) -> Ranges | None:
+    """The least and the greatest that any row can hold, each of the shape [1, ...]. NaN is not considered."""
+    known = {} if known is None else known
+    if table not in known:
+        row = (1, *table.shape[1:])
+        is_narrow = table.rank > 0 and all(isinstance(n, int) for n in row) and 0 < torch.Size(row).numel() <= _MOST_ENTRIES  # type: ignore[arg-type]
+        known[table] = _ranges(table, [n for n in row if isinstance(n, int)], known) if is_narrow else None
+    return known[table]
+
+
+def _over_rows(low: torch.Tensor, high: torch.Tensor, row: list[int]) -> Ranges:
+    return low.reshape(-1, *row[1:]).amin(0, keepdim=True), high.reshape(-1, *row[1:]).amax(0, keepdim=True)
+
+
+def _ranges(node: Node, row: list[int], known: dict[Node, Ranges | None]) -> Ranges | None:
+    op, axis = node.op, node.attrs.get("axis")
+    if op == "clip":
+        return torch.full(row, node.attrs["low"], dtype=torch.float64), torch.full(row, node.attrs["high"], dtype=torch.float64)
+    if op == "constant" or (op == "expand" and node.inputs[0].is_constant):
+        value = (node if node.is_constant else node.inputs[0]).value.double()
+        value = value.expand(-1 if value.dim() == node.rank else 1, *row[1:])
+        return _over_rows(value, value, row) if value.numel() else None
+    if op not in ("gather", "slice", "concat", "reshape"):
+        return None
+    parts = [column_ranges(x, known) for x in (node.inputs if op == "concat" else node.inputs[:1])]
+    if op == "concat" and axis != 0:  # columns of which nothing is known do not spoil the others
+        unknown = [torch.full((1, *x.shape[1:]), torch.inf, dtype=torch.float64) for x in node.inputs]  # type: ignore[arg-type]
+        parts = [part or (-far, far) for part, far in zip(parts, unknown, strict=True)]
+    lows, highs = ([part[side] for part in parts if part] for side in (0, 1))
+    if len(lows) < len(parts):
+        return None
+    if axis == 0 and node.rank == node.inputs[0].rank:
+        return _over_rows(torch.cat(lows), torch.cat(highs), row)
+    if op == "reshape":
+        return _over_rows(lows[0], highs[0], row) if lows[0].numel() % torch.Size(row).numel() == 0 else None
+    if axis == 0 or (op == "gather" and not node.inputs[1].is_constant):
+        return None
+    index = [node.inputs[1].value] if op == "gather" else []
+    return compute(node, row, [*lows, *index]).double(), compute(node, row, [*highs, *index]).double()
