@@ -1,0 +1,88 @@
+"""Timing, and the exports that the benchmarks compare."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import platform
+import resource
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+
+_REST = 0.05  # seconds; lets one runtime's spinning threads fall asleep before the next is timed
+
+
+def interleaved(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
+    """Milliseconds of each run, in turns, so that a change in the machine's load hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    repeats = {}
+    for name, run in runs.items():
+        run()
+        repeats[name] = min(max(int(0.1 / timed(run)[1]), 1), 9)
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or min(map(len, times.values())) < 5:
+        for name, run in runs.items():
+            time.sleep(_REST)
+            times[name].append(1000 * statistics.median(timed(run)[1] for _ in range(repeats[name])))
+    return times
+
+
+def ratio(times: list[float], base: list[float]) -> dict[str, float]:
+    """The median and the quartiles of the ratios within each turn."""
+    low, middle, high = statistics.quantiles([a / b for a, b in zip(times, base, strict=True)], n=4, method="inclusive")
+    return {"median": middle, "low": low, "high": high}
+
+
+def timed(run: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
+
+
+def _with_peak(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    result, status = function(*args), Path("/proc/self/status")
+    if status.exists():  # getrusage would count the parent's peak too
+        return result, int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    """The result, and the process's peak memory in MB."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, function, *args).result()
+
+
+def runner(path: Path, provider: str, arrays: list[Any]) -> Callable[[], object]:
+    from stillgraph._providers import Session
+
+    session = Session(path, provider)
+    feed = dict(zip(session.inputs, arrays, strict=True))
+    return lambda: session.run(feed)
+
+
+def run_once(path: Path, provider: str, arrays: list[Any]) -> None:
+    runner(path, provider, arrays)()
+
+
+def export_with_torch(model: Any, args: tuple[Any, ...], path: Path, dynamo: bool) -> None:
+    import torch
+
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        torch.onnx.export(model, args, path, dynamo=dynamo, opset_version=18, external_data=False)
+
+
+def machine(provider: str) -> dict[str, Any]:
+    from importlib.metadata import version
+
+    info = Path("/proc/cpuinfo")
+    named = info.read_text().partition("model name")[2].partition("\n")[0].strip("\t :") if info.exists() else ""
+    packages = {name: version(name) for name in ("torch", "torchvision", "onnx", "onnxruntime")}
+    return {"cpu": named or platform.processor(), "cores": os.cpu_count(), "provider": provider, **packages}

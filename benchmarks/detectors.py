@@ -1,0 +1,90 @@
+"""Our export of each detector beside torch's `dynamo=False` export, eager, and the network alone."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import common
+import onnx
+import onnxsim
+import torch
+import zoo
+
+import stillgraph
+
+BASE = "dynamo=False"
+
+
+class Network(torch.nn.Module):
+    """A detector without its post-processing. For R-CNN, that is the backbone and the proposal head."""
+
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        self.backbone, self.head = detector.backbone, getattr(detector, "rpn", detector).head
+
+    def forward(self, batch: torch.Tensor) -> Any:
+        return self.head(list(self.backbone(batch).values()))
+
+
+def _files(model: Any, photo: torch.Tensor, batch: torch.Tensor, folder: Path) -> tuple[dict[str, Path], dict[str, float]]:
+    files = {name: folder / f"{place}.onnx" for place, name in enumerate(("ours", BASE, "simplified", "network"))}
+    exports = {
+        "ours": lambda: stillgraph.export(model, ([photo],), files["ours"]),
+        BASE: lambda: common.export_with_torch(model, ([photo],), files[BASE], dynamo=False),
+        "simplified": lambda: onnx.save(onnxsim.simplify(onnx.load(files[BASE]))[0], files["simplified"]),
+        "network": lambda: common.export_with_torch(Network(model).eval(), (batch,), files["network"], dynamo=True),
+    }
+    seconds = {}
+    for name, export in exports.items():
+        try:
+            seconds[name] = common.timed(export)[1]
+        except Exception:
+            if name != "simplified":
+                raise
+            del files[name]
+    return files, seconds
+
+
+def measure(name: str, provider: str, seconds: float, folder: Path) -> dict[str, Any]:
+    model, photo = zoo.build(name), zoo.photos()[0]
+    batch = model.transform([photo])[0].tensors
+    files, export_seconds = _files(model, photo, batch, folder)
+    runs, found = {"eager": torch.no_grad()(lambda: model([photo]))}, {}
+    for kind, path in files.items():
+        arrays = [(batch if kind == "network" else photo).numpy()]
+        try:
+            run, load_seconds = common.timed(lambda: common.runner(path, provider, arrays))  # noqa: B023
+            run()
+        except Exception as error:  # onnx-simplifier reports success on some files that do not run
+            if kind != "simplified":
+                raise
+            found[kind] = {"error": str(error)[:200]}
+            continue
+        runs[kind] = run
+        found[kind] = {
+            "nodes": len(onnx.load(path).graph.node),
+            "file_mb": path.stat().st_size / 2**20,
+            "peak_mb": common.in_new_process(common.run_once, path, provider, arrays)[1],
+            "export_s": export_seconds[kind],
+            "load_s": load_seconds,
+        }
+    times = common.interleaved(runs, seconds)
+    for kind, measured in times.items():
+        found.setdefault(kind, {}).update(ms=statistics.median(measured), ratio=common.ratio(measured, times[BASE]))
+    return found
+
+
+def measure_slots(name: str, provider: str, seconds: float, folder: Path) -> dict[str, Any]:
+    """A static graph runs every slot, so it compares worse the fewer objects there are."""
+    model, photo, found = zoo.build(name), zoo.photos()[0], {}
+    with torch.no_grad():
+        scores = model([photo])[0]["scores"]
+    for detections in (0, 5):
+        model.roi_heads.score_thresh = float(scores[detections - 1 : detections + 1].mean()) if detections else 0.9999
+        files = {kind: folder / f"slots{place}.onnx" for place, kind in enumerate((BASE, "100 slots", "10 slots"))}
+        stillgraph.export(model, ([photo],), files["100 slots"], verify=False)
+        stillgraph.export(model, ([photo],), files["10 slots"], capacity={"nms2_kept": 10})
+        common.export_with_torch(model, ([photo],), files[BASE], dynamo=False)
+        times = common.interleaved({kind: common.runner(p, provider, [photo.numpy()]) for kind, p in files.items()}, seconds)
+        found[f"{detections} detections"] = {kind: common.ratio(times[kind], times[BASE]) for kind in files if kind != BASE}
+    return found

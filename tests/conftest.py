@@ -1,0 +1,25 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import torch
+
+from stillgraph.exporters import _hooks
+
+pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("support.judge")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    """Each test has its own hooks, and the same random numbers."""
+    _hooks.registered()
+    monkeypatch.setattr(_hooks, "_REGISTRY", dict(_hooks._REGISTRY))
+    monkeypatch.delenv("STILLGRAPH_DEBUG", raising=False)
+    torch.manual_seed(0)

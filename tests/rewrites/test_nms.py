@@ -1,0 +1,115 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import judge
+from support.models import random_boxes
+from torchvision.ops import batched_nms, nms
+
+import stillgraph
+
+SLOTS = 24
+THRESHOLDS = (0.0, 0.2, 1 / 3, 0.5, 0.7)
+
+# Few values, so that ties, zero areas, swapped corners and overlaps at the threshold are all common.
+coordinates = st.sampled_from([0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 10.0, 2.5])
+scores = st.sampled_from([-np.inf, -3.0, -0.5, 0.0, 0.25, 0.5, 0.9, np.inf, float(np.finfo(np.float32).min)])
+rows = st.lists(st.tuples(coordinates, coordinates, coordinates, coordinates, scores, st.integers(0, 2)), max_size=SLOTS)
+
+
+def suppress(boxes, scores, labels, present):
+    boxes, scores, labels = boxes[present], scores[present], labels[present]
+    return [nms(boxes, scores, t) for t in THRESHOLDS], batched_nms(boxes, scores, labels, 0.5), nms(boxes, scores, 0.5)[:3]
+
+
+def padded(rows, seed=0):
+    table = torch.full((SLOTS, 6), torch.nan)
+    places = torch.randperm(SLOTS, generator=torch.Generator().manual_seed(seed))[: len(rows)]
+    table[places] = torch.tensor(rows).reshape(-1, 6).float()
+    return table[:, :4], table[:, 4], table[:, 5].nan_to_num().long(), ~table[:, 0].isnan()
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("nms") / "nms.onnx"
+    stillgraph.export(suppress, padded([(0, 0, 1, 1, 0.5, 0)]), path)
+    judge.assert_static(path)
+    return judge.File(path)
+
+
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
+@given(rows, st.integers(0, 9))
+def test_equals_torchvision(exported, rows, seed):
+    assert exported.outcome(suppress, padded(rows, seed)) == "exact"
+
+
+@pytest.mark.parametrize("width", [5, 2, 7, 10 / 3])
+def test_overlap_exactly_at_the_threshold(exported, width):
+    assert exported.outcome(suppress, padded([(0, 0, 10, 10, 0.9, 0), (0, 0, width, 10, 0.5, 0)])) == "exact"
+
+
+def test_no_boxes_and_nan_scores(exported):
+    assert exported.outcome(suppress, padded([])) == "exact"
+    assert exported.outcome(suppress, padded([(0, 0, 4, 4, np.inf, 0), (0, 0, 4, 5, np.nan, 0)])) == "exact"
+
+
+@pytest.mark.parametrize("count", [129, 257, 700])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_several_tiles(count, dtype, path):
+    samples = [(random_boxes(count, canvas, 1).to(dtype), torch.rand(count, dtype=dtype)) for canvas in (400.0, 60.0, 5.0)]
+    judge.check(functools.partial(nms, iou_threshold=0.4), samples, path)
+
+
+def chain(count):
+    boxes = torch.arange(float(count))[:, None] * torch.tensor([3.0, 0, 3, 0]) + torch.tensor([0.0, 0, 10, 10])
+    return boxes, torch.linspace(1, 0, count)
+
+
+def test_a_chain_longer_than_the_rounds_is_flagged(path):
+    model = functools.partial(nms, iou_threshold=0.4)
+    judge.check(model, [(random_boxes(300, 400.0), torch.rand(300))], path)
+    assert judge.File(path).outcome(model, chain(300)) == "flagged"
+    with pytest.raises(stillgraph.InexactError, match="nms_rounds"):
+        stillgraph.load(path)(*chain(300))
+
+
+def test_rounds_grow_to_what_the_samples_need(path):
+    result = judge.check(functools.partial(nms, iou_threshold=0.4), [chain(300)], path)
+    assert {c.site: c.capacity for c in result.capacities}["nms_rounds"] == 256
+
+
+@pytest.mark.parametrize("kept", [None, 5])
+def test_more_boxes_than_the_capacity(kept, path):
+    def model(boxes, scores):
+        sure = scores > 0.5
+        return boxes[sure][nms(boxes[sure], scores[sure], 0.5)[:kept]]
+
+    def sample(count):
+        return random_boxes(200), 0.4 * torch.rand(200) + 0.55 * (torch.arange(200) < count)
+
+    judge.check(model, [sample(10), sample(32), sample(0)], path, capacity=32)
+    crowded = sample(200)
+    (got,), exact = judge.File(path).run(crowded)
+    assert exact == (kept is not None)  # five survive among the best 32
+    np.testing.assert_array_equal(got, model(*crowded)[: len(got)])
+    assert len(got) >= 5
+
+
+def test_classes_never_suppress_each_other(path):
+    """Eager's coordinate shift lays these two on each other, against its documentation."""
+    sample = torch.tensor([[-11.0, -11, -1, -1], [0, 0, 10, 10]]), torch.tensor([0.9, 0.8]), torch.tensor([1, 0])
+    model = functools.partial(batched_nms, iou_threshold=0.5)
+    result = stillgraph.export(model, sample, path)
+    assert model(*sample).tolist() == [0]
+    assert stillgraph.load(path)(*sample)[0].tolist() == [0, 1]
+    assert "coordinate shift" in str(result)
+
+
+def test_rounds_coordinates_as_the_shift_does(path):
+    boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 5.0001, 10], [0, 0, 900, 900]])
+    sample = boxes, torch.tensor([0.9, 0.8, 0.1]), torch.tensor([70, 70, 0])
+    assert len(batched_nms(*sample, 0.5)) == 3 != len(nms(*sample[:2], 0.5))
+    judge.check(functools.partial(batched_nms, iou_threshold=0.5), [sample], path)
