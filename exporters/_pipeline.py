@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -144,12 +145,20 @@ def _verify(job: Job, path: Path, example: Case, stages: Stages) -> Report:
     try:
         report = Checker(path, job.providers, job.rules).check_all(cases())
     except LoadError as error:
-        way_out = "A dtype such as float64 may lack a kernel there; else try simplify=False, or another opset."
-        raise RefusalError(f"{error} {way_out}") from None
+        raise _not_loadable(error) from None
     if report.verdict == "fail":
         job.on_stage("find the cause")
         raise VerificationError(f"The export failed its check. {diagnose(stages, report, path)}\n\n{report}", report)
     return report
+
+
+def _not_loadable(error: LoadError) -> RefusalError:
+    missing = re.search(r"implementation for (\w+)\((\d+)\)", str(error))
+    if missing and int(missing[2]) > Job.opset:
+        return RefusalError(f"onnxruntime has no {missing[1]} of opset {missing[2]}. Use opset {int(missing[2]) - 1} or lower.")
+    if missing:
+        return RefusalError(f"onnxruntime has no {missing[1]} for this dtype, often float64. Compute that part in float32.")
+    return RefusalError(f"{error} Try simplify=False.")
 
 
 def _more_rounds(job: Job, static: StaticProgram, report: Report | None) -> dict[str, int]:

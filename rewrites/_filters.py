@@ -41,7 +41,7 @@ def _real_rows(pieces: tuple[Node, ...]) -> Node:
     return ops.concat([ops.lt(ops.iota(sizes.high(n)), sizes.node(n)) for n in lengths], 0)
 
 
-def _row_inputs(node: Node) -> list[int] | None:
+def row_inputs(node: Node) -> list[int] | None:
     """Which inputs have the node's rows, if it works on each row by itself."""
     op, attrs = node.op, node.attrs
     if op in POINTWISE or op == "expand":
@@ -69,8 +69,10 @@ class _Fusion:
             return self._take(*node.inputs)
         if _is_ragged(node):
             self._ragged.setdefault(node.shape[0], _real_rows(node.inputs))
-        if node.op in ("count", "nonzero") and (nested := self._unnested(node.inputs[0])):
+        if node.op in ("count", "nonzero", "rank") and (nested := self._unnested(node.inputs[0])):
             outer, both = nested
+            if node.op == "rank":
+                return ops.rank(both, ops.gather(ops.nonzero(outer), node.inputs[1], 0))
             direct = remake(node, [both], node.shape)
             return direct if node.op == "count" else ops.rank(outer, direct)
         if node.op == "topk" and node.rank == len(node.inputs) == 1 and node.inputs[0].is_float:
@@ -123,7 +125,7 @@ class _Fusion:
             shapes = [ops.replaced(piece.shape, 0, sizes.high(piece.shape[0])) for piece in x.inputs]
             slots = [make("widen", [p], shape, p.dtype) for p, shape in zip(x.inputs, shapes, strict=True)]
             return ops.gather(ops.concat(slots, 0), places, 0)
-        carriers = _row_inputs(x)
+        carriers = row_inputs(x)
         if carriers is None:
             return None
         inputs = list(x.inputs)

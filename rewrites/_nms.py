@@ -15,7 +15,7 @@ from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._capacity import CHEAP_SLOTS, Planner
 from stillgraph.rewrites._evaluate import Evaluator
-from stillgraph.rewrites._graph import Node, Program, current, make, transform, users
+from stillgraph.rewrites._graph import Node, Program, constant, current, make, transform, users
 from stillgraph.rewrites._guards import find_guards, guarded
 from stillgraph.rewrites._kernels import SHIFTED_BOXES, greedy_nms
 
@@ -129,25 +129,28 @@ def _rounded_as_in_eager(boxes: Node, group: Node, is_real: Node, given: Node) -
 def _suppress(boxes: Node, group: Node | None, alive: Node, threshold: float, rounds: int) -> tuple[Node, Node]:
     """Which boxes survive, and how many rounds that needed (one more than given, if they ran out)."""
     slots = boxes.dims[0]
-    corners = [ops.pick(boxes, 1, column) for column in range(4)]
+    corners = [ops.pick(ops.permute(boxes, (1, 0)), 0, column) for column in range(4)]
     area = ops.mul(ops.sub(corners[2], corners[0]), ops.sub(corners[3], corners[1]))
-    columns = [*corners, area, *([] if group is None else [group])]
+    columns = [*corners, ops.pointwise("relu", area) if threshold >= 0 else area]
+    if group is not None:
+        is_small = not group.is_float and max(map(abs, group.bounds)) <= 1 << 24
+        columns.append(ops.cast(group, torch.float32) if is_small else group)  # floats compare faster
     alive = ops.unsqueeze(alive, 0)
     survivors, histories = [], []
     for start in range(0, slots, TILE):
         size = min(TILE, slots - start)
         rest = slots - start - size
-        tile = [ops.unsqueeze(ops.narrow(column, 0, start, size), 1) for column in columns]
+        tile = [ops.narrow(ops.unsqueeze(column, 1), 0, start, size) for column in columns]
         overlaps = _overlaps(tile, [ops.narrow(column, 0, start, size + rest) for column in columns], threshold)
-        later = ops.lt(ops.unsqueeze(ops.iota(size), 1), ops.iota(size))
-        within = ops.mul(ops.narrow(overlaps, 1, 0, size), ops.cast(later, boxes.dtype))
+        # With the sign in the matrix, a round is a plain Gemm, for which runtimes have their fastest kernel.
+        against_later = ops.mul(ops.narrow(overlaps, 1, 0, size), _minus_upper_triangle(size, boxes.dtype))
         history = [ops.narrow(alive, 1, 0, size)]
         for _ in range(rounds):
-            history.append(_unless_hit(history[0], history[-1], within))
+            history.append(ops.pointwise("relu", ops.add(ops.matmul(history[-1], against_later), history[0])))
         survivors.append(history[-1])
         histories.append(ops.concat(history, 0))
         if rest:
-            alive = _unless_hit(ops.narrow(alive, 1, size, rest), history[-1], ops.narrow(overlaps, 1, size, rest))
+            alive = ops.narrow(ops.pointwise("relu", ops.sub(alive, ops.matmul(history[-1], overlaps))), 1, size, rest)
     states = ops.concat(histories, 1)
     change = ops.pointwise("abs", ops.sub(ops.narrow(states, 0, 1, rounds), ops.narrow(states, 0, 0, rounds)))
     changing_rounds = ops.reduce(ops.reduce(change, "max", [1]), "sum", [0])
@@ -155,18 +158,19 @@ def _suppress(boxes: Node, group: Node | None, alive: Node, threshold: float, ro
     return survives, ops.add(ops.cast(changing_rounds, torch.int64), 1)
 
 
-def _unless_hit(alive: Node, keep: Node, overlaps: Node) -> Node:
-    return ops.pointwise("relu", ops.sub(alive, ops.matmul(keep, overlaps)))
+def _minus_upper_triangle(size: int, dtype: torch.dtype) -> Node:
+    return constant(-torch.ones(size, size, dtype=dtype).triu(1))
 
 
 def _overlaps(rows: list[Node], columns: list[Node], threshold: float) -> Node:
     """1 where a pair is in one group and overlaps, with the arithmetic of torchvision's CPU kernel."""
 
     def extent(low: int, high: int) -> Node:
-        side = ops.sub(ops.minimum(rows[high], columns[high]), ops.maximum(rows[low], columns[low]))
-        return ops.pointwise("relu", side)
+        return ops.sub(ops.minimum(rows[high], columns[high]), ops.maximum(rows[low], columns[low]))
 
-    shared = ops.mul(extent(0, 2), extent(1, 3))
+    # With no area below 0, a negative height gives a ratio of at most 0, so it needs no clamp.
+    height = extent(1, 3) if threshold >= 0 else ops.pointwise("relu", extent(1, 3))
+    shared = ops.mul(ops.pointwise("relu", extent(0, 2)), height)
     ratio = ops.div(shared, ops.sub(ops.add(rows[4], columns[4]), shared))
     hit = ops.lt(threshold if ratio.dtype == torch.float64 else _rounded_down(threshold), ratio)
     if len(rows) > 5:

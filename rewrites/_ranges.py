@@ -33,6 +33,8 @@ def _ranges(node: Node, row: list[int], known: dict[Node, Ranges | None]) -> Ran
         value = (node if node.is_constant else node.inputs[0]).value.double()
         value = value.expand(-1 if value.dim() == node.rank else 1, *row[1:])
         return _over_rows(value, value, row) if value.numel() else None
+    if op == "widen":  # the slots that it adds are never read as real
+        return column_ranges(node.inputs[0], known)
     if op not in ("gather", "slice", "concat", "reshape"):
         return None
     parts = [column_ranges(x, known) for x in (node.inputs if op == "concat" else node.inputs[:1])]

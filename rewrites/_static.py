@@ -21,6 +21,7 @@ from stillgraph.rewrites._batching import Batcher
 from stillgraph.rewrites._folding import fold_into_convolutions
 from stillgraph.rewrites._narrowing import narrow_integers
 from stillgraph.rewrites._pyramids import merge_pyramids
+from stillgraph.rewrites._selecting import select_early
 from stillgraph.rewrites._padding import Padder
 from stillgraph.rewrites._sites import NOWHERE, Site
 
@@ -91,7 +92,7 @@ def make_static(captured: Program, planner: Planner, max_topk: int | None = None
         rewritten={kind: times for kind, times in kinds.items() if kind},
         holders=_followed(current_of, padder.static),
     )
-    for tune in (fold_into_convolutions, _batched, *[narrow_integers] * prefers_int32):
+    for tune in (fold_into_convolutions, _batched, select_early, *[narrow_integers] * prefers_int32):
         static = static.mapped(tune([*static.roots, *filter(None, [static.sides_taken])]))
     return static
 

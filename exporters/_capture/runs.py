@@ -64,7 +64,7 @@ Policy = Callable[[Fork, Callable[[], state.State]], bool]
 
 def run(model: Callable[..., Any], call: Call, inputs: list[Node], policy: Policy) -> list[Stretch]:
     """The stretches of one path. Each fork's only side is the next stretch."""
-    space, tracer = current(), Tracer()
+    space, tracer, history = current(), Tracer(), state.History()
     space.built, space.failures = [], []
     stretches: list[Stretch] = []
     answers: list[bool] = []
@@ -87,7 +87,8 @@ def run(model: Callable[..., Any], call: Call, inputs: list[Node], policy: Polic
                 space.site,
             )
         fork = Fork(condition, space.site, place, tuple(answers), None)
-        answer = policy(fork, lambda: state.snapshot(condition, (place, turns[place]), tracer.real))
+        answer = policy(fork, lambda: state.snapshot(condition, (place, turns[place]), tracer.real, history))
+        history.note((place, answer))
         close(fork)
         answers.append(answer)
         return answer

@@ -6,18 +6,19 @@ only in values that the graph treats as opaque.
 
 from __future__ import annotations
 
-import dis
-import functools
+import gc
 import operator
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from stillgraph.exporters._capture import numbers
+from stillgraph.exporters._capture.bytecode import dependencies
 from stillgraph.exporters._capture.frames import model_frames
 from stillgraph.exporters._capture.memory import RealTensors
 from stillgraph.exporters._capture.tensor import Traced
@@ -26,7 +27,6 @@ from stillgraph.rewrites._ops import TRANSPARENT
 
 _PLAIN = {int, bool, str, bytes, type(None), range, torch.dtype, torch.device}
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"_buffers", "_modules"}
-_NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
 
 
 @dataclass(frozen=True)
@@ -35,34 +35,19 @@ class State:
     values: tuple[Node, ...]
 
 
-@functools.lru_cache(maxsize=4096)
-def _live_names(code: CodeType, offset: int) -> list[str]:
-    """The local variables that the code after `offset` may read before it assigns them."""
-    steps = list(dis.get_instructions(code))
-    place_of = {step.offset: place for place, step in enumerate(steps)}
-    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    following: list[list[int]] = []
-    for place, step in enumerate(steps):
-        targets = [entry.target for entry in handlers if entry.start <= step.offset < entry.end]
-        targets += [step.argval] if step.opcode in dis.hasjrel else []
-        falls_through = step.opname not in _NO_NEXT and place + 1 < len(steps)
-        following.append([place_of[target] for target in targets] + [place + 1] * falls_through)
+class History:
+    """The answers that were given while each running frame was on the stack, by where it stood."""
 
-    def is_live(name: str) -> bool:
-        todo, seen = [max(place for at, place in place_of.items() if at <= offset)], set()
-        while todo:
-            place = todo.pop()
-            step = steps[place]
-            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            if "FAST" in step.opname and name in names:
-                if "LOAD" in step.opname:
-                    return True
-            elif place not in seen:
-                seen.add(place)
-                todo += following[place]
-        return False
+    def __init__(self) -> None:
+        self._answers: dict[FrameType, list[tuple[int, Hashable]]] = {}
 
-    return [*filter(is_live, code.co_varnames), *code.co_cellvars, *code.co_freevars]
+    def note(self, answer: Hashable) -> None:
+        self._answers = {frame: self._answers.get(frame, []) for frame in model_frames()}
+        for frame, answers in self._answers.items():
+            answers.append((frame.f_lasti, answer))
+
+    def behind(self, frame: FrameType, offsets: frozenset[int] | None) -> tuple[Hashable, ...]:
+        return tuple([answer for at, answer in self._answers.get(frame, ()) if offsets is None or at in offsets])
 
 
 class _Description:
@@ -116,25 +101,32 @@ def _parts(value: Any) -> list[Any]:
         return [part for name, part in vars(value).items() if name not in _MODULE_FIELDS]
     if isinstance(value, dict):
         return [*value, *value.values()]
-    if isinstance(value, (list, tuple, set, frozenset)):
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
         return list(value)
     if isinstance(value, (np.ndarray, np.generic)):
         return [value.shape, value.tobytes()]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, FunctionType):
-        return [id(value.__code__)]
+        return [id(value.__code__), *(value.__defaults__ or ()), *(value.__closure__ or ())]
+    if isinstance(value, CellType):
+        return gc.get_referents(value)
+    if isinstance(value, GeneratorType):
+        return [value.gi_frame.f_lasti, *value.gi_frame.f_locals.values()] if value.gi_frame else []
+    if hasattr(value, "__next__"):  # what it runs over, and how much is left
+        return [operator.length_hint(value), *gc.get_referents(value)]
     if isinstance(value, slice):
         return [value.start, value.stop, value.step]
     slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
-    return [*getattr(value, "__dict__", {}).values(), *slots, operator.length_hint(value) if hasattr(value, "__next__") else 0]
+    return [*getattr(value, "__dict__", {}).values(), *slots]
 
 
-def snapshot(condition: Node, place: Hashable, real: RealTensors) -> State:
+def snapshot(condition: Node, place: Hashable, real: RealTensors, history: History) -> State:
     description = _Description(real)
     for frame in model_frames():
-        variables = frame.f_locals
-        for name in _live_names(frame.f_code, frame.f_lasti):
+        variables, needs = frame.f_locals, dependencies(frame.f_code, frame.f_lasti)
+        description.key.append(history.behind(frame, needs.offsets))
+        for name in needs.names:
             description.add(variables.get(name))
     return State((place, *description.key), (condition, *description.values))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,7 @@ from stillgraph.exporters._lowering.common import Number, Value, as_extent, as_n
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._bounds import UNBOUNDED
 from stillgraph.rewrites._graph import Node, Size
 
 Dtype = torch.dtype | None
@@ -65,6 +67,10 @@ def arange(end: Value, start: Value = 0, step: Value = 1, dtype: Dtype = None) -
     span = arithmetic.apply("sub", last, first)
     if natural.is_floating_point:
         length = arithmetic.apply("ceil", arithmetic.apply("truediv", span, stride))
+        ends = [v.node if isinstance(v, Number) else v for v in (start, end)]
+        if isinstance(step, (int, float)) and not any(isinstance(v, Node) and v.is_float for v in ends):
+            reach = [bound for v in ends for bound in (v.bounds if isinstance(v, Node) else [v])]
+            length = sizes.node(sizes.minimum(length, min(math.ceil((max(reach) - min(reach)) / abs(step)), UNBOUNDED)))
     else:
         length = arithmetic.apply("neg", arithmetic.apply("floordiv", arithmetic.apply("neg", span), stride))
     require(arithmetic.apply("ge", arithmetic.apply("mul", span, stride), sizes.node(0)), "arange runs backward")

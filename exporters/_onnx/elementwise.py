@@ -11,7 +11,7 @@ from stillgraph.exporters._onnx.builder import Builder, compute_dtype, translate
 from stillgraph.rewrites._graph import Node
 
 _SAME_NAME = (
-    "add mul div mod neg abs exp log sqrt reciprocal sin cos tan asin acos atan sinh cosh asinh acosh atanh "
+    "sub mul div mod neg abs exp log sqrt reciprocal sin cos tan asin acos atan sinh cosh asinh acosh atanh "
     "tanh erf sigmoid floor ceil round sign"
 )
 _RENAMED = {"lt": "Less", "eq": "Equal"}
@@ -40,12 +40,12 @@ def _bitwise(g: Builder, node: Node) -> ir.Value:
     return _computed(g, node, op_type)
 
 
-@translates("sub")
-def _sub(g: Builder, node: Node) -> ir.Value:
-    total, product = node.inputs
+@translates("add")
+def _add(g: Builder, node: Node) -> ir.Value:
+    product, total = node.inputs
     if product.op == "matmul" and product.rank == 2 and total.shape == product.shape and node.dtype == torch.float32:
-        return g.op("Gemm", *(g[x] for x in (*product.inputs, total)), alpha=-1.0)
-    return _computed(g, node, "Sub")
+        return g.op("Gemm", *(g[x] for x in (*product.inputs, total)))
+    return _computed(g, node, "Add")
 
 
 @translates("le")

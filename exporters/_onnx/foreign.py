@@ -63,15 +63,21 @@ def _exported(node: Node, opset: int) -> ir.Model:
     return program.model
 
 
+def _first_opset(op_type: str, written_for: int) -> int:
+    """The exporter writes operators of later opsets too, without a word."""
+    versions = [s.since_version for s in onnx.defs.get_all_schemas_with_history() if s.name == op_type and not s.domain]
+    return max((version for version in versions if version <= written_for), default=min(versions))
+
+
 def _spliced(g: Builder, node: Node) -> list[ir.Value]:
     opset = max(g.opset, _EXPORTER_OPSET)
     graph = _exported(node, opset).graph
     values = dict(zip(graph.inputs, (g[x] for x in node.inputs), strict=True))
     values |= {value: g.initializer(value.const_value) for value in graph.initializers.values() if value.const_value is not None}
     for step in graph:
-        if step.domain or any(attr.type == ir.AttributeType.GRAPH for attr in step.attributes.values()):
+        if step.domain or "Sequence" in step.op_type or any(attr.type == ir.AttributeType.GRAPH for attr in step.attributes.values()):
             raise Unsupported(f"The ONNX form of {node.attrs['call'].function} is not static.", site=node.site)
-        g.require_opset(onnx.defs.get_schema(step.op_type, opset).since_version, f"This form of {step.op_type}")
+        g.require_opset(_first_opset(step.op_type, opset), f"This form of {step.op_type}")
         inputs = [None if value is None else values[value] for value in step.inputs]
         name = g.name(step.op_type)
         outputs = [ir.Value(name=f"{name}:{place}") for place in range(len(step.outputs))]

@@ -154,6 +154,32 @@ def counting_on_the_stack(flags):
     return x * 100 if taken == 2 else x
 
 
+def counting_in_a_generator(flags):
+    return flags.float() * (100 if sum(1 if flag else 0 for flag in flags) == 2 else 1)
+
+
+def counting_through_map(flags):
+    return flags.float() * (100 if sum(map(bool, flags)) == 2 else 1)
+
+
+def counting_in_one_expression(flags):
+    taken = bool(flags[0]) + (1 if flags[1] else 0) + bool(flags[2]) + bool(flags[3] and flags[4])
+    return flags.float() * (100 if taken == 2 else 1)
+
+
+def counting_in_a_closure(flags):
+    count = itertools.count()
+    taken = []
+
+    def take():
+        taken.append(next(count))
+
+    for flag in flags:
+        if flag:
+            take()
+    return flags.float() * (100 if taken == [0, 1] else 1)
+
+
 def tensors_on_the_stack(flags):
     x = torch.arange(5.0) + flags
     return torch.stack([x.sin() if flag else x for flag in flags])
@@ -168,7 +194,7 @@ def aliases_that_part(flags):
 
 
 @pytest.mark.parametrize(
-    "model", [counting_in_a_local, CountingInAnAttribute(), counting_on_the_stack, tensors_on_the_stack, aliases_that_part]
+    "model", [counting_in_a_local, CountingInAnAttribute(), counting_on_the_stack, counting_in_a_generator, counting_through_map, counting_in_one_expression, counting_in_a_closure, tensors_on_the_stack, aliases_that_part]
 )
 @pytest.mark.parametrize("example", [0, 31, 10])
 def test_paths_with_other_python_state_are_not_merged(model, example, path):

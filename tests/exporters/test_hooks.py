@@ -120,7 +120,8 @@ def test_nested_and_repeated_exports(library, tmp_path):
 
     @stillgraph.hook("their_library.shifted")
     def exporting_too(original, x):
-        judge.check(library.Base.negate, SAMPLES, tmp_path / "inner.onnx")
+        inner = stillgraph.export(library.Base.negate, SAMPLES[0], tmp_path / "inner.onnx")
+        assert inner.hooks == ["their_library.Base.negate"] and inner.report.passed
         return x + 2
 
     for name in ("first.onnx", "second.onnx"):

@@ -4,6 +4,9 @@ import pytest
 import torch
 from support import judge
 from torch.nn import functional as F
+from torchvision.ops import deform_conv2d
+
+import stillgraph
 
 KERNEL, INDEX = torch.linspace(-1, 1, 24).view(2, 4, 3), torch.tensor([2, 0, -1])
 
@@ -109,4 +112,8 @@ def test_on_fixed_sizes(model, path):
 
 
 def test_an_operator_without_a_lowering_goes_through_torchs_exporter(path):
-    judge.check(lambda x: torch.linalg.det(x) + 1e-8, [(torch.randn(2, 3, 3),) for _ in range(2)], path)
+    weight = torch.randn(4, 2, 3, 3)
+    samples = [(torch.randn(1, 2, 5, 5), torch.randn(1, 18, 3, 3)) for _ in range(2)]
+    judge.check(lambda x, offsets: deform_conv2d(x, offsets, weight), samples, path, opset=19)
+    with pytest.raises(stillgraph.StillgraphError, match="deform_conv2d|DeformConv"):
+        stillgraph.export(lambda x, offsets: deform_conv2d(x, offsets, weight), samples[0], path)

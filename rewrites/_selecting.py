@@ -1,0 +1,62 @@
+"""Works on the selected rows only, on the static graph.
+
+Before: `decode(all_boxes)[best]`. After: `decode(all_boxes[best])`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._filters import row_inputs
+from stillgraph.rewrites._graph import Node, remake, transform, users
+
+_SAVING = 4  # the table has at least this many times the rows that are taken of it
+_WORTHWHILE = 4096  # elements; on a smaller table, more nodes cost more than fewer rows save
+
+
+def _takes_rows(node: Node) -> bool:
+    return node.op == "gather" and node.attrs["axis"] == 0 and node.inputs[1].rank > 0
+
+
+def _composed(node: Node) -> Node:
+    """Rows of rows, also through a reshape that only merges the axes of the first index."""
+    if not _takes_rows(node):
+        return node
+    table, index = node.inputs
+    inner = table.inputs[0] if table.op == "reshape" else table
+    if _takes_rows(inner) and inner.inputs[0].shape[1:] == table.shape[1:] and math.prod(index.dims) < table.dims[0]:
+        return _composed(ops.gather(inner.inputs[0], ops.gather(ops.flatten(inner.inputs[1]), index, 0), 0))
+    return node
+
+
+def select_early(roots: Sequence[Node]) -> dict[Node, Node]:
+    composed = transform(roots, _composed)
+    used_by = users(composed[root] for root in roots)
+    taken: dict[tuple[Node, Node], Node] = {}
+
+    def rows_of(x: Node, index: Node) -> Node:
+        if (x, index) not in taken:
+            carriers = None if x.op == "roi_align" else row_inputs(x)
+            if carriers is None:
+                taken[x, index] = ops.gather(x, index, 0)
+            else:
+                inputs = [rows_of(part, index) if place in carriers else part for place, part in enumerate(x.inputs)]
+                taken[x, index] = remake(x, inputs, ops.replaced(x.shape, 0, index.shape[0]))
+        return taken[x, index]
+
+    new: dict[Node, Node] = {}
+    for node in used_by:
+        table = node.inputs[0] if _takes_rows(node) else None
+        if table and math.prod(table.dims) >= _WORTHWHILE and _is_barely_read(table, used_by[table]):
+            new = transform(node.inputs, given=new)
+            new[node] = ops.reshape(rows_of(new[table], ops.flatten(new[node.inputs[1]])), node.shape)
+    new = transform((composed[root] for root in roots), given=new)
+    return {old: new[middle] for old, middle in composed.items() if middle in new}
+
+
+def _is_barely_read(table: Node, readers: list[Node]) -> bool:
+    if len(readers) > 4 or not all(_takes_rows(reader) and reader.inputs[0] is table for reader in readers):
+        return False
+    return _SAVING * sum(math.prod(reader.inputs[1].dims) for reader in readers) <= table.dims[0]

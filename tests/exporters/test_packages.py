@@ -1,0 +1,49 @@
+"""Post-processors of public packages, unchanged, on raw outputs that keep some rows, none and all."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from support import judge
+
+
+def detections(shift):
+    return torch.randn(2, 30, 5) * 2 + shift, torch.rand(2, 30, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("RTDetrImageProcessor", "post_process_object_detection"),
+        ("DeformableDetrImageProcessor", "post_process_object_detection"),
+        ("ConditionalDetrImageProcessor", "post_process_object_detection"),
+        ("YolosImageProcessor", "post_process_object_detection"),
+        ("OwlViTImageProcessor", "post_process_object_detection"),
+        ("Owlv2ImageProcessor", "post_process_object_detection"),
+        ("GroundingDinoImageProcessor", "post_process_object_detection"),
+    ],
+)
+def test_transformers_detection(name, method, path):
+    post_process = getattr(getattr(transformers, name)(), method)
+
+    def model(logits, boxes):
+        return post_process(SimpleNamespace(logits=logits, pred_boxes=boxes), 0.6, [(48, 64), (30, 20)])
+
+    judge.check(model, [detections(0), detections(-20), detections(3)], path)
+
+
+def test_transformers_superpoint_keypoints(path):
+    processor = transformers.SuperPointImageProcessor()
+
+    def model(keypoints, scores, descriptors, mask):
+        raw = SimpleNamespace(keypoints=keypoints, scores=scores, descriptors=descriptors, mask=mask)
+        return processor.post_process_keypoint_detection(raw, [(48, 64), (30, 20)])
+
+    samples = [(torch.rand(2, 12, 2), torch.rand(2, 12), torch.randn(2, 12, 8), torch.rand(2, 12) < s) for s in (0.5, 0, 1)]
+    judge.check(model, samples, path)
+
+
+def test_transformers_nucleus_sampling_filter(path):
+    warper = transformers.TopPLogitsWarper(0.8)
+    judge.check(lambda logits: warper(None, logits), [(torch.randn(2, 50) * spread,) for spread in (1, 9)], path)
