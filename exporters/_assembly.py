@@ -67,5 +67,6 @@ def assemble(job: Job, static: StaticProgram, inputs: Sequence[str], outputs: Se
             warnings.append(f"onnx-simplifier failed, so the graph is not simplified ({first_line(error)})")
     if static.sides_taken:  # it stays in the graph, for verification to ask for
         model.graph.outputs.pop()
+    model.metadata_props.clear()  # of the simplifier's notes
     model.metadata_props[_manifest.KEY] = manifest.to_json()
     return Assembled(model, manifest, tensor_names, warnings)

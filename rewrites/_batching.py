@@ -41,16 +41,16 @@ class Batcher:
         first = copies[0]
         if not (first.op in POINTWISE or first.op in _SHIFTED or first.op in ("gather", "expand", "reshape", "count")):
             return False
-        if first.op == "gather" and first.inputs[0].rank > 1 and all(len({c.inputs[i] for c in copies}) > 1 for i in (0, 1)):
-            return False
-        varying = [x for place, x in enumerate(first.inputs) if any(c.inputs[place : place + 1] != (x,) for c in copies)]
-        if not varying or any(math.prod(x.dims) > _SMALL_COPY for x in (first, *varying)):
-            return False
 
         def outline(node: Node) -> object:
             return node.op, node.attrs, node.shape, node.dtype, [(x.shape, x.dtype) for x in node.inputs], self._depth(node)
 
-        return all(outline(copy) == outline(first) for copy in copies)
+        if any(outline(copy) != outline(first) for copy in copies):
+            return False
+        varying = [x for place, x in enumerate(first.inputs) if any(copy.inputs[place] is not x for copy in copies)]
+        if first.op == "gather" and len(varying) == 2 and first.inputs[0].rank > 1:
+            return False
+        return bool(varying) and all(math.prod(x.dims) <= _SMALL_COPY for x in (first, *varying))
 
     def _batch(self, copies: Copies) -> Node:
         if copies not in self._batched:

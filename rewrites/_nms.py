@@ -155,7 +155,7 @@ def _suppress(boxes: Node, group: Node | None, alive: Node, threshold: float, ro
     change = ops.pointwise("abs", ops.sub(ops.narrow(states, 0, 1, rounds), ops.narrow(states, 0, 0, rounds)))
     changing_rounds = ops.reduce(ops.reduce(change, "max", [1]), "sum", [0])
     survives = ops.lt(0.5, ops.squeeze(ops.concat(survivors, 1), 0))
-    return survives, ops.add(ops.cast(changing_rounds, torch.int64), 1)
+    return survives, ops.cast(ops.cast(ops.add(changing_rounds, 1), torch.int32), torch.int64)
 
 
 def _minus_upper_triangle(size: int, dtype: torch.dtype) -> Node:

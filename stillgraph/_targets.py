@@ -15,7 +15,7 @@ _TENSORRT = "onnx-tensorrt, docs/operators.md, for TensorRT 10.15"
 _TENSORRT_GUIDE = "TensorRT's documentation"
 _CUDA = "onnxruntime, docs/OperatorKernels.md"
 _WEBGPU = "node placement by onnxruntime-ep-webgpu"
-_OPENVINO = "reading files with OpenVINO"
+_OPENVINO = "running files in OpenVINO 2026.5"
 
 _INTEGERS = "int8 uint8 int16 int32 int64"
 _TOPK_LIMIT = 3839
@@ -123,8 +123,15 @@ TARGETS = {
             Rule("GridSample RoiAlign", "no kernel for float16", _CUDA, "float16"),
         ),
     ),
-    "webgpu": Target("webgpu", (), narrow_integers=True),
-    "openvino": Target("openvino", ()),
+    "webgpu": Target(
+        "webgpu",
+        (
+            Rule("RoiAlign Round", "runs on the CPU", _WEBGPU),
+            Rule("Less LessOrEqual Min Where", "runs on the CPU for int64", _WEBGPU, "int64"),
+        ),
+        narrow_integers=True,
+    ),
+    "openvino": Target("openvino", (Rule("", "float64 is computed as float32", _OPENVINO, "float64"),)),
 }
 
 

@@ -16,8 +16,15 @@ from stillgraph._errors import UsageError
 from stillgraph.exporters._torch_private import pytree
 
 
+def _is_struct(value: Any) -> bool:
+    """As `torch.max` returns. pytree does not keep its field names."""
+    return isinstance(value, tuple) and hasattr(value, "n_fields")
+
+
 def _fields(value: Any) -> Mapping[Any, Any] | None:
     """The parts of a container that pytree does not know."""
+    if _is_struct(value):
+        return dict(zip(value.__match_args__, value, strict=True))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value if isinstance(value, Mapping) else None
@@ -25,10 +32,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 def _walk(tree: Any, name: str, outer: tuple[str, ...] = ()) -> Iterator[tuple[str, tuple[str, ...], torch.Tensor]]:
     """Each tensor with its nearest key, and the path of the container that holds it."""
-    if hasattr(tree, "n_fields") and hasattr(tree, "__match_args__"):  # as `torch.max` returns
-        tree = dict(zip(tree.__match_args__, tree, strict=True))
     try:
-        leaves = pytree.tree_flatten_with_path(tree)[0]
+        leaves = pytree.tree_flatten_with_path(tree, is_leaf=_is_struct)[0]
     except ValueError:  # a registered container without keys
         leaves = [((), leaf) for leaf in pytree.tree_leaves(tree)]
     for path, leaf in leaves:

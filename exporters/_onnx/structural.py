@@ -36,7 +36,12 @@ def _expand(g: Builder, node: Node) -> ir.Value:
 
 @translates("reshape")
 def _reshape(g: Builder, node: Node) -> ir.Value:
-    return g.op("Reshape", g[node.inputs[0]], g.ints(node.dims))
+    x = node.inputs[0]
+    if x.shape and node.shape:
+        return g.op("Reshape", g[x], g.ints(node.dims))
+    # onnx-tool takes a scalar for empty, and so refuses to reshape it.
+    op_type, axes = "Squeeze" if x.shape else "Unsqueeze", list(range(x.rank + node.rank))
+    return g.op(op_type, g[x], g.ints(axes)) if g.opset >= 13 else g.op(op_type, g[x], axes=axes)
 
 
 @translates("permute")

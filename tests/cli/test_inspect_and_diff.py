@@ -1,0 +1,64 @@
+import csv
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+
+
+def test_inspect_a_static_file(exported):
+    done = exported("inspect net.onnx --csv profile.csv --target tensorrt")
+    assert done.status == 0
+    assert all(part in done.out for part in ("Static: yes", "Conv x1", "MACs: ", "trim boxes by count", "no rule is broken"))
+    rows = {row["Type"]: row for row in csv.DictReader(Path("profile.csv").read_text().splitlines())}
+    assert int(rows["Conv"]["Forward_MACs"]) == 7 * 8 * 8 * (3 * 4 * 4 + 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_inspect_names_what_is_not_static_in_subgraphs_too(cli):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return (x > 0).nonzero()[:, 0] if x.sum() > 0 else x.long()
+
+    torch.onnx.export(torch.jit.script(Branching()), (torch.ones(3),), "legacy.onnx", dynamo=False)
+    done = cli("inspect legacy.onnx --csv profile.csv")
+    assert done.status == 1 and not Path("profile.csv").exists()
+    assert "If /If: control flow" in done.out
+    assert any("NonZero" in line and "inside a subgraph" in line for line in done.out.splitlines())
+
+
+def test_inspect_lists_what_breaks_a_targets_rules(cli):
+    Path("bits.py").write_text("def build(): return lambda x: x & 5")
+    cli("export bits.py:build -o bits.onnx --input 4:int64")
+    done = cli("inspect bits.onnx --target cuda")
+    assert done.status == 1 and "BitwiseAnd /BitwiseAnd_1: no kernel (onnxruntime, docs" in done.out
+
+
+def test_diff_ignores_names(exported):
+    model = onnx.compose.add_prefix(onnx.load("net.onnx"), "other_")
+    onnx.save(model, "renamed.onnx")
+    assert exported("diff net.onnx renamed.onnx").status == 0
+
+
+def change_a_weight(graph):
+    weight = next(tensor for tensor in graph.initializer if len(tensor.dims) == 4)
+    array = numpy_helper.to_array(weight).copy()
+    array[2, 1, 0, 3] = 9
+    weight.CopyFrom(numpy_helper.from_array(array, weight.name))
+
+
+def change_an_operator(graph):
+    next(node for node in graph.node if node.op_type == "Tanh").op_type = "Sin"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(change_a_weight, "1 of 336 values differ; at [2, 1, 0, 3]"), (change_an_operator, "Sin()"), (lambda g: g.output.pop(), "B has 5")],
+)
+def test_diff_shows_the_first_difference(change, message, exported):
+    model = onnx.load("net.onnx")
+    change(model.graph)
+    onnx.save(model, "changed.onnx")
+    done = exported("diff net.onnx changed.onnx")
+    assert done.status == 1 and message in done.out
