@@ -26,7 +26,9 @@ class Network(torch.nn.Module):
         return self.head(list(self.backbone(batch).values()))
 
 
-def _files(model: Any, photo: torch.Tensor, batch: torch.Tensor, folder: Path) -> tuple[dict[str, Path], dict[str, float]]:
+def _files(
+    model: Any, photo: torch.Tensor, batch: torch.Tensor, folder: Path
+) -> tuple[dict[str, Path], dict[str, float]]:
     files = {name: folder / f"{place}.onnx" for place, name in enumerate(("ours", BASE, "simplified", "network"))}
     exports = {
         "ours": lambda: stillgraph.export(model, ([photo],), files["ours"]),
@@ -85,6 +87,10 @@ def measure_slots(name: str, provider: str, seconds: float, folder: Path) -> dic
         stillgraph.export(model, ([photo],), files["100 slots"], verify=False)
         stillgraph.export(model, ([photo],), files["10 slots"], capacity={"nms2_kept": 10})
         common.export_with_torch(model, ([photo],), files[BASE], dynamo=False)
-        times = common.interleaved({kind: common.runner(p, provider, [photo.numpy()]) for kind, p in files.items()}, seconds)
-        found[f"{detections} detections"] = {kind: common.ratio(times[kind], times[BASE]) for kind in files if kind != BASE}
+        times = common.interleaved(
+            {kind: common.runner(p, provider, [photo.numpy()]) for kind, p in files.items()}, seconds
+        )
+        found[f"{detections} detections"] = {
+            kind: common.ratio(times[kind], times[BASE]) for kind in files if kind != BASE
+        }
     return found

@@ -39,7 +39,9 @@ def _overridden(names: Sequence[str], given: Sequence[str], kind: str) -> list[s
     return [*given, *unique_names(names, given)[len(given) :]]
 
 
-def assemble(job: Job, static: StaticProgram, inputs: Sequence[str], outputs: Sequence[str], simplify: bool) -> Assembled:
+def assemble(
+    job: Job, static: StaticProgram, inputs: Sequence[str], outputs: Sequence[str], simplify: bool
+) -> Assembled:
     outputs = _overridden(outputs, job.output_names, "output")
     counts = unique_names(["count"] * len(static.counts), outputs)
     exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
@@ -55,10 +57,12 @@ def assemble(job: Job, static: StaticProgram, inputs: Sequence[str], outputs: Se
         needed,
         [_source(site) for site in static.branches],
         sides if static.sides_taken else None,
-        job.image and dataclasses.asdict(job.image),
+        dataclasses.asdict(job.image) if job.image else None,
     )
     results |= {sides: static.sides_taken} if static.sides_taken else {}
-    model, tensor_names = onnx_model.translate(dict(zip(inputs, static.inputs, strict=True)), results, job.opset, job.target)
+    model, tensor_names = onnx_model.translate(
+        dict(zip(inputs, static.inputs, strict=True)), results, job.opset, job.target
+    )
     warnings = []
     if simplify and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
         try:

@@ -116,7 +116,11 @@ class _Diagnosis:
         values = self._values(outputs)
         if not self._case.raised and not self._is_wrong([values[node] for node in outputs if node in values]):
             return None
-        session, in_eager, in_capture = self._stages.session, _Recorder(self._job.model), _Recorder(self._job.model)
+        session, in_eager, in_capture = (
+            self._stages.session,
+            _Recorder(self._job.model),
+            _Recorder(self._job.model),
+        )
         eager_case(in_eager.run, "", self._given.load())
         session.capture(in_capture.run, [session.samples[self._place]], max_paths=0)
         nodes = self._values(node for node in in_capture.results.values() if isinstance(node, Node))
@@ -169,11 +173,19 @@ class _Diagnosis:
             held = {node: tensors[name] for node, name in assembled.tensor_names.items() if name in tensors}
             return "The fault is in the translation to ONNX." + self._first_departure(held)
         if self._fails(self._path, optimise=False):
-            found, want, got = "the simplifier; simplify=False avoids it", self._tensors(plain), self._tensors(self._path)
+            found, want, got = (
+                "the simplifier; simplify=False avoids it",
+                self._tensors(plain),
+                self._tensors(self._path),
+            )
         elif self._provider == "cpu":
             return "The fault is in the provider cpu: the file is right when onnxruntime's graph optimisations are off."
         else:
-            found, want, got = f"the provider {self._provider}", self._tensors(self._path), self._tensors(self._path, self._provider)
+            found, want, got = (
+                f"the provider {self._provider}",
+                self._tensors(self._path),
+                self._tensors(self._path, self._provider),
+            )
         sites = {name: node.site for node, name in assembled.tensor_names.items()}
         first = next((name for name in got if name in want and _differ(want[name], got[name])), None)
         return f"The fault is in {found}." + (_at(first, sites.get(first)) if first else "")

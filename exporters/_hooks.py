@@ -124,14 +124,20 @@ def _patch(entry: Hook, undo: contextlib.ExitStack, fired: Counter[str], is_acti
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:
-        undo.callback(lambda: name in vars(owner) and delattr(owner, name))
+        undo.callback(lambda: delattr(owner, name) if name in vars(owner) else None)
     kind = type(inspect.getattr_static(owner, name, None))
     functools.update_wrapper(dispatch, original, updated=())
     setattr(owner, name, kind(dispatch) if kind in (staticmethod, classmethod) else dispatch)
 
 
 def _copy(function: types.FunctionType) -> types.FunctionType:
-    parts = function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    parts = (
+        function.__code__,
+        function.__globals__,
+        function.__name__,
+        function.__defaults__,
+        function.__closure__,
+    )
     copy = types.FunctionType(*parts)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(copy, function)  # type: ignore[return-value]

@@ -87,7 +87,9 @@ def _export(job: Job, files: Staged) -> ExportResult:
     requested = dict(job.capacity)
     while True:
         job.on_stage("rewrite")
-        static = make_static(captured.program, Planner(requested, real), job.target.max_topk, job.target.narrow_integers)
+        static = make_static(
+            captured.program, Planner(requested, real), job.target.max_topk, job.target.narrow_integers
+        )
         job.on_stage("translate and simplify" if job.simplify else "translate")
         assembled = assemble(job, static, example.input_names, captured.names, job.simplify)
         path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
@@ -155,9 +157,13 @@ def _verify(job: Job, path: Path, example: Case, stages: Stages) -> Report:
 def _not_loadable(error: LoadError) -> RefusalError:
     missing = re.search(r"implementation for (\w+)\((\d+)\)", str(error))
     if missing and int(missing[2]) > Job.opset:
-        return RefusalError(f"onnxruntime has no {missing[1]} of opset {missing[2]}. Use opset {int(missing[2]) - 1} or lower.")
+        return RefusalError(
+            f"onnxruntime has no {missing[1]} of opset {missing[2]}. Use opset {int(missing[2]) - 1} or lower."
+        )
     if missing:
-        return RefusalError(f"onnxruntime has no {missing[1]} for this dtype, often float64. Compute that part in float32.")
+        return RefusalError(
+            f"onnxruntime has no {missing[1]} for this dtype, often float64. Compute that part in float32."
+        )
     return RefusalError(f"{error} Try simplify=False.")
 
 

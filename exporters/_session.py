@@ -39,7 +39,9 @@ class CaptureSession:
             lambda: place == 0 or not eager_case(self.job.model, given.name, given.load()).raised,
         )
 
-    def capture(self, model: Callable[..., Any], samples: Sequence[Sample], max_paths: int) -> tuple[Captured, Counter[str]]:
+    def capture(
+        self, model: Callable[..., Any], samples: Sequence[Sample], max_paths: int
+    ) -> tuple[Captured, Counter[str]]:
         """Also returns the hooks that fired."""
         space = current()
         with _hooks.applied(_hooks.registered(), lambda: oracle.is_capturing() and current() is space) as fired:

@@ -84,11 +84,6 @@ def storage_key(tensor: torch.Tensor) -> int:
         return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
-def write_count(tensor: torch.Tensor) -> int | None:
-    """How often a tensor was written in place; None where torch does not count."""
-    return None if tensor.is_inference() else int(tensor._version)
-
-
 def decompositions(operator: Operator) -> list[Callable[..., Any]]:
     """torch's own definitions of an operator in terms of others, the one that eager runs first."""
     found: list[Callable[..., Any]] = []
@@ -98,7 +93,3 @@ def decompositions(operator: Operator) -> list[Callable[..., Any]]:
     if operator in _decomp.decomposition_table:
         found.append(_decomp.decomposition_table[operator])
     return found
-
-
-def all_operator_names() -> list[str]:
-    return list(_C._dispatch_get_all_op_names())

@@ -88,7 +88,9 @@ def _cubic(distance: Tensor) -> Tensor:
 
 
 @hook("torchvision.models.detection.roi_heads.RoIHeads.forward")
-def roi_heads(original: Function, heads: Any, features: Any, proposals: Any, image_shapes: Any, targets: Any = None) -> Any:
+def roi_heads(
+    original: Function, heads: Any, features: Any, proposals: Any, image_shapes: Any, targets: Any = None
+) -> Any:
     """Tells the keypoint decoding how large a box can be."""
     token = _IMAGE_SIDES.set((max(shape[0] for shape in image_shapes), max(shape[1] for shape in image_shapes)))
     try:

@@ -7,7 +7,7 @@ After:  `f(x[:, 1:91].T)`, with the loop as a first axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -43,7 +43,14 @@ class Batcher:
             return False
 
         def outline(node: Node) -> object:
-            return node.op, node.attrs, node.shape, node.dtype, [(x.shape, x.dtype) for x in node.inputs], self._depth(node)
+            return (
+                node.op,
+                node.attrs,
+                node.shape,
+                node.dtype,
+                [(x.shape, x.dtype) for x in node.inputs],
+                self._depth(node),
+            )
 
         if any(outline(copy) != outline(first) for copy in copies):
             return False
@@ -98,7 +105,7 @@ def _next_axis(node: Node) -> dict[str, object]:
     return {"axis": node.attrs["axis"] + 1}
 
 
-_SHIFTED = {
+_SHIFTED: dict[str, Callable[[Node], dict[str, object]]] = {
     **dict.fromkeys(("slice", "concat", "topk", "argmax", "softmax", "cumsum", "gather_elements"), _next_axis),
     "reduce": lambda node: {"axes": tuple(axis + 1 for axis in node.attrs["axes"])},
     "permute": lambda node: {"axes": (0, *(axis + 1 for axis in node.attrs["axes"]))},

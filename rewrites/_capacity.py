@@ -66,7 +66,10 @@ class Planner:
         if wanted is None and cheap:
             wanted = bound
         elif wanted is None and self.samples:
-            wanted, origin = max(_FLOOR, _HEADROOM * max(seen(sample()) for sample in self.samples)), "samples"
+            wanted, origin = (
+                max(_FLOOR, _HEADROOM * max(seen(sample()) for sample in self.samples)),
+                "samples",
+            )
         elif wanted is None:
             wanted, origin = _BLIND_FLOOR, "floor"
         return self.record(name, kind, site, min(wanted, bound), origin if wanted < bound else "proven")

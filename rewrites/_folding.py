@@ -34,4 +34,9 @@ def _folded(op: str, conv: Node, factor: Node) -> Node | None:
     vector = ops.flatten(factor)
     if op == "add":
         return ops.conv(x, weight, ops.add(bias[0], vector) if bias else vector, **conv.attrs)
-    return ops.conv(x, ops.mul(weight, ops.along(vector, 0, weight.rank)), *(ops.mul(b, vector) for b in bias), **conv.attrs)
+    return ops.conv(
+        x,
+        ops.mul(weight, ops.along(vector, 0, weight.rank)),
+        *(ops.mul(b, vector) for b in bias),
+        **conv.attrs,
+    )

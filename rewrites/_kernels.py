@@ -126,7 +126,9 @@ def _pool(shape: Dims, x: Tensor, kind: str, **a: Any) -> Tensor:
     return pool(x, *window, a["ceil_mode"], a["count_padding"])
 
 
-def _roi_align(shape: Dims, x: Tensor, boxes: Tensor, images: Tensor, scale: float, ratio: int, aligned: bool) -> Tensor:
+def _roi_align(
+    shape: Dims, x: Tensor, boxes: Tensor, images: Tensor, scale: float, ratio: int, aligned: bool
+) -> Tensor:
     rois = torch.cat([images[:, None].to(boxes.dtype), boxes], 1)
     pooled: Tensor = torch.ops.torchvision.roi_align(x, rois, scale, *shape[2:], ratio, aligned)
     return pooled

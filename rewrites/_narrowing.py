@@ -14,7 +14,18 @@ from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites._graph import Node, current, make, order, remake
 from stillgraph.rewrites._kernels import POINTWISE
 
-_ANY_WIDTH = {*POINTWISE, "expand", "reshape", "permute", "slice", "pad", "concat", "select", "reduce", "cumsum"}
+_ANY_WIDTH = {
+    *POINTWISE,
+    "expand",
+    "reshape",
+    "permute",
+    "slice",
+    "pad",
+    "concat",
+    "select",
+    "reduce",
+    "cumsum",
+}
 _ANY_WIDTH |= {"gather", "gather_elements", "scatter", "iota", "count", "polynomial"}
 _INDEX_INPUT = {"gather": 1, "gather_elements": 1, "scatter": 1}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from stillgraph.rewrites._graph import Node, compute
@@ -15,9 +17,9 @@ def column_ranges(table: Node, known: dict[Node, Ranges | None] | None = None) -
     """The least and the greatest that any row can hold, each of the shape [1, ...]. NaN is not considered."""
     known = {} if known is None else known
     if table not in known:
-        row = (1, *table.shape[1:])
-        is_narrow = table.rank > 0 and all(isinstance(n, int) for n in row) and 0 < torch.Size(row).numel() <= _MOST_ENTRIES  # type: ignore[arg-type]
-        known[table] = _ranges(table, [n for n in row if isinstance(n, int)], known) if is_narrow else None
+        row = [size if isinstance(size, int) else 0 for size in (1, *table.shape[1:])]
+        is_narrow = table.rank > 0 and 0 < math.prod(row) <= _MOST_ENTRIES
+        known[table] = _ranges(table, row, known) if is_narrow else None
     return known[table]
 
 
@@ -28,7 +30,9 @@ def _over_rows(low: torch.Tensor, high: torch.Tensor, row: list[int]) -> Ranges:
 def _ranges(node: Node, row: list[int], known: dict[Node, Ranges | None]) -> Ranges | None:
     op, axis = node.op, node.attrs.get("axis")
     if op == "clip":
-        return torch.full(row, node.attrs["low"], dtype=torch.float64), torch.full(row, node.attrs["high"], dtype=torch.float64)
+        return torch.full(row, node.attrs["low"], dtype=torch.float64), torch.full(
+            row, node.attrs["high"], dtype=torch.float64
+        )
     if op == "constant" or (op == "expand" and node.inputs[0].is_constant):
         value = (node if node.is_constant else node.inputs[0]).value.double()
         value = value.expand(-1 if value.dim() == node.rank else 1, *row[1:])
@@ -47,7 +51,7 @@ def _ranges(node: Node, row: list[int], known: dict[Node, Ranges | None]) -> Ran
     if axis == 0 and node.rank == node.inputs[0].rank:
         return _over_rows(torch.cat(lows), torch.cat(highs), row)
     if op == "reshape":
-        return _over_rows(lows[0], highs[0], row) if lows[0].numel() % torch.Size(row).numel() == 0 else None
+        return _over_rows(lows[0], highs[0], row) if lows[0].numel() % math.prod(row) == 0 else None
     if axis == 0 or (op == "gather" and not node.inputs[1].is_constant):
         return None
     index = [node.inputs[1].value] if op == "gather" else []

@@ -77,7 +77,10 @@ def mul(a: Size, b: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(mul, sizes, 1)
+    result: Size = 1
+    for size in sizes:
+        result = mul(result, size)
+    return result
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:

@@ -12,17 +12,17 @@ import torch
 
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _rules  # noqa: F401  (registers the rules)
+from stillgraph.rewrites._batching import Batcher
 from stillgraph.rewrites._capacity import Limit, Planner, Slots, macs_of, plan_sizes, sources_of
 from stillgraph.rewrites._filters import fuse_filters
+from stillgraph.rewrites._folding import fold_into_convolutions
 from stillgraph.rewrites._graph import Node, Program, constant, current, order, scalar, transform
 from stillgraph.rewrites._guards import find_guards, guarded
-from stillgraph.rewrites._nms import expand_nms
-from stillgraph.rewrites._batching import Batcher
-from stillgraph.rewrites._folding import fold_into_convolutions
 from stillgraph.rewrites._narrowing import narrow_integers
+from stillgraph.rewrites._nms import expand_nms
+from stillgraph.rewrites._padding import Padder
 from stillgraph.rewrites._pyramids import merge_pyramids
 from stillgraph.rewrites._selecting import select_early
-from stillgraph.rewrites._padding import Padder
 from stillgraph.rewrites._sites import NOWHERE, Site
 
 _REPORTED = {"nonzero": "filters", "nms_count": "NMS calls", "size": "sizes read from data"}
@@ -58,7 +58,9 @@ class StaticProgram:
         )
 
 
-def make_static(captured: Program, planner: Planner, max_topk: int | None = None, prefers_int32: bool = False) -> StaticProgram:
+def make_static(
+    captured: Program, planner: Planner, max_topk: int | None = None, prefers_int32: bool = False
+) -> StaticProgram:
     program, current_of = expand_nms(captured, planner)
     for rewrite in (fuse_filters, merge_pyramids):
         program, new = rewrite(program)
@@ -133,7 +135,9 @@ def _sides_taken(program: Program, padder: Padder) -> dict[Site, Node]:
     for node, guard in find_guards(program.outputs).items():
         if node.op == "select":
             condition = padder[node.inputs[0]]
-            reached = [padder[c] if side else ops.invert(padder[c]) for c, side in sorted(guard, key=lambda g: g[0].serial)]
+            reached = [
+                padder[c] if side else ops.invert(padder[c]) for c, side in sorted(guard, key=lambda g: g[0].serial)
+            ]
             taken = functools.reduce(ops.both, reached, ops.stack([condition, ops.invert(condition)], 0))
             turns.setdefault(node.site, {})[taken] = None
     return {site: functools.reduce(ops.either, taken) for site, taken in reversed(turns.items())}

@@ -39,11 +39,15 @@ def _read(path: Path) -> State:
             raise UsageError(f"{path} is not a whole safetensors file ({first_line(error)}).") from error
     else:
         stored = load_torch_file(path)
-    while isinstance(stored, Mapping) and (nest := next((k for k in _NESTS if isinstance(stored.get(k), Mapping)), None)):
+    while isinstance(stored, Mapping) and (
+        nest := next((k for k in _NESTS if isinstance(stored.get(k), Mapping)), None)
+    ):
         stored = stored[nest]
     tensors = {k: v for k, v in stored.items() if isinstance(v, torch.Tensor)} if isinstance(stored, Mapping) else {}
     if not tensors:
-        holds = f"the keys {_some(list(map(str, stored)))}" if isinstance(stored, Mapping) else f"a {type(stored).__name__}"
+        holds = (
+            f"the keys {_some(list(map(str, stored)))}" if isinstance(stored, Mapping) else f"a {type(stored).__name__}"
+        )
         raise UsageError(f"{path} holds {holds}, not a state dict, nor one under {' or '.join(_NESTS[:2])}.")
     return {str(key).replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}
 
@@ -74,21 +78,26 @@ def _classes_hint(model: torch.nn.Module, state: State, resized: list[str]) -> s
     owners = [module for name, module in modules.items() if key.startswith(f"{name}.")]
     classes = next((getattr(m, a) for m in owners for a in ("num_classes", "num_columns") if hasattr(m, a)), None)
     rows, own_rows = len(state[key]), len(model.state_dict()[key])
-    return f"\nIt seems to have another number of classes: try --arg num_classes={rows * (classes or own_rows) // own_rows}."
+    trained = rows * (classes or own_rows) // own_rows
+    return f"\nIt seems to have another number of classes: try --arg num_classes={trained}."
 
 
 def load_checkpoint(model: torch.nn.Module, path: Path, is_from_scratch: bool = False) -> None:
     """`is_from_scratch`: it is torchvision's variant for no weights, whose norm layers may not be the trained ones."""
     wanted = model.state_dict()
     state = _with_masks_folded(_without_prefix(_read(existing_file(path, "a checkpoint")), wanted), wanted)
-    if is_from_scratch and any(key.endswith(_COUNTER) and key not in state and key.replace(_COUNTER, "bias") in state for key in wanted):
+    if is_from_scratch and any(
+        key.endswith(_COUNTER) and key not in state and key.replace(_COUNTER, "bias") in state for key in wanted
+    ):
         raise UsageError(
             f"{path} was trained with frozen batch norm, as torchvision's pretrained detectors have it. The model "
             "as built here has another norm layer, and perhaps another eps. Add --like DEFAULT."
         )
     pointers = {wanted[key].data_ptr() for key in wanted if key in state}  # safetensors stores tied weights once
     problems = {
-        "missing": [k for k in wanted if k not in state and not k.endswith(_COUNTER) and wanted[k].data_ptr() not in pointers],
+        "missing": [
+            k for k in wanted if k not in state and not k.endswith(_COUNTER) and wanted[k].data_ptr() not in pointers
+        ],
         "unexpected": [key for key in state if key not in wanted and not key.endswith(_COUNTER)],
         "of another shape": [key for key in state if key in wanted and state[key].shape != wanted[key].shape],
     }

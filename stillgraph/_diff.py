@@ -33,13 +33,19 @@ def _content(tensor: onnx.TensorProto) -> bytes:
 
 
 def _weights(name: str, tensor: onnx.TensorProto) -> _Tensor:
-    return _Tensor(name, f"weights {onnx.TensorProto.DataType.Name(tensor.data_type).lower()}{list(tensor.dims)}", weights=tensor)
+    return _Tensor(
+        name,
+        f"weights {onnx.TensorProto.DataType.Name(tensor.data_type).lower()}{list(tensor.dims)}",
+        weights=tensor,
+    )
 
 
 def _attribute(attribute: onnx.AttributeProto, scope: dict[str, _Tensor], depth: int) -> str:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.GraphProto):
-        value = f"graph {hashlib.sha256(b''.join(x.digest for x in _outputs(value, scope, depth + 1))).hexdigest()[:12]}"
+        value = (
+            f"graph {hashlib.sha256(b''.join(x.digest for x in _outputs(value, scope, depth + 1))).hexdigest()[:12]}"
+        )
     elif isinstance(value, onnx.TensorProto):
         value = f"tensor {_weights('', value).digest.hex()[:12]}"
     return f"{attribute.name}={value.decode(errors='replace') if isinstance(value, bytes) else value}"
@@ -57,7 +63,9 @@ def _inputs(graph: onnx.GraphProto, depth: int = 0) -> list[_Tensor]:
 
 
 def _outputs(graph: onnx.GraphProto, outer: dict[str, _Tensor], depth: int = 0) -> list[_Tensor]:
-    scope = outer | {x.name: x for x in _inputs(graph, depth)} | {t.name: _weights(t.name, t) for t in graph.initializer}
+    scope = (
+        outer | {x.name: x for x in _inputs(graph, depth)} | {t.name: _weights(t.name, t) for t in graph.initializer}
+    )
     for node in graph.node:
         inputs = [scope.get(name) or _Tensor("", "nothing") for name in node.input]
         if node.op_type == "Identity":
@@ -68,7 +76,9 @@ def _outputs(graph: onnx.GraphProto, outer: dict[str, _Tensor], depth: int = 0) 
             attributes = ", ".join(sorted(_attribute(attribute, scope, depth) for attribute in node.attribute))
             operator = f"{node.domain}.{node.op_type}".removeprefix("ai.onnx.").removeprefix(".")
             for place, name in enumerate(node.output):
-                scope[name] = _Tensor(node.name or name, f"{operator}({attributes}){f' output {place}' * bool(place)}", inputs)
+                scope[name] = _Tensor(
+                    node.name or name, f"{operator}({attributes}){f' output {place}' * bool(place)}", inputs
+                )
     return [scope.get(output.name) or _Tensor(output.name, "nothing") for output in graph.output]
 
 
@@ -81,8 +91,13 @@ def _earliest(a: _Tensor, b: _Tensor) -> str:
         x, y = numpy_helper.to_array(a.weights), numpy_helper.to_array(b.weights)
         for place in np.argwhere(np.atleast_1d(x != y))[:1]:
             pair = np.atleast_1d(x)[tuple(place)], np.atleast_1d(y)[tuple(place)]
-            detail = f"\n{np.count_nonzero(x != y)} of {x.size} values differ; at {place.tolist()}, {pair[0]} and {pair[1]}"
-    sides = [f"  {side}: {x.name}: {x.what}{f', {len(x.inputs)} inputs' * bool(x.inputs)}" for side, x in (("A", a), ("B", b))]
+            detail = (
+                f"\n{np.count_nonzero(x != y)} of {x.size} values differ; at {place.tolist()}, {pair[0]} and {pair[1]}"
+            )
+    sides = [
+        f"  {side}: {x.name}: {x.what}{f', {len(x.inputs)} inputs' * bool(x.inputs)}"
+        for side, x in (("A", a), ("B", b))
+    ]
     return "\n".join(sides) + detail
 
 
@@ -101,5 +116,6 @@ def first_difference(path_a: PathLike, path_b: PathLike) -> str | None:
             return f"A has {len(left)} {kind}s, and B has {len(right)}."
         for place, (x, y) in enumerate(zip(left, right, strict=True)):
             if x.digest != y.digest:
-                return f"The first difference, {'at' if kind == 'input' else 'on the way to'} {kind} {place}:\n{_earliest(x, y)}"
+                where = "at" if kind == "input" else "on the way to"
+                return f"The first difference, {where} {kind} {place}:\n{_earliest(x, y)}"
     return None

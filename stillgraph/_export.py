@@ -89,12 +89,14 @@ def make_job(
 ) -> Job:
     model, newest = _samples.checked_model(model), _providers.newest_opset()
     if not _is_positive(opset) or not LOWEST_OPSET <= opset <= newest:
-        raise UsageError(f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}.")
+        raise UsageError(
+            f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}."
+        )
     if not _is_positive(settings.get("max_paths", 1)):
         raise UsageError(f"max_paths is a whole number above 0; got {settings['max_paths']!r}.")
     if not isinstance(path, (str, Path)) and not hasattr(path, "__fspath__"):
         raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
-    checked = {
+    checked: dict[str, Any] = {
         "capacity": _capacities(capacity),
         "providers": _providers.resolve_all(providers),
         "rules": Rules(tolerance),

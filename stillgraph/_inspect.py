@@ -34,7 +34,11 @@ def profile(path: Path) -> Profile:
 
     model = read_model(path, weights=True)
     try:
-        with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"), tempfile.TemporaryDirectory() as folder:
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            np.errstate(all="ignore"),
+            tempfile.TemporaryDirectory() as folder,
+        ):
             graph = onnx_tool.Model(model).graph
             graph.shape_infer()
             graph.profile()
@@ -55,7 +59,10 @@ def _listed(faults: list[Fault]) -> list[str]:
     totals = Counter(fault.operator for fault in faults)
     shown = sorted(faults, key=lambda fault: totals[fault.operator])[:_MOST_FAULTS]
     summary = ", ".join(f"{operator} x{count}" for operator, count in totals.most_common())
-    return [*(f"  {fault}" for fault in shown), *([f"  ... in all: {summary}"] if len(faults) > len(shown) else [])]
+    return [
+        *(f"  {fault}" for fault in shown),
+        *([f"  ... in all: {summary}"] if len(faults) > len(shown) else []),
+    ]
 
 
 def _manifest_lines(manifest: Manifest) -> list[str]:
@@ -88,7 +95,10 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
         if needs_profile:
             raise
         macs = f"not counted: {error}"
-    operators, stored = Counter(node.op_type for node in all_nodes(graph)), {t.name for t in graph.initializer}
+    operators, stored = (
+        Counter(node.op_type for node in all_nodes(graph)),
+        {t.name for t in graph.initializer},
+    )
     constants = [a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute if a.name == "value"]
     values = [["input", v.name, _typed(v)] for v in graph.input if v.name not in stored]
     values += [["output", v.name, _typed(v)] for v in graph.output]
@@ -106,5 +116,8 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
     lines += ["", f"Static: no, for {len(faults)} reasons" if faults else "Static: yes", *_listed(faults)]
     broken = target.faults(model) if target else []
     if target:
-        lines += [f"Target {target.name}: {f'{len(broken)} nodes break a rule' if broken else 'no rule is broken'}", *_listed(broken)]
+        lines += [
+            f"Target {target.name}: {f'{len(broken)} nodes break a rule' if broken else 'no rule is broken'}",
+            *_listed(broken),
+        ]
     return Inspection(printable("\n".join(lines)), not faults and not broken, found)

@@ -82,7 +82,9 @@ def inferred(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
         [],
         [tensor for tensor in graph.initializer if tensor.name not in large_names],
     )
-    light = onnx.helper.make_model(bare, opset_imports=model.opset_import, functions=model.functions, ir_version=max(model.ir_version, 4))
+    light = onnx.helper.make_model(
+        bare, opset_imports=model.opset_import, functions=model.functions, ir_version=max(model.ir_version, 4)
+    )
     try:
         found = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
     except onnx.shape_inference.InferenceError as error:

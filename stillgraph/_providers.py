@@ -101,9 +101,13 @@ class Session:
             self.runtime = self._open(source, options)
         except Exception as error:  # onnxruntime's errors have no common base
             read_model(self.path)
-            raise LoadError(f"onnxruntime cannot load {self.path.name} on {self.provider} ({first_line(error)}).") from error
+            raise LoadError(
+                f"onnxruntime cannot load {self.path.name} on {self.provider} ({first_line(error)})."
+            ) from error
         if _NAMES[self.provider] not in self.runtime.get_providers():
-            raise UsageError(f"The provider {self.provider} is installed but did not start. Check its driver and libraries.")
+            raise UsageError(
+                f"The provider {self.provider} is installed but did not start. Check its driver and libraries."
+            )
         self.manifest = Manifest.read(self.runtime.get_modelmeta().custom_metadata_map, self.path)
         self.output_names: list[str] = [output.name for output in self.runtime.get_outputs()]
         self.inputs = {value.name: (_dtype(value.type), value.shape) for value in self.runtime.get_inputs()}
@@ -136,7 +140,10 @@ class Session:
         for name, array in feed.items():
             if not self.accepts(name, array):
                 dtype, shape = self.inputs[name]
-                raise UsageError(f"The input {name!r} of {self.path.name} is {dtype}{shape}, but got {array.dtype}{list(array.shape)}.")
+                raise UsageError(
+                    f"The input {name!r} of {self.path.name} is {dtype}{shape}, "
+                    f"but got {array.dtype}{list(array.shape)}."
+                )
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         arrays = {name: np.asarray(array, order="C") for name, array in feed.items()}

@@ -17,12 +17,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     choices = ("cpu", "cuda", "tensorrt", "webgpu", "gpu")
     group.addoption("--stillgraph-provider", action="append", choices=choices, help="Verify on it; may be repeated.")
     group.addoption("--stillgraph-strict", action="store_true", help="Excuse no difference.")
-    group.addoption("--stillgraph-require-coverage", action="store_true", help="Fail on empty outputs or untaken branches.")
+    group.addoption(
+        "--stillgraph-require-coverage",
+        action="store_true",
+        help="Fail on empty outputs or untaken branches.",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "stillgraph(providers=None, **options): check ONNX files; the options are those of stillgraph.verify"
+        "markers",
+        "stillgraph(providers=None, **options): check ONNX files; the options are those of stillgraph.verify",
     )
 
 
@@ -30,8 +35,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """From options and markers alone, never from the hardware, so that all xdist workers collect the same."""
     if "stillgraph_provider" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("stillgraph")
-        providers = (marker and marker.kwargs.get("providers")) or metafunc.config.getoption("stillgraph_provider") or ["cpu"]
-        metafunc.parametrize("stillgraph_provider", [providers] if isinstance(providers, str) else list(dict.fromkeys(providers)))
+        providers = (
+            (marker and marker.kwargs.get("providers")) or metafunc.config.getoption("stillgraph_provider") or ["cpu"]
+        )
+        metafunc.parametrize(
+            "stillgraph_provider",
+            [providers] if isinstance(providers, str) else list(dict.fromkeys(providers)),
+        )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,7 +56,10 @@ def assert_equivalent(request: pytest.FixtureRequest, stillgraph_provider: str) 
     """`stillgraph.testing.assert_equivalent`, once for each provider, with the marker's options."""
     from stillgraph import testing
 
-    options = {name: request.config.getoption(f"stillgraph_{name}") for name in ("strict", "require_coverage")}
+    options: dict[str, Any] = {
+        name: request.config.getoption(f"stillgraph_{name}") for name in ("strict", "require_coverage")
+    }
     for marker in reversed(list(request.node.iter_markers("stillgraph"))):
         options |= marker.kwargs
-    return functools.partial(testing.assert_equivalent, **(options | {"providers": [stillgraph_provider]}))
+    options["providers"] = [stillgraph_provider]
+    return functools.partial(testing.assert_equivalent, **options)

@@ -46,7 +46,13 @@ class ExportResult:
         head += [f"Rewritten: {rewritten}"] * bool(rewritten)
         head += [f"Hooks: {', '.join(self.hooks)}"] * bool(self.hooks)
         rows = [
-            [c.site, str(c.capacity), "" if c.seen is None else str(c.seen), _ORIGINS[c.origin], Path(c.source).name]
+            [
+                c.site,
+                str(c.capacity),
+                "" if c.seen is None else str(c.seen),
+                _ORIGINS[c.origin],
+                Path(c.source).name,
+            ]
             for c in self.capacities
         ]
         tables = [formats.Table("Capacities", ["site", "capacity", "seen", "chosen as", "source"], rows)]

@@ -54,7 +54,9 @@ class LoadedModel:
             raise UsageError(f"on_inexact is 'raise', 'warn' or 'return', not {on_inexact!r}.")
         self._session, self._on_inexact = Session(path, provider), on_inexact
         if self._session.manifest is None:
-            raise UsageError(f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime.")
+            raise UsageError(
+                f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."
+            )
         self._manifest = self._session.manifest
         self.input_names = list(self._session.inputs)
         self.capacities = {limit.site: limit.capacity for limit in self._manifest.limits}
@@ -76,7 +78,11 @@ class LoadedModel:
         self._session.check(feed)
         raw, manifest = self._session.run(feed), self._manifest
         names = [output.name for output in manifest.outputs]
-        outputs = Outputs(dict(zip(names, manifest.trim(raw), strict=True)), bool(raw[manifest.exact]), manifest.demands(raw))
+        outputs = Outputs(
+            dict(zip(names, manifest.trim(raw), strict=True)),
+            bool(raw[manifest.exact]),
+            manifest.demands(raw),
+        )
         if not outputs.exact and self._on_inexact != "return":
             message = f"The outputs are not exact: {'; '.join(manifest.causes(outputs.needed))}."
             if self._on_inexact == "raise":

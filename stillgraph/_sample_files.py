@@ -31,7 +31,9 @@ def files_in(source: PathLike) -> list[Path]:
     found = [
         path
         for path in sorted(source.iterdir())
-        if path.is_file() and not path.name.startswith(".") and (is_image(path) or path.suffix.lower() in _ARRAY_SUFFIXES)
+        if path.is_file()
+        and not path.name.startswith(".")
+        and (is_image(path) or path.suffix.lower() in _ARRAY_SUFFIXES)
     ]
     if not found:
         raise UsageError(f"The folder {source} holds no sample. Each is {_KINDS}.")
@@ -53,7 +55,9 @@ def _read_numpy(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
-            return {"": loaded} if isinstance(loaded, np.ndarray) else {name: np.asarray(a) for name, a in loaded.items()}
+            return (
+                {"": loaded} if isinstance(loaded, np.ndarray) else {name: np.asarray(a) for name, a in loaded.items()}
+            )
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         cause = "it is cut short, holds objects, or is of another kind"
         raise UsageError(f"{path} is not a whole NumPy file of numbers: {cause}.") from error

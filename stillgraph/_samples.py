@@ -13,7 +13,6 @@ import torch
 
 from stillgraph import _sample_files
 from stillgraph._errors import UsageError
-from stillgraph._manifest import Array
 from stillgraph._model_state import modules_of
 from stillgraph._trees import Call, describe, unique_names
 from stillgraph.exporters._job import Input
@@ -25,7 +24,9 @@ Signature = dict[str, tuple[str, Sequence[Any]]]
 
 def checked_model(model: Any) -> Callable[..., Any]:
     """The plain model inside the wrappers of training."""
-    while isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)) or hasattr(model, "_orig_mod"):
+    while isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)) or hasattr(
+        model, "_orig_mod"
+    ):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
     if not callable(model) or isinstance(model, type):
         raise UsageError(f"The model must be a module or a function; got {type(model).__name__}.")
@@ -52,7 +53,9 @@ def listed(samples: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(samples, (str, os.PathLike, torch.Tensor, np.ndarray)):
         samples = [samples]
     if not isinstance(samples, Iterable) or isinstance(samples, Mapping):
-        raise UsageError(f"samples is a list of argument tuples, tensors or files, or a folder; got {type(samples).__name__}.")
+        raise UsageError(
+            f"samples is a list of argument tuples, tensors or files, or a folder; got {type(samples).__name__}."
+        )
     names: set[str] = set()
     for place, sample in enumerate(samples):
         for item in _sample_files.files_in(sample) if isinstance(sample, (str, os.PathLike)) else [sample]:
@@ -61,21 +64,22 @@ def listed(samples: Any) -> Iterator[tuple[str, Any]]:
             yield name, item
 
 
-def _tensors(arrays: Sequence[Array], device: torch.device) -> list[torch.Tensor]:
-    return [torch.from_numpy(np.array(array)).to(device) for array in arrays]
-
-
 def as_call(
-    model: Model, sample: Any, kwargs: Mapping[str, Any] | None, inputs: Signature, fit: str | None, like: Call | None = None
+    model: Model,
+    sample: Any,
+    kwargs: Mapping[str, Any] | None,
+    inputs: Signature,
+    fit: str | None,
+    like: Call | None = None,
 ) -> Call:
     """`inputs` tells the size for photos. A file's arrays take the places of the tensors of `like`, if given."""
-    if isinstance(sample, Path):
-        arrays = _sample_files.read_sample(sample, inputs, fit)
-    elif isinstance(sample, (torch.Tensor, np.ndarray)):
-        arrays = [sample]
-    else:
+    if not isinstance(sample, (Path, torch.Tensor, np.ndarray)):
         return Call.of(sample, kwargs)
-    tensors = [a if isinstance(a, torch.Tensor) else _tensors([a], device_of(model))[0] for a in arrays]
+    if isinstance(sample, torch.Tensor):
+        tensors = [sample]
+    else:
+        arrays = _sample_files.read_sample(sample, inputs, fit) if isinstance(sample, Path) else [sample]
+        tensors = [torch.from_numpy(np.array(array, order="C")).to(device_of(model)) for array in arrays]
     if like is not None and len(tensors) == len(like.tensors):
         return like.replaced(tensors)
     return Call.of(arguments_for(model, tensors), kwargs)
@@ -99,13 +103,17 @@ def require_room(name: str, tensor: torch.Tensor) -> None:
 def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, name: str = "the example") -> Input:
     call = Call.of(args, kwargs)
     if any(isinstance(leaf, np.ndarray) for leaf in call.leaves):
-        raise UsageError("An argument is a NumPy array, which would be frozen into the graph. Pass torch.from_numpy(array).")
+        raise UsageError(
+            "An argument is a NumPy array, which would be frozen into the graph. Pass torch.from_numpy(array)."
+        )
     if not call.tensors:
         raise UsageError("The arguments hold no tensor. Pass them as a tuple, as in export(model, (image,), path).")
     named = dict(zip(unique_names(call.names(model)), call.tensors, strict=True))
     device = device_of(model)
     if device.type == "meta":
-        raise UsageError("The model's weights are meta tensors, which have no values. Load real weights; inputs may be meta.")
+        raise UsageError(
+            "The model's weights are meta tensors, which have no values. Load real weights; inputs may be meta."
+        )
     real = {own: tensor.device for own, tensor in named.items() if not tensor.is_meta and tensor.dim()}
     for own, tensor in named.items():
         if len(set(real.values())) > 1:
@@ -118,11 +126,14 @@ def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, nam
     return Input.of(name, call.replaced(filled), is_noise=any(tensor.is_meta for tensor in call.tensors))
 
 
-def sample_inputs(model: Model, example: Call, samples: Any, kwargs: Mapping[str, Any] | None, fit: str | None) -> list[Input]:
+def sample_inputs(
+    model: Model, example: Call, samples: Any, kwargs: Mapping[str, Any] | None, fit: str | None
+) -> list[Input]:
     """Further inputs of an export. Each is read once here, so that a bad one fails at once."""
     names = unique_names(example.names(model))
     signature: Signature = {
-        name: (str(x.dtype).removeprefix("torch."), tuple(x.shape)) for name, x in zip(names, example.tensors, strict=True)
+        name: (str(x.dtype).removeprefix("torch."), tuple(x.shape))
+        for name, x in zip(names, example.tensors, strict=True)
     }
     inputs = []
     for name, sample in listed(samples):

@@ -23,8 +23,14 @@ from stillgraph.exporters import _hooks, _pipeline
 from stillgraph.exporters._torch_private import pytree
 
 _OWN_OPTIONS = set(inspect.signature(_export.export).parameters) - {"model", "args", "path", "kwargs"}
-_NO_STATIC_MEANING = {"export_params": True, "keep_initializers_as_inputs": False, "custom_translation_table": None}
-_FIXED_BATCH = "A static graph has fixed inputs. For a dynamic batch, pass static_export(batch_sizes=(1, 4)): one file each."
+_NO_STATIC_MEANING = {
+    "export_params": True,
+    "keep_initializers_as_inputs": False,
+    "custom_translation_table": None,
+}
+_FIXED_BATCH = (
+    "A static graph has fixed inputs. For a dynamic batch, pass static_export(batch_sizes=(1, 4)): one file each."
+)
 
 
 @contextlib.contextmanager
@@ -39,7 +45,9 @@ def static_export(*, batch_sizes: Sequence[int] = (), **options: Any) -> Iterato
     A `with` block gives a list, which receives the result of each export.
     """
     if unknown := sorted(set(options) - _OWN_OPTIONS):
-        raise UsageError(f"static_export has no option {unknown[0]!r}. It has batch_sizes, {', '.join(sorted(_OWN_OPTIONS))}.")
+        raise UsageError(
+            f"static_export has no option {unknown[0]!r}. It has batch_sizes, {', '.join(sorted(_OWN_OPTIONS))}."
+        )
     if not all(isinstance(size, int) and size > 0 for size in batch_sizes):
         raise UsageError(f"batch_sizes are whole numbers above 0; got {batch_sizes!r}.")
     results: list[ExportResult] = []
@@ -74,16 +82,27 @@ class _TorchExport:
         if not given["dynamo"] and isinstance(args, tuple) and args and isinstance(args[-1], dict) and not kwargs:
             args, kwargs = args[:-1], args[-1]
         self._model, self._example = _samples.checked_model(model), Call.of(args, kwargs)
-        named = {"opset": given["opset_version"], "input_names": given["input_names"], "output_names": given["output_names"]}
+        named = {
+            "opset": given["opset_version"],
+            "input_names": given["input_names"],
+            "output_names": given["output_names"],
+        }
         self._options = {**{name: value for name, value in named.items() if value}, **options}
         self._batched = self._inputs_with_dynamic_batch()
 
     def _inputs_with_dynamic_batch(self) -> set[int]:
-        names = [*(self._given["input_names"] or ()), *self._example.names(self._model)[len(self._given["input_names"] or ()) :]]
+        names = [
+            *(self._given["input_names"] or ()),
+            *self._example.names(self._model)[len(self._given["input_names"] or ()) :],
+        ]
         axes = {place: list((self._given.get("dynamic_axes") or {}).get(name, ())) for place, name in enumerate(names)}
         for place, spec in enumerate(self._shape_specs()):
             entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
-            axes[place] += [axis for axis, dim in entries if not isinstance(dim, (int, type(None))) and dim != torch.export.Dim.STATIC]
+            axes[place] += [
+                axis
+                for axis, dim in entries
+                if not isinstance(dim, (int, type(None))) and dim != torch.export.Dim.STATIC
+            ]
         for place, dynamic in axes.items():
             if dynamic and (set(dynamic) != {0} or not self._batch_sizes):
                 way_out = _FIXED_BATCH if set(dynamic) == {0} else f"{_FIXED_BATCH} Export once for each other size."
@@ -93,32 +112,48 @@ class _TorchExport:
 
     def _shape_specs(self) -> list[Any]:
         """`dynamic_shapes` as one entry for each tensor."""
-        specs, (args, kwargs) = self._given.get("dynamic_shapes"), self._example.with_tensors(self._example.tensors)
+        specs, (args, kwargs) = (
+            self._given.get("dynamic_shapes"),
+            self._example.with_tensors(self._example.tensors),
+        )
         if not specs:
             return []
         if isinstance(specs, Mapping):
-            names = [*list(inspect.signature(getattr(self._model, "forward", self._model)).parameters)[: len(args)], *kwargs]
+            names = [
+                *list(inspect.signature(getattr(self._model, "forward", self._model)).parameters)[: len(args)],
+                *kwargs,
+            ]
             specs = [specs.get(name) for name in names]
 
         def flattened(value: Any, spec: Any) -> list[Any]:
             if isinstance(value, torch.Tensor) or spec is None:
                 return [spec for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-            pairs = [(v, spec.get(k)) for k, v in value.items()] if isinstance(value, Mapping) else zip(value, spec, strict=False)
+            pairs = (
+                [(v, spec.get(k)) for k, v in value.items()]
+                if isinstance(value, Mapping)
+                else zip(value, spec, strict=False)
+            )
             return [entry for part, own in pairs for entry in flattened(part, own)]
 
         return flattened([*args, *kwargs.values()], specs)
 
     def _resized(self, call: Call, size: int | None) -> Call:
         """Rows are repeated or dropped to make a batch of `size`."""
-        return call.replaced([
-            x[torch.arange(size) % len(x)] if size and place in self._batched else x for place, x in enumerate(call.tensors)
-        ])
+        return call.replaced(
+            [
+                x[torch.arange(size) % len(x)] if size and place in self._batched else x
+                for place, x in enumerate(call.tensors)
+            ]
+        )
 
     def _export(self, path: Path, size: int | None, external_data: bool) -> ExportResult:
         args, kwargs = (call := self._resized(self._example, size)).with_tensors(call.tensors)
         options = {"external_data": external_data, **self._options}
         if size:
-            listed = [Call.of(s) if isinstance(s, (tuple, torch.Tensor)) else s for _, s in _samples.listed(options.get("samples", ()))]
+            listed = [
+                Call.of(s) if isinstance(s, (tuple, torch.Tensor)) else s
+                for _, s in _samples.listed(options.get("samples", ()))
+            ]
             resized = [self._resized(s, size) if isinstance(s, Call) else s for s in listed]
             options["samples"] = [s.with_tensors(s.tensors)[0] if isinstance(s, Call) else s for s in resized]
         result = _export.export(self._model, args, path, kwargs=kwargs, **options)

@@ -59,7 +59,9 @@ class Target:
     def faults(self, model: onnx.ModelProto) -> list[Fault]:
         types, nodes = inferred(model), list(all_nodes(model.graph))
         constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        constants |= {n.output[0]: a.t for n in nodes if n.op_type == "Constant" for a in n.attribute if a.name == "value"}
+        constants |= {
+            n.output[0]: a.t for n in nodes if n.op_type == "Constant" for a in n.attribute if a.name == "value"
+        }
         opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
         is_too_new = self.newest_opset is not None and opset > self.newest_opset
         found = [Fault(str(opset), "opset", f"the newest that it reads is {self.newest_opset}")] * is_too_new
@@ -91,8 +93,8 @@ TARGETS = {
         "tensorrt",
         (
             Rule(
-                "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress "
-                "ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MaxRoiPool MaxUnpool "
+                "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im "
+                "Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MaxRoiPool MaxUnpool "
                 "MelWeightMatrix Multinomial NegativeLogLikelihoodLoss QLinearConv QLinearMatMul SequenceAt "
                 "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
                 "SoftmaxCrossEntropyLoss Unique",
@@ -101,12 +103,27 @@ TARGETS = {
             ),
             Rule("Clip CumSum Einsum Gemm MatMul", "floats only", _TENSORRT, _INTEGERS),
             Rule("Equal Pad Scatter ScatterElements ScatterND", "no booleans", _TENSORRT, "bool"),
-            Rule("AveragePool MaxPool", "2-D or 3-D only, without dilation", _TENSORRT, when=_is_dilated_or_flat),
+            Rule(
+                "AveragePool MaxPool",
+                "2-D or 3-D only, without dilation",
+                _TENSORRT,
+                when=_is_dilated_or_flat,
+            ),
             Rule("Resize", "no cubic mode", _TENSORRT, when=lambda at: at.attribute("mode") == b"cubic"),
             Rule("Resize", "no antialiasing", _TENSORRT, when=lambda at: bool(at.attribute("antialias"))),
             Rule("GridSample", "4-D only", _TENSORRT, when=lambda at: at.rank not in (None, 4)),
-            Rule("ScatterND", "no reduction", _TENSORRT, when=lambda at: at.attribute("reduction") not in (None, b"none")),
-            Rule("ScatterElements", "no reduction", _TENSORRT_GUIDE, when=lambda at: at.attribute("reduction") not in (None, b"none")),
+            Rule(
+                "ScatterND",
+                "no reduction",
+                _TENSORRT,
+                when=lambda at: at.attribute("reduction") not in (None, b"none"),
+            ),
+            Rule(
+                "ScatterElements",
+                "no reduction",
+                _TENSORRT_GUIDE,
+                when=lambda at: at.attribute("reduction") not in (None, b"none"),
+            ),
             Rule("TopK", f"K must be a constant below {_TOPK_LIMIT + 1}", _TENSORRT_GUIDE, when=_k_is_too_large),
             Rule("", "float64 is computed as float32", _TENSORRT, "float64"),
         ),

@@ -124,6 +124,10 @@ def describe(array: torch.Tensor | np.ndarray[Any, Any]) -> str:
 def _outline(call: Call) -> list[str]:
     plain = (int, float, str, bool, type(None))
     return [
-        describe(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) if isinstance(leaf, plain) else type(leaf).__name__
+        describe(leaf)
+        if isinstance(leaf, torch.Tensor)
+        else repr(leaf)
+        if isinstance(leaf, plain)
+        else type(leaf).__name__
         for leaf in call.leaves
     ]

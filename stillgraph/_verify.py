@@ -68,7 +68,9 @@ def run(
         from stillgraph._verification.eager import eager_cases
 
         plain, how = _samples.checked_model(model), fit or checker.fit
-        calls = ((name, _samples.as_call(plain, s, kwargs, checker.inputs, how)) for name, s in _samples.listed(samples))
+        calls = (
+            (name, _samples.as_call(plain, s, kwargs, checker.inputs, how)) for name, s in _samples.listed(samples)
+        )
         cases = eager_cases(plain, calls, derive)
     if save_reference is not None:
         cases = reference.saving(cases, Path(save_reference))

@@ -17,7 +17,9 @@ class _NotEquivalentError(VerificationError, AssertionError):
     """Test runners show it as a failure, not as an error in the test."""
 
 
-def assert_equivalent(model: Callable[..., Any] | PathLike, path: PathLike, samples: Any = (), **options: Any) -> Report:
+def assert_equivalent(
+    model: Callable[..., Any] | PathLike, path: PathLike, samples: Any = (), **options: Any
+) -> Report:
     """Like `stillgraph.verify`, but raises an `AssertionError` unless the verdict is "pass"."""
     __tracebackhide__ = True
     report = verify(model, path, samples, **options)

@@ -13,16 +13,18 @@ from support import judge
 
 import stillgraph
 from stillgraph import _inspect, _targets
+from stillgraph._trees import Call
 from stillgraph._verification.compare import compare
 from stillgraph._verification.eager import eager_case
-from stillgraph._trees import Call
 
 pytestmark = pytest.mark.slow
 PHOTOS = [([photo],) for photo in zoo.photos()]
 IN_CI = ("ssdlite320_mobilenet_v3_large", "fcos_resnet50_fpn", "fasterrcnn_mobilenet_v3_large_320_fpn")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in IN_CI else pytest.mark.exhaustive) for n in zoo.DETECTORS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in IN_CI else pytest.mark.exhaustive) for n in zoo.DETECTORS]
+)
 def test_no_false_alarm_on_photos_and_derived_inputs(name, path):
     model = zoo.build(name)
     stillgraph.export(model, PHOTOS[0], path, verify=False)
@@ -84,10 +86,14 @@ print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
 
 
-@pytest.mark.parametrize("name", ["fasterrcnn_resnet50_fpn", pytest.param("maskrcnn_resnet50_fpn", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "name", ["fasterrcnn_resnet50_fpn", pytest.param("maskrcnn_resnet50_fpn", marks=pytest.mark.exhaustive)]
+)
 def test_a_batch_of_two_at_800_by_1333(name, path, request):
     command = [sys.executable, "-c", FULL_SIZE, name, str(path)]
-    printed = subprocess.run(command, cwd=request.config.rootpath / "examples", check=True, stdout=subprocess.PIPE, text=True).stdout
+    printed = subprocess.run(
+        command, cwd=request.config.rootpath / "examples", check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
     print(printed)
     assert int(printed.split()[-1]) * 1024 < 8e9
     assert _targets.named("tensorrt").faults(onnx.load(path)) == []

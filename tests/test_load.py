@@ -52,7 +52,11 @@ def test_what_happens_when_exact_is_false(path):
 
 @pytest.mark.parametrize(
     ("arrays", "message"),
-    [((), "takes the inputs x"), ((np.ones(3),), r"float32\[3\], but got float64\[3\]"), ((np.ones(4, "f"),), r"got float32\[4\]")],
+    [
+        ((), "takes the inputs x"),
+        ((np.ones(3),), r"float32\[3\], but got float64\[3\]"),
+        ((np.ones(4, "f"),), r"got float32\[4\]"),
+    ],
 )
 def test_wrong_inputs(arrays, message, path):
     stillgraph.export(lambda x: x + 1, (torch.ones(3),), path)
@@ -71,7 +75,13 @@ def test_names_order_and_shared_counts(path):
 
     def model(x, *, masks):
         kept = x[masks["a"]]
-        return [{"boxes": kept}, {"boxes": x}], Pair(kept.T, x[masks["b"]]), x.max(0), Found(kept * 2), x.sum()
+        return (
+            [{"boxes": kept}, {"boxes": x}],
+            Pair(kept.T, x[masks["b"]]),
+            x.max(0),
+            Found(kept * 2),
+            x.sum(),
+        )
 
     (x, a), (_, b) = judge.filtered_samples()[:2]
     stillgraph.export(model, (x,), path, kwargs={"masks": {"a": a, "b": b}})
@@ -87,7 +97,12 @@ def test_names_order_and_shared_counts(path):
         ("rows", ["count_0", None]),
         ("output", []),
     ]
-    assert [(v.name, v.shape) for v in file.session.get_outputs()[-4:]] == [("count_0", [1]), ("count_1", [1]), ("exact", []), ("needed", [2])]
+    assert [(v.name, v.shape) for v in file.session.get_outputs()[-4:]] == [
+        ("count_0", [1]),
+        ("count_1", [1]),
+        ("exact", []),
+        ("needed", [2]),
+    ]
 
 
 def test_a_photo_is_fitted_and_its_boxes_mapped_back(path):
@@ -95,4 +110,6 @@ def test_a_photo_is_fitted_and_its_boxes_mapped_back(path):
     fitted = stillgraph.load(path).fit(Image.new("RGB", (200, 100), "red"))
     assert fitted.array.shape == (1, 3, 32, 32)
     np.testing.assert_allclose(fitted.array[0, 0, :, 0], [0] * 8 + [1] * 16 + [0] * 8, atol=1e-6)
-    np.testing.assert_allclose(fitted.boxes_to_photo([[0, 0, 32, 32], [8, 12, 16, 16]]), [[0, 0, 200, 100], [50, 25, 100, 50]])
+    np.testing.assert_allclose(
+        fitted.boxes_to_photo([[0, 0, 32, 32], [8, 12, 16, 16]]), [[0, 0, 200, 100], [50, 25, 100, 50]]
+    )

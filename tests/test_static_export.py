@@ -35,7 +35,12 @@ def test_arguments_keep_their_meaning(dynamo, path):
     judge.assert_static(path)
     file = judge.File(path)
     assert file.outcome(TinyDetector(), images()[2]) == "exact"
-    assert [v.name for v in (*file.session.get_inputs(), *file.session.get_outputs()[:3])] == ["pixels", "b", "s", "labels"]
+    assert [v.name for v in (*file.session.get_inputs(), *file.session.get_outputs()[:3])] == [
+        "pixels",
+        "b",
+        "s",
+        "labels",
+    ]
     assert onnx.load(path).opset_import[0].version == 13
     assert isinstance(returned, torch.onnx.ONNXProgram) if dynamo else returned is None
 
@@ -59,7 +64,9 @@ def test_file_objects_and_programs(path):
     assert stillgraph.load(path)(X)[0].tolist() == [[1, 2]]
 
 
-@pytest.mark.parametrize("call", [{"args": (X,), "kwargs": {"scale": X[0]}}, {"args": (X, {"scale": X[0]}), "dynamo": False}])
+@pytest.mark.parametrize(
+    "call", [{"args": (X,), "kwargs": {"scale": X[0]}}, {"args": (X, {"scale": X[0]}), "dynamo": False}]
+)
 def test_keyword_arguments(call, path):
     with stillgraph.static_export():
         torch.onnx.export(Rows(), f=path, **call)
@@ -82,7 +89,10 @@ DYNAMIC_BATCH = [
 
 @pytest.mark.parametrize("dynamic", DYNAMIC_BATCH)
 def test_a_dynamic_batch_is_one_file_a_size(dynamic, path):
-    with stillgraph.static_export(), pytest.raises(stillgraph.StillgraphError, match=r"input x .*batch_sizes=\(1, 4\)"):
+    with (
+        stillgraph.static_export(),
+        pytest.raises(stillgraph.StillgraphError, match=r"input x .*batch_sizes=\(1, 4\)"),
+    ):
         torch.onnx.export(Rows(), (X, X[0]), path, **dynamic)
     with stillgraph.static_export(batch_sizes=(1, 4), samples=[(-X, X[1])]):
         torch.onnx.export(Rows(), (X, X[0]), path, **dynamic)

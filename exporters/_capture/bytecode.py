@@ -17,7 +17,18 @@ Slot = frozenset[int]  # the offsets of the instructions that made a value on th
 _ANY_BRANCH = -1
 _NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
 _MAKES_NO_VALUE = (
-    *("STORE_", "POP_", "JUMP", "DELETE_", "NOP", "NOT_TAKEN", "RESUME", "EXTENDED_ARG", "KW_NAMES", "END_FOR"),
+    *(
+        "STORE_",
+        "POP_",
+        "JUMP",
+        "DELETE_",
+        "NOP",
+        "NOT_TAKEN",
+        "RESUME",
+        "EXTENDED_ARG",
+        "KW_NAMES",
+        "END_FOR",
+    ),
     *("LIST_APPEND", "SET_ADD", "MAP_ADD", "MAKE_CELL", "COPY_FREE_VARS", "FOR_ITER"),
 )
 _COLLECTORS = {"BUILD_LIST", "BUILD_SET", "BUILD_MAP"}
@@ -108,4 +119,7 @@ def dependencies(code: CodeType, offset: int) -> Dependencies:
     if is_collected or _ANY_BRANCH in feeding:
         return Dependencies((*names, *cells), None)
     spans = zip(flow.steps, flow.steps[1:], strict=False)  # a frame may stand inside an instruction's cache
-    return Dependencies((*names, *cells), frozenset(at for a, b in spans if a.offset in feeding for at in range(a.offset, b.offset)))
+    return Dependencies(
+        (*names, *cells),
+        frozenset(at for a, b in spans if a.offset in feeding for at in range(a.offset, b.offset)),
+    )

@@ -24,7 +24,7 @@ def layout_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The order of axes in memory that a result computed from `tensor` inherits."""
     if tensor.is_contiguous() or 0 in tensor.stride():
         return None
-    layout = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+    layout = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
     return None if layout == tuple(range(tensor.dim())) else layout
 
 

@@ -60,7 +60,9 @@ def _interchangeable(a: Node, b: Node) -> bool:
         return True
     if a.is_constant and b.is_constant:  # other weights or indices mean another part of the model
         return False
-    same_kind = [m == n or (isinstance(m, Node) and isinstance(n, Node)) for m, n in zip(a.shape, b.shape, strict=False)]
+    same_kind = [
+        m == n or (isinstance(m, Node) and isinstance(n, Node)) for m, n in zip(a.shape, b.shape, strict=False)
+    ]
     return a.dtype == b.dtype and a.rank == b.rank and all(same_kind)
 
 

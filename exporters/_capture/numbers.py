@@ -21,12 +21,17 @@ _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 def node_of(number: Any) -> Node | None:
     if issubclass(type(number), SYMBOLIC):
-        value: Node = number.node.value
-        return value
+        return value_of(number)
     if type(number).__module__ == "numpy" and getattr(number, "ndim", 1) == 0:
         number = number.item()
     kind = next((kind for kind in _DTYPES if isinstance(number, kind)), None)
     return None if kind is None else scalar(kind(number), _DTYPES[kind])
+
+
+def value_of(number: Any) -> Node:
+    """The node behind a symbolic number."""
+    value: Node = number.node.value
+    return value
 
 
 def number_of(value: Size) -> Any:
@@ -35,7 +40,7 @@ def number_of(value: Size) -> Any:
         return value
     if value.is_constant:
         return value.value.item()
-    kind = DataFloat if value.is_float else DataBool if value.dtype == torch.bool else DataInt
+    kind: Any = DataFloat if value.is_float else DataBool if value.dtype == torch.bool else DataInt
     return kind(SymbolicNode(value))
 
 
@@ -182,10 +187,9 @@ class _DataNumber:
         return hash(self.node.guard_float() if self.plain is float else apply("trunc", self).__index__())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return apply("round", self) if digits is None else apply("round", self * 10.0**digits) / 10.0**digits
-
-    def __mul__(self, other: Any) -> Any:
-        return apply("mul", self, other)
+        return (
+            apply("round", self) if digits is None else apply("round", apply("mul", self, 10.0**digits)) / 10.0**digits
+        )
 
     def __divmod__(self, other: Any) -> Any:
         return apply("floordiv", self, other), apply("mod", self, other)
@@ -210,7 +214,7 @@ def _add_operators() -> None:
 _add_operators()
 
 
-class DataInt(_DataNumber, torch.SymInt):  # type: ignore[misc]
+class DataInt(_DataNumber, torch.SymInt):
     plain = int
 
 
@@ -218,5 +222,5 @@ class DataFloat(_DataNumber, torch.SymFloat):  # type: ignore[misc]
     plain = float
 
 
-class DataBool(_DataNumber, torch.SymBool):  # type: ignore[misc]
+class DataBool(_DataNumber, torch.SymBool):
     plain = bool

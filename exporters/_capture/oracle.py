@@ -54,7 +54,10 @@ class Oracle:
         if answer:
             low, high = max(low, least), min(high, most)
         else:
-            low, high = most + 1 if least <= low <= most else low, least - 1 if least <= high <= most else high
+            low, high = (
+                most + 1 if least <= low <= most else low,
+                least - 1 if least <= high <= most else high,
+            )
         self._ranges[subject] = (low, high, (*facts, (condition, answer)))
         return answer
 

@@ -18,6 +18,7 @@ from stillgraph.exporters._capture.oracle import Fact
 from stillgraph.exporters._capture.runs import End, Fork, Policy, Stretch, signature
 from stillgraph.rewrites._evaluate import Evaluator
 from stillgraph.rewrites._graph import Node, Program, current, transform
+from stillgraph.rewrites._ops import TRANSPARENT
 from stillgraph.rewrites._sites import Reason, Unsupported
 
 
@@ -157,7 +158,7 @@ class Explorer:
         assert isinstance(fork, Fork)
         for twin, partners, answers in self._twins(fork):
             future = _future(twin)
-            changed = {a for a, b in partners.items() if a is not b and a.op not in state.TRANSPARENT}
+            changed = {a for a, b in partners.items() if a is not b and a.op not in TRANSPARENT}
             if any(changed & later.built for later in future):
                 continue  # it computes such a value anew, and that use must not be replaced
             if _trace(fork, answers) is None and self._runs < self._budget:

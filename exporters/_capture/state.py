@@ -52,7 +52,7 @@ class History:
 
 class _Description:
     def __init__(self, real: RealTensors) -> None:
-        self.key: list[Hashable] = []
+        self.key: list[Any] = []
         self.values: list[Node] = []
         self._real = real
         self._seen: dict[int, tuple[int, object]] = {}
@@ -71,7 +71,7 @@ class _Description:
             self.key.append(repr(value))
         elif issubclass(kind, numbers.SYMBOLIC):
             self.key.append(kind)
-            self.values.append(value.node.value)
+            self.values.append(numbers.value_of(value))
         elif isinstance(value, torch.Tensor):
             self._add_tensor(value)
         elif isinstance(value, (type, ModuleType)) or depth > 24:

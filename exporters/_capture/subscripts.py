@@ -14,7 +14,6 @@ from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites._graph import Node
 
 aten: Any = torch.ops.aten
-_NUMBERS = (int, float, np.number, np.bool_, *numbers.SYMBOLIC)
 
 
 def _is_mask(part: Any) -> bool:
@@ -91,7 +90,11 @@ def tensor_from(data: Any, dtype: torch.dtype | None = None) -> Any:
     if isinstance(data, torch.Tensor):
         return data.to(dtype or data.dtype, copy=True)
     if isinstance(data, numbers.SYMBOLIC):
-        kinds = {torch.SymInt: torch.int64, torch.SymBool: torch.bool, torch.SymFloat: torch.get_default_dtype()}
+        kinds = {
+            torch.SymInt: torch.int64,
+            torch.SymBool: torch.bool,
+            torch.SymFloat: torch.get_default_dtype(),
+        }
         own = next(found for kind, found in kinds.items() if isinstance(data, kind))
         return aten.scalar_tensor.default(data, dtype=dtype or own)
     if not isinstance(data, Sequence) or all(type(item) in (int, float, bool) for item in data):
@@ -108,7 +111,3 @@ def listed_positions(rows: Node) -> tuple[Node | None, range]:
         if isinstance(length, int) and length <= 2 * MAX_VALUES:
             return mask, range(length)
     return None, range(0)
-
-
-def entry(mask: Node, place: int) -> Node:
-    return ops.pick(mask, 0, place)

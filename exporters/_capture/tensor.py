@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ import torch
 from stillgraph.exporters._capture import numbers, oracle, redirect, subscripts, views
 from stillgraph.exporters._capture.views import Storage
 from stillgraph.exporters._torch_private import NO_TORCH_FUNCTION, wrapper_tensor
+from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._sites import Unsupported
@@ -44,14 +46,14 @@ class Traced(torch.Tensor):
         return self._read[1]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("This tensor was made during an export, and has no data outside it or in another thread.")
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         return torch.Size([numbers.number_of(size) for size in self.chain.shape])
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> Any:
@@ -91,7 +93,7 @@ class Traced(torch.Tensor):
         if mask is not None:  # one question for each position, and its answer is a plain number
             for place in places:
                 with oracle.building():
-                    present = oracle.decide(subscripts.entry(mask, place))
+                    present = oracle.decide(ops.pick(mask, 0, place))
                 if present:
                     yield torch.full(self.shape[1:], place, device=self.device)
             return
@@ -103,7 +105,7 @@ class Traced(torch.Tensor):
 
     def item(self) -> Any:
         number = aten._local_scalar_dense.default(self)  # torch hands back its own, plain class
-        return numbers.number_of(number.node.value) if isinstance(number, numbers.SYMBOLIC) else number
+        return numbers.number_of(numbers.value_of(number)) if isinstance(number, numbers.SYMBOLIC) else number
 
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self.chain.shape else self.item()
@@ -120,7 +122,7 @@ class Traced(torch.Tensor):
     def __index__(self) -> int:
         if self.chain.is_float or any(size != 1 for size in self.chain.shape):
             raise TypeError("only integer tensors of a single element can be converted to an index")
-        return int(self.long().item().__index__())
+        return operator.index(self.long().item())  # type: ignore[arg-type]
 
     def numpy(self, *_: Any, **__: Any) -> Any:
         with oracle.building():
@@ -136,7 +138,7 @@ class Traced(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(<depends on the data>, size={tuple(self.shape)}, dtype={self.chain.dtype})"
 
     def __format__(self, spec: str) -> str:

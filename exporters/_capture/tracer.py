@@ -31,7 +31,8 @@ from stillgraph.rewrites._graph import Node, as_size
 from stillgraph.rewrites._sites import Unsupported
 
 aten: Any = torch.ops.aten
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 _PYTHON_METHODS = set("tolist numpy item __array__ __int__ __float__ __index__ __iter__ __deepcopy__".split())
 _KEEPS_LAYOUT = ("conv", "batch_norm", "pool", "upsample", "clone", "_to_copy", "_like", "where")
@@ -51,7 +52,7 @@ def _leaves(values: Any) -> Iterator[Any]:
 
 class Tracer(private.TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.real = RealTensors()
         self.refusal: Unsupported | None = None  # kept, in case a bare `except` swallows it
 
@@ -76,8 +77,15 @@ class Tracer(private.TorchDispatchMode):
         except Unsupported as refusal:
             self.refusal = refusal
             raise
-        except (TypeError, AttributeError, KeyError, AssertionError) as error:  # ours, not what eager would raise
-            self.refusal = Unsupported(f"The operator {func.name()} has no rule for these arguments ({first_line(error)}).")
+        except (
+            TypeError,
+            AttributeError,
+            KeyError,
+            AssertionError,
+        ) as error:  # ours, not what eager would raise
+            self.refusal = Unsupported(
+                f"The operator {func.name()} has no rule for these arguments ({first_line(error)})."
+            )
             raise self.refusal from error
 
     def _call(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -119,7 +127,7 @@ class Tracer(private.TorchDispatchMode):
         if isinstance(value, (list, tuple)):
             return [self.argument(item, is_size) for item in value]
         if isinstance(value, numbers.SYMBOLIC):
-            node: Node = value.node.value
+            node = numbers.value_of(value)
             return node.value.item() if node.is_constant else as_size(node) if is_size else Number(node)
         return value
 
@@ -216,7 +224,9 @@ class Tracer(private.TorchDispatchMode):
                 failure = failure or error
         if is_fixed and not private.schema(func).is_mutable:
             with oracle.building(), contextlib.suppress(Decline):
-                nodes = foreign(func, self.argument(args, False), {k: self.argument(v, False) for k, v in kwargs.items()})
+                nodes = foreign(
+                    func, self.argument(args, False), {k: self.argument(v, False) for k, v in kwargs.items()}
+                )
                 self.refusal = None
                 device = tensors[0].device if tensors else torch.device("cpu")
                 return pytree.tree_map_only(Node, lambda node: Traced.holding(node, device), nodes)
@@ -255,7 +265,9 @@ class _PythonMethods(TorchFunctionMode):
         if name in ("tensor", "as_tensor", "asarray", "new_tensor") and args:
             data = args[-1] if name == "new_tensor" else args[0]
             if not isinstance(data, torch.Tensor) and tracer.depends_on_data([data]):
-                return subscripts.tensor_from(data, kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None))
+                return subscripts.tensor_from(
+                    data, kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None)
+                )
         if func is torch.numel and isinstance(args[0], Traced):
             return args[0].numel()
         return func(*args, **kwargs)

@@ -16,7 +16,7 @@ from stillgraph.exporters._capture.oracle import require
 from stillgraph.exporters._lowering.indexing import put_rows
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
-from stillgraph.rewrites._graph import Node, Size, make
+from stillgraph.rewrites._graph import Node, Size, as_size, make
 
 
 class Storage:
@@ -95,7 +95,7 @@ def _written(steps: list[Node] | None, base: Node, value: Node) -> Node:
 
 
 def put_slice(base: Node, value: Node, axis: int, start: Size, step: int) -> Node:
-    start, length, total = sizes.as_size(start), value.shape[axis], base.shape[axis]
+    start, length, total = as_size(start), value.shape[axis], base.shape[axis]
     if isinstance(start, int) and isinstance(length, int) and isinstance(total, int) and step == 1:
         after = ops.narrow(base, axis, start + length, total - start - length)
         return ops.concat([ops.narrow(base, axis, 0, start), value, after], axis)
@@ -130,7 +130,9 @@ def shadow(view: Node, storage: Storage) -> torch.Tensor:
         elif step.op == "gather":
             strides[attrs["axis"] : attrs["axis"] + 1] = [strides[attrs["axis"]]] * step.inputs[1].rank
         elif step.op == "expand":
-            strides = [0] * (step.rank - tensor.dim()) + [s * (n != 1) for s, n in zip(strides, tensor.shape, strict=True)]
+            strides = [0] * (step.rank - tensor.dim()) + [
+                s * (n != 1) for s, n in zip(strides, tensor.shape, strict=True)
+            ]
         else:
             viewed = viewed_as(tensor, extents)
             strides = list((torch.empty(extents, device="meta") if viewed is None else viewed).stride())

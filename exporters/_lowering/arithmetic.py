@@ -11,7 +11,7 @@ from stillgraph.exporters._capture.oracle import decide, require
 from stillgraph.exporters._lowering.common import is_nan
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
-from stillgraph.rewrites._graph import Node, Size
+from stillgraph.rewrites._graph import Node, Size, as_size
 
 
 def require_nonzero(divisor: Node) -> None:
@@ -128,7 +128,7 @@ def apply(name: str, *operands: Node) -> Node:
         if name == "pow" and decide(sizes.less_equal(0, whole[1])):
             return ops.pointwise("pow", *whole)
         if name in _ON_SIZES:
-            return sizes.node(_ON_SIZES[name](*map(sizes.as_size, whole)))
+            return sizes.node(_ON_SIZES[name](*map(as_size, whole)))
     return _on_floats(name, [ops.cast(x, torch.float64) for x in operands])
 
 

@@ -70,7 +70,13 @@ def result_dtype(*values: Value) -> torch.dtype:
         elif isinstance(value, complex):
             raise Unsupported("Complex numbers cannot be part of the graph.")
         else:
-            kind = _category(value.node.dtype) if isinstance(value, Number) else 2 if isinstance(value, float) else int(not isinstance(value, bool))
+            kind = (
+                _category(value.node.dtype)
+                if isinstance(value, Number)
+                else 2
+                if isinstance(value, float)
+                else int(not isinstance(value, bool))
+            )
             tier, dtype = 2, (torch.bool, torch.int64, torch.get_default_dtype())[kind]
         tiers[tier] = torch.promote_types(tiers[tier] or dtype, dtype)
     return max((dtype for dtype in tiers if dtype is not None), key=_category)
@@ -163,7 +169,7 @@ def _ceiling(index: Node) -> Size | None:
     while index.op in ("gather", "gather_elements", "slice", "reshape", "permute", "expand"):
         index = index.inputs[0]
     if index.op in ("nonzero", "topk", "argmax", "nms"):
-        return index.inputs[0].shape[index.attrs.get("axis", 0)]
+        return index.inputs[0].shape[int(index.attrs.get("axis", 0))]
     return index.shape[0] if index.op == "iota" else None
 
 
@@ -184,7 +190,10 @@ def checked_index(index: Node, size: Size, wraps: bool = True) -> Node:
     if low < (-sizes.low(size) if wraps else 0):
         outside.append(ops.lt(index, 0))
     if outside:
-        require(ops.invert(ops.any_of(ops.either(*outside) if len(outside) > 1 else outside[0])), "an index is out of range")
+        require(
+            ops.invert(ops.any_of(ops.either(*outside) if len(outside) > 1 else outside[0])),
+            "an index is out of range",
+        )
     return index
 
 

@@ -63,7 +63,9 @@ def scalar_tensor(s: Value, dtype: Dtype = None) -> Node:
 @lowers("arange")
 def arange(end: Value, start: Value = 0, step: Value = 1, dtype: Dtype = None) -> Node:
     natural = result_dtype(start, end, step)
-    first, last, stride = (as_node(v, torch.float64 if natural.is_floating_point else torch.int64) for v in (start, end, step))
+    first, last, stride = (
+        as_node(v, torch.float64 if natural.is_floating_point else torch.int64) for v in (start, end, step)
+    )
     span = arithmetic.apply("sub", last, first)
     if natural.is_floating_point:
         length = arithmetic.apply("ceil", arithmetic.apply("truediv", span, stride))

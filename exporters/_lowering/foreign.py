@@ -85,7 +85,9 @@ def foreign(func: Operator, args: Sequence[Any], kwargs: dict[str, Any], rows: t
     call, inputs = Call.of(func, *args, **kwargs)
     try:
         shapes = [[size if isinstance(size, int) else 2 for size in x.shape] for x in inputs]
-        result = call.whole_result(*(torch.empty(s, dtype=x.dtype, device="meta") for s, x in zip(shapes, inputs, strict=True)))
+        result = call.whole_result(
+            *(torch.empty(s, dtype=x.dtype, device="meta") for s, x in zip(shapes, inputs, strict=True))
+        )
     except (RuntimeError, NotImplementedError) as error:
         raise Decline from error
     leaves, spec = pytree.tree_flatten(result)

@@ -26,7 +26,15 @@ from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._graph import Node, Shape, Size
 
-_KINDS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod", "amax": "max", "amin": "min"}
+_KINDS = {
+    "sum": "sum",
+    "add": "sum",
+    "mean": "sum",
+    "prod": "prod",
+    "multiply": "prod",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 def _coordinates(mask: Node) -> list[Node]:
@@ -72,7 +80,9 @@ class _Selection:
     permuted: Shape
 
     def restored(self, table: Node) -> Node:
-        return ops.permute(ops.reshape(table, self.permuted), sorted(range(len(self.order)), key=self.order.__getitem__))
+        return ops.permute(
+            ops.reshape(table, self.permuted), sorted(range(len(self.order)), key=self.order.__getitem__)
+        )
 
 
 def _selection(x: Node, indices: Sequence[Node | None]) -> _Selection:
@@ -95,7 +105,11 @@ def _selection(x: Node, indices: Sequence[Node | None]) -> _Selection:
     is_adjacent = axes == list(range(axes[0], axes[-1] + 1))
     order = list(range(x.rank)) if is_adjacent else [*axes, *(a for a in range(x.rank) if a not in axes)]
     x, first = ops.permute(x, order), order.index(axes[0])
-    merged = (*x.shape[:first], sizes.product(x.shape[first : first + len(axes)]), *x.shape[first + len(axes) :])
+    merged = (
+        *x.shape[:first],
+        sizes.product(x.shape[first : first + len(axes)]),
+        *x.shape[first + len(axes) :],
+    )
     return _Selection(ops.reshape(x, merged), first, flat, order, x.shape)
 
 
@@ -108,7 +122,12 @@ def index(x: Node, indices: Sequence[Node | None]) -> Node:
 def put_rows(x: Node, index: Node, rows: Node, axis: int, kind: str = "set") -> Node:
     """Writes whole slices of `axis`; `index` is a vector."""
     mask = index.inputs[0] if index.op == "nonzero" else None
-    if mask is None or mask.shape[0] != x.shape[axis] or index.shape[0] != ops.count(mask) or kind not in ("set", "sum"):
+    if (
+        mask is None
+        or mask.shape[0] != x.shape[axis]
+        or index.shape[0] != ops.count(mask)
+        or kind not in ("set", "sum")
+    ):
         return ops.scatter(x, ops.expand(ops.along(index, axis, x.rank), rows.shape), rows, axis, kind)
     # No two indices are equal, so each row can fetch its update.
     source = ops.rank(mask, ops.iota(mask.shape[0]))
@@ -123,7 +142,9 @@ def index_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate:
     while values.rank > len(shape):
         values = ops.squeeze(with_size(values, 0, 1, "sizes do not match"), 0)
     flat = ops.flatten(at.index)
-    rows = ops.reshape(expand_to(ops.cast(values, x.dtype), shape), ops.replaced(at.table.shape, at.axis, flat.shape[0]))
+    rows = ops.reshape(
+        expand_to(ops.cast(values, x.dtype), shape), ops.replaced(at.table.shape, at.axis, flat.shape[0])
+    )
     return at.restored(put_rows(at.table, flat, rows, at.axis, "sum" if accumulate else "set"))
 
 
@@ -215,7 +236,13 @@ def _scattered(x: Node, axis: int, index: Node, src: Node, reduce: str | None, i
 
 @lowers("scatter scatter_reduce")
 def scatter(
-    x: Node, dim: int, index: Node, src: Node | None = None, value: Value = 0, reduce: str | None = None, include_self: bool = True
+    x: Node,
+    dim: int,
+    index: Node,
+    src: Node | None = None,
+    value: Value = 0,
+    reduce: str | None = None,
+    include_self: bool = True,
 ) -> Node:
     axis, table, index = axis_of(dim, x.rank), _at_least_vector(x), _at_least_vector(index)
     src = ops.expand(as_node(value, x.dtype), index.shape) if src is None else _at_least_vector(src)
@@ -260,7 +287,11 @@ def index_fill(x: Node, dim: int, index: Node, value: Value) -> Node:
 
 
 def _largest(x: Node, otherwise: int) -> Size:
-    return ops.reduce(ops.concat([ops.full([1], otherwise, torch.int64), ops.cast(ops.flatten(x), torch.int64)], 0), "max", [0])
+    return ops.reduce(
+        ops.concat([ops.full([1], otherwise, torch.int64), ops.cast(ops.flatten(x), torch.int64)], 0),
+        "max",
+        [0],
+    )
 
 
 @lowers("one_hot")

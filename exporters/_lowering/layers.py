@@ -38,7 +38,13 @@ def _affine(x: Node, weight: Node | None, bias: Node | None, dtype: torch.dtype,
 
 @lowers("batch_norm")
 def batch_norm(
-    x: Node, weight: Node | None, bias: Node | None, running_mean: Node | None, running_var: Node | None, training: bool, eps: float
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    running_mean: Node | None,
+    running_var: Node | None,
+    training: bool,
+    eps: float,
 ) -> Node:
     if training or running_mean is None or running_var is None:
         return _affine(_standardised(x, [0, *range(2, x.rank)], eps)[0], weight, bias, x.dtype)
@@ -52,8 +58,13 @@ def batch_norm(
 
 @lowers("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training")
 def native_batch_norm(
-    x: Node, weight: Node | None, bias: Node | None, eps: float,
-    running_mean: Node | None = None, running_var: Node | None = None, training: bool = False,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    eps: float,
+    running_mean: Node | None = None,
+    running_var: Node | None = None,
+    training: bool = False,
 ) -> tuple[Node, Node, Node]:
     statistics = _standardised(x, [0, *range(2, x.rank)], eps)[1:] if training else [ops.full([0], 0, x.dtype)] * 2
     mean, factor = (ops.cast(ops.flatten(value), x.dtype) for value in statistics)
@@ -62,7 +73,13 @@ def native_batch_norm(
 
 @lowers("instance_norm")
 def instance_norm(
-    x: Node, weight: Node | None, bias: Node | None, running_mean: Node | None, running_var: Node | None, use_input_stats: bool, eps: float
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    running_mean: Node | None,
+    running_var: Node | None,
+    use_input_stats: bool,
+    eps: float,
 ) -> Node:
     if not use_input_stats:
         return batch_norm(x, weight, bias, running_mean, running_var, False, eps)
@@ -72,7 +89,11 @@ def instance_norm(
 def _by_group(x: Node, groups: int, eps: float) -> tuple[Node, Node, Node]:
     grouped = ops.reshape(x, ops.replaced(x.shape, 1, groups, sizes.floor_div(x.shape[1], groups)))
     result, mean, factor = _standardised(grouped, range(2, grouped.rank), eps)
-    return ops.reshape(result, x.shape), ops.reshape(mean, grouped.shape[:2]), ops.reshape(factor, grouped.shape[:2])
+    return (
+        ops.reshape(result, x.shape),
+        ops.reshape(mean, grouped.shape[:2]),
+        ops.reshape(factor, grouped.shape[:2]),
+    )
 
 
 @lowers("group_norm")
@@ -102,7 +123,11 @@ def native_layer_norm(
     for own, size in zip(x.shape[first:], normalized_shape, strict=True):
         require_equal(own, size, "the shape to normalise does not match")
     result, mean, factor = _standardised(x, range(first, x.rank), eps)
-    return _affine(result, weight, bias, x.dtype, by_channel=False), ops.cast(mean, x.dtype), ops.cast(factor, x.dtype)
+    return (
+        _affine(result, weight, bias, x.dtype, by_channel=False),
+        ops.cast(mean, x.dtype),
+        ops.cast(factor, x.dtype),
+    )
 
 
 @lowers("layer_norm")
@@ -111,11 +136,17 @@ def layer_norm(x: Node, normalized_shape: Sequence[Size], weight: Node | None, b
     shape = x.shape[first:]
     if shape != tuple(normalized_shape) or not all(isinstance(size, int) for size in shape):
         return native_layer_norm(x, normalized_shape, weight, bias, eps)[0]
-    scale, shift = (ops.cast(given or ops.full(shape, value, x.dtype), x.dtype) for given, value in ((weight, 1), (bias, 0)))
+    scale, shift = (
+        ops.cast(given or ops.full(shape, value, x.dtype), x.dtype) for given, value in ((weight, 1), (bias, 0))
+    )
     return layer("layer_norm", Call.of(F.layer_norm, x, shape, scale, shift, eps), x.shape, free_axes=first, eps=eps)
 
 
-@lowers("dropout feature_dropout alpha_dropout feature_alpha_dropout", view=True, limit="Refused in training mode.")
+@lowers(
+    "dropout feature_dropout alpha_dropout feature_alpha_dropout",
+    view=True,
+    limit="Refused in training mode.",
+)
 def dropout(x: Node, p: float, train: bool | None) -> Node:
     if p and train is not False:
         raise Unsupported("This dropout is on although the model is in eval mode.", "Pass training=self.training.")
@@ -129,7 +160,12 @@ def native_dropout(x: Node, p: float, train: bool | None) -> tuple[Node, Node]:
 
 @lowers("embedding_bag", limit="Without `include_last_offset`.")
 def embedding_bag(
-    weight: Node, indices: Node, offsets: Node, mode: int, per_sample_weights: Node | None, padding_idx: int | None = None
+    weight: Node,
+    indices: Node,
+    offsets: Node,
+    mode: int,
+    per_sample_weights: Node | None,
+    padding_idx: int | None = None,
 ) -> tuple[Node, ...]:
     if padding_idx is not None:
         raise Decline
@@ -138,4 +174,9 @@ def embedding_bag(
     rows = rows if per_sample_weights is None else ops.mul(rows, ops.unsqueeze(per_sample_weights, 1))
     empty = ops.full((offsets.shape[0], weight.shape[1]), 0, weight.dtype)
     unused = ops.full([0], 0, torch.int64)
-    return index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False), unused, unused, unused
+    return (
+        index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False),
+        unused,
+        unused,
+        unused,
+    )

@@ -5,7 +5,14 @@ from __future__ import annotations
 import torch
 
 from stillgraph.exporters._lowering import pointwise, reductions
-from stillgraph.exporters._lowering.common import Value, broadcast_shape, expand_to, require_equal, widened, with_size
+from stillgraph.exporters._lowering.common import (
+    Value,
+    broadcast_shape,
+    expand_to,
+    require_equal,
+    widened,
+    with_size,
+)
 from stillgraph.exporters._lowering.ordering import repeat_evenly
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.exporters._lowering.shapes import transpose
@@ -27,7 +34,10 @@ def product(a: Node, b: Node) -> Node:
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     sides = []
     for x in (a, b):
-        own = [1 if size == 1 else common for size, common in zip(x.shape[:-2], batch[len(batch) + 2 - x.rank :], strict=True)]
+        own = [
+            1 if size == 1 else common
+            for size, common in zip(x.shape[:-2], batch[len(batch) + 2 - x.rank :], strict=True)
+        ]
         sides.append(expand_to(x, (*own, *x.shape[-2:])))
     return ops.matmul(*sides)
 
@@ -63,24 +73,40 @@ def baddbmm(x: Node, batch1: Node, batch2: Node, beta: Value = 1, alpha: Value =
 
 @lowers("scaled_dot_product_attention")
 def attention(
-    query: Node, key: Node, value: Node, attn_mask: Node | None, dropout_p: float, is_causal: bool,
-    scale: float | None, enable_gqa: bool = False,
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Node | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool = False,
 ) -> Node:
     if dropout_p:
         raise Unsupported("Attention with dropout draws random numbers.", "Pass dropout_p=0 in eval mode.")
     dtype = query.dtype
     query, key, value = (ops.cast(x, widened(dtype)) for x in (query, key, value))
     if enable_gqa:
-        require_equal(sizes.mod(query.shape[-3], key.shape[-3]), 0, "the heads of the keys do not divide those of the queries")
+        require_equal(
+            sizes.mod(query.shape[-3], key.shape[-3]),
+            0,
+            "the heads of the keys do not divide those of the queries",
+        )
         key, value = (repeat_evenly(x, sizes.floor_div(query.shape[-3], x.shape[-3]), -3) for x in (key, value))
     if scale is None:
         factor = ops.pointwise("pow", ops.cast(sizes.node(query.shape[-1]), query.dtype), -0.5)
     scores = product(ops.mul(query, factor if scale is None else scale), transpose(key, -2, -1))
     if is_causal:
-        scores = ops.where(ops.le(ops.iota(scores.shape[-1]), ops.positions(scores, scores.rank - 2)), scores, -torch.inf)
+        scores = ops.where(
+            ops.le(ops.iota(scores.shape[-1]), ops.positions(scores, scores.rank - 2)), scores, -torch.inf
+        )
     if attn_mask is None:
         return ops.cast(product(ops.softmax(scores, scores.rank - 1), value), dtype)
-    bias = ops.cast(attn_mask, scores.dtype) if attn_mask.is_float else ops.where(attn_mask, ops.full((), 0, scores.dtype), -torch.inf)
+    bias = (
+        ops.cast(attn_mask, scores.dtype)
+        if attn_mask.is_float
+        else ops.where(attn_mask, ops.full((), 0, scores.dtype), -torch.inf)
+    )
     weights = ops.softmax(pointwise.add(scores, bias), scores.rank - 1)
     sees_any = ops.any_of(ops.lt(-torch.inf, bias), [bias.rank - 1], keep=True)  # else eager gives zeros
     return ops.cast(product(pointwise.where(sees_any, weights, 0.0), value), dtype)

@@ -5,7 +5,17 @@ from __future__ import annotations
 import torch
 
 from stillgraph.exporters._capture.oracle import require
-from stillgraph.exporters._lowering.common import Value, as_extent, as_node, axis_of, expand_to, fixed, is_nan, result_dtype, with_size
+from stillgraph.exporters._lowering.common import (
+    Value,
+    as_extent,
+    as_node,
+    axis_of,
+    expand_to,
+    fixed,
+    is_nan,
+    result_dtype,
+    with_size,
+)
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
@@ -95,11 +105,17 @@ def _unique(x: Node, dim: int | None, consecutive: bool, return_inverse: bool, r
     nothing = ops.full([0], 0, torch.int64)
     if dim is not None:
         return ops.move_axis(values, 0, axis_of(dim, x.rank)), inverse, lengths
-    return values, ops.reshape(inverse, x.shape) if return_inverse else nothing, lengths if return_counts else nothing
+    return (
+        values,
+        ops.reshape(inverse, x.shape) if return_inverse else nothing,
+        lengths if return_counts else nothing,
+    )
 
 
 @lowers("_unique2 unique_dim", limit="With `dim`, the other axes must be fixed.")
-def unique(x: Node, sorted: bool, return_inverse: bool, return_counts: bool, dim: int | None = None) -> tuple[Node, ...]:
+def unique(
+    x: Node, sorted: bool, return_inverse: bool, return_counts: bool, dim: int | None = None
+) -> tuple[Node, ...]:
     return _unique(x, dim, False, return_inverse, return_counts)
 
 
@@ -123,7 +139,12 @@ def _bisect(sequence: Node, values: Node, right: bool) -> Node:
 
 @lowers("searchsorted")
 def searchsorted(
-    sorted_sequence: Node, x: Value, out_int32: bool, right: bool, side: str | None = None, sorter: Node | None = None
+    sorted_sequence: Node,
+    x: Value,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Node | None = None,
 ) -> Node:
     dtype = result_dtype(sorted_sequence, x)
     sequence, values = ops.cast(sorted_sequence, dtype), as_node(x, dtype)
@@ -166,7 +187,11 @@ def _repeated_evenly(x: Node, axis: int, times: Size) -> Node:
 
 @lowers("repeat_interleave.self_int")
 def repeat_evenly(x: Node, repeats: Size, dim: int | None, output_size: Size | None = None) -> Node:
-    return _repeated_evenly(ops.flatten(x), 0, repeats) if dim is None else _repeated_evenly(x, axis_of(dim, x.rank), repeats)
+    return (
+        _repeated_evenly(ops.flatten(x), 0, repeats)
+        if dim is None
+        else _repeated_evenly(x, axis_of(dim, x.rank), repeats)
+    )
 
 
 @lowers("repeat_interleave.self_Tensor")

@@ -68,7 +68,9 @@ def _is_negative(x: Node) -> Node:
 
 def _atan2(y: Node, x: Node) -> Node:
     side = ops.where(_is_negative(y), ops.full((), -1, y.dtype), 1)
-    slope = ops.where(ops.eq(_abs(y), _abs(x)), ops.mul(ops.pointwise("sign", y), ops.pointwise("sign", x)), ops.div(y, x))
+    slope = ops.where(
+        ops.eq(_abs(y), _abs(x)), ops.mul(ops.pointwise("sign", y), ops.pointwise("sign", x)), ops.div(y, x)
+    )
     angle = ops.pointwise("atan", slope)
     return ops.where(_is_negative(x), ops.add(angle, ops.mul(side, math.pi)), angle)
 
@@ -155,7 +157,11 @@ def _register_tables() -> None:
     _binary("remainder", _dividing(arithmetic.remainder))
     _binary("fmod", _dividing(arithmetic.fmod))
     _binary("atan2", _atan2, to_float=True)
-    _binary("copysign", lambda a, b: ops.where(_is_negative(b), ops.pointwise("neg", _abs(a)), _abs(a)), to_float=True)
+    _binary(
+        "copysign",
+        lambda a, b: ops.where(_is_negative(b), ops.pointwise("neg", _abs(a)), _abs(a)),
+        to_float=True,
+    )
     _binary("fmax", lambda a, b: ops.where(ops.either(is_nan(a), ops.lt(a, b)), b, a))
     _binary("fmin", lambda a, b: ops.where(ops.either(is_nan(a), ops.lt(b, a)), b, a))
     _binary("hypot", lambda a, b: _sqrt(ops.add(ops.mul(a, a), ops.mul(b, b))), to_float=True)

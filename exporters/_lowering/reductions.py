@@ -9,7 +9,17 @@ import torch
 
 from stillgraph.exporters._capture.oracle import require
 from stillgraph.exporters._lowering import arithmetic
-from stillgraph.exporters._lowering.common import Dims, Value, as_node, axes_of, axis_of, floating, is_nan, plain, widened
+from stillgraph.exporters._lowering.common import (
+    Dims,
+    Value,
+    as_node,
+    axes_of,
+    axis_of,
+    floating,
+    is_nan,
+    plain,
+    widened,
+)
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
@@ -108,7 +118,13 @@ def _without(x: Node, axes: list[int], keepdim: bool) -> Node:
 
 
 def _spread(
-    root: bool, with_mean: bool, x: Node, dim: Dims = None, correction: Value | None = None, unbiased: bool = True, keepdim: bool = False
+    root: bool,
+    with_mean: bool,
+    x: Node,
+    dim: Dims = None,
+    correction: Value | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
 ) -> Node | tuple[Node, ...]:
     axes = axes_of(dim, x.rank)
     variance, mean = moments(ops.cast(x, widened(x.dtype)), axes, int(unbiased) if correction is None else correction)

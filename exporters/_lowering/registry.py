@@ -69,7 +69,9 @@ def lowers(names: str, view: bool = False, limit: str = "") -> Callable[[F], F]:
     def register(function: F) -> F:
         family = getattr(function, "func", function).__module__.rpartition(".")[2]
         for name in names.split():
-            LOWERINGS.setdefault(name if "::" in name else f"aten::{name}", []).append(Lowering(function, family, view, limit))
+            LOWERINGS.setdefault(name if "::" in name else f"aten::{name}", []).append(
+                Lowering(function, family, view, limit)
+            )
         return function
 
     return register

@@ -15,7 +15,7 @@ from stillgraph.exporters._lowering.foreign import Call, layer
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
-from stillgraph.rewrites._graph import Node, Size, constant, make, scalar
+from stillgraph.rewrites._graph import Node, Size, as_size, constant, make, scalar
 
 Scales = Sequence[float | None]
 
@@ -32,7 +32,7 @@ def _scaled(size: Size, factor: float) -> Size:
     if float(factor).is_integer():
         return sizes.mul(size, int(factor))
     product = arithmetic.apply("floor", ops.mul(_real(size, torch.float64), factor))
-    return sizes.minimum(sizes.as_size(product), int(sizes.high(size) * factor))
+    return sizes.minimum(as_size(product), int(sizes.high(size) * factor))
 
 
 def _nearest(x: Node, axis: int, made: Size, scale: float | None, centred: bool) -> Node:
@@ -66,7 +66,9 @@ def _blended(x: Node, axis: int, made: Size, scale: float | None, align_corners:
     for offset in (-1, 0, 1, 2) if cubic else (0, 1):
         distance = ops.sub(offset, fraction) if offset > 0 else ops.sub(fraction, offset)
         weight = _cubic_weight(distance, offset in (0, 1)) if cubic else ops.sub(1, distance)
-        place = ops.minimum(ops.maximum(ops.add(ops.cast(base, torch.int64), offset), 0), sizes.node(sizes.sub(given, 1)))
+        place = ops.minimum(
+            ops.maximum(ops.add(ops.cast(base, torch.int64), offset), 0), sizes.node(sizes.sub(given, 1))
+        )
         terms.append(ops.mul(ops.gather(x, place, axis), ops.along(weight, axis, x.rank)))
     return functools.reduce(ops.add, terms)
 
@@ -93,9 +95,16 @@ def _as_one_operator(x: Node, shape: tuple[Size, ...], scales: Scales, mode: str
 
 
 def _resize(
-    mode: str, antialias: bool, x: Node, output_size: Sequence[Size] | None, align_corners: bool = False,
-    scale_factors: Sequence[float] | None = None, scales: float | None = None,
-    scales_d: float | None = None, scales_h: float | None = None, scales_w: float | None = None,
+    mode: str,
+    antialias: bool,
+    x: Node,
+    output_size: Sequence[Size] | None,
+    align_corners: bool = False,
+    scale_factors: Sequence[float] | None = None,
+    scales: float | None = None,
+    scales_d: float | None = None,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
 ) -> Node:
     factors: Scales = scale_factors or (scales_d, scales_h, scales_w or scales)[2 - x.rank :]
     if output_size is None:

@@ -285,7 +285,9 @@ lowers("tril")(functools.partial(_triangle, upper=False))
 def diff(x: Node, n: int, dim: int, prepend: Node | None, append: Node | None) -> Node:
     x = cat([piece for piece in (prepend, x, append) if piece is not None], dim) if n else x
     for _ in range(n):
-        x = ops.pointwise("xor" if x.dtype == torch.bool else "sub", slice_(x, dim, 1, None, 1), slice_(x, dim, 0, -1, 1))
+        x = ops.pointwise(
+            "xor" if x.dtype == torch.bool else "sub", slice_(x, dim, 1, None, 1), slice_(x, dim, 0, -1, 1)
+        )
     return x
 
 
@@ -306,7 +308,9 @@ def select_scatter(x: Node, src: Node, dim: int, index: Size) -> Node:
 @lowers("constant_pad_nd")
 def constant_pad(x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
     fill = as_node(value, x.dtype)
-    sides = {x.rank - 1 - place: (as_size(pad[2 * place]), as_size(pad[2 * place + 1])) for place in range(len(pad) // 2)}
+    sides = {
+        x.rank - 1 - place: (as_size(pad[2 * place]), as_size(pad[2 * place + 1])) for place in range(len(pad) // 2)
+    }
     before, shape = [0] * x.rank, list(x.shape)
     for axis, (left, right) in sides.items():
         shape[axis] = as_extent(sizes.total([x.shape[axis], left, right]))
@@ -314,7 +318,10 @@ def constant_pad(x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
             before[axis] = left
         else:
             cut = sizes.add(sizes.minimum(left, 0), sizes.minimum(right, 0))
-            require(sizes.less_equal(0, sizes.add(x.shape[axis], cut)), "a negative padding cuts more than there is")
+            require(
+                sizes.less_equal(0, sizes.add(x.shape[axis], cut)),
+                "a negative padding cuts more than there is",
+            )
             places = ops.sub(ops.iota(shape[axis]), sizes.node(left))
             inside = ops.both(ops.le(0, places), ops.lt(places, sizes.node(x.shape[axis])))
             x = ops.where(ops.along(inside, axis, x.rank), ops.gather(x, places, axis), fill)
@@ -326,7 +333,11 @@ def _edge_pad(x: Node, padding: Sequence[Size], mode: str) -> Node:
     for place in range(len(padding) // 2):
         axis, left, right = x.rank - 1 - place, padding[2 * place], padding[2 * place + 1]
         length = x.shape[axis]
-        reach = {"replicate": 0, "reflect": sizes.maximum(left, right), "circular": sizes.sub(sizes.maximum(left, right), 1)}
+        reach = {
+            "replicate": 0,
+            "reflect": sizes.maximum(left, right),
+            "circular": sizes.sub(sizes.maximum(left, right), 1),
+        }
         require(sizes.less(reach[mode], length), "the padding is too wide for its input")
         require(sizes.less(0, sizes.total([length, left, right])), "a negative padding leaves nothing")
         last = sizes.node(sizes.sub(length, 1))

@@ -44,7 +44,13 @@ def _images_and_boxes(x: Node, rois: Node) -> tuple[Node, Node]:
 
 @lowers("torchvision::roi_align", limit=_FIXED_FEATURES)
 def roi_align(
-    x: Node, rois: Node, spatial_scale: Value, pooled_height: int, pooled_width: int, sampling_ratio: int, aligned: bool
+    x: Node,
+    rois: Node,
+    spatial_scale: Value,
+    pooled_height: int,
+    pooled_width: int,
+    sampling_ratio: int,
+    aligned: bool,
 ) -> Node:
     images, boxes = _images_and_boxes(x, rois)
     scale, ratio = plain(spatial_scale), max(sampling_ratio, 0)
@@ -57,8 +63,13 @@ def _roi_bins(low: Node, high: Node, bins: int, side: int) -> tuple[Node, Node]:
     """Where each bin of `roi_pool` starts and ends, as [rois, bins]."""
     width = ops.div(ops.maximum(ops.add(ops.sub(high, low), 1), 1), bins)
     steps = ops.cast(ops.iota(bins), low.dtype)
-    edges = (ops.pointwise("floor", ops.mul(steps, width)), ops.pointwise("ceil", ops.mul(ops.add(steps, 1), width)))
-    start, end = (ops.cast(ops.pointwise("clip", ops.add(edge, low), low=0.0, high=float(side)), torch.int64) for edge in edges)
+    edges = (
+        ops.pointwise("floor", ops.mul(steps, width)),
+        ops.pointwise("ceil", ops.mul(ops.add(steps, 1), width)),
+    )
+    start, end = (
+        ops.cast(ops.pointwise("clip", ops.add(edge, low), low=0.0, high=float(side)), torch.int64) for edge in edges
+    )
     return start, end
 
 

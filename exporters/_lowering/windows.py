@@ -33,11 +33,20 @@ def _require_windows(x: Node, result: Node) -> Node:
 
 @lowers("convolution", limit="The weight's shape must be fixed.")
 def convolution(
-    x: Node, weight: Node, bias: Node | None, stride: Ints, padding: Ints | str, dilation: Ints, groups: int,
-    transposed: bool = False, output_padding: Ints = 0,
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: int,
+    transposed: bool = False,
+    output_padding: Ints = 0,
 ) -> Node:
     if x.rank == weight.rank - 1:
-        batch = convolution(ops.unsqueeze(x, 0), weight, bias, stride, padding, dilation, groups, transposed, output_padding)
+        batch = convolution(
+            ops.unsqueeze(x, 0), weight, bias, stride, padding, dilation, groups, transposed, output_padding
+        )
         return ops.squeeze(batch, 0)
     kernel = fixed(weight.shape)[2:]
     stride, dilation, output_padding = (_each(values, len(kernel)) for values in (stride, dilation, output_padding))
@@ -62,16 +71,41 @@ lowers("conv1d conv2d conv3d", limit="The weight's shape must be fixed.")(convol
 lowers("conv_transpose1d conv_transpose2d conv_transpose3d")(functools.partial(convolution, transposed=True))
 
 
-def _pooled(kind: str, x: Node, axes: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool, count_padding: bool) -> Node:
+def _pooled(
+    kind: str,
+    x: Node,
+    axes: int,
+    kernel: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    ceil_mode: bool,
+    count_padding: bool,
+) -> Node:
     if x.rank == axes + 1:
-        return ops.squeeze(_pooled(kind, ops.unsqueeze(x, 0), axes, kernel, stride, padding, dilation, ceil_mode, count_padding), 0)
+        return ops.squeeze(
+            _pooled(kind, ops.unsqueeze(x, 0), axes, kernel, stride, padding, dilation, ceil_mode, count_padding),
+            0,
+        )
     window = {"kernel": kernel, "stride": stride or kernel, "padding": padding, "dilation": dilation}
     each = {name: _each(values, axes) for name, values in window.items()}
     return _require_windows(x, ops.pool(x, kind=kind, ceil_mode=ceil_mode, count_padding=count_padding, **each))
 
 
-def _max_pool(axes: int, x: Node, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Node:
-    result = _pooled("max", x if x.is_float else ops.cast(x, torch.float64), axes, kernel_size, stride, padding, dilation, ceil_mode, False)
+def _max_pool(
+    axes: int, x: Node, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> Node:
+    result = _pooled(
+        "max",
+        x if x.is_float else ops.cast(x, torch.float64),
+        axes,
+        kernel_size,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        False,
+    )
     return ops.cast(result, x.dtype)
 
 
@@ -80,7 +114,9 @@ def _max_pool_with_indices(
 ) -> tuple[Node, Node]:
     """Lays each window out along a last axis, and takes the first best entry of it."""
     result = _max_pool(axes, x, kernel_size, stride, padding, dilation, ceil_mode)
-    kernel, stride, padding, dilation = (_each(v, axes) for v in (kernel_size, stride or kernel_size, padding, dilation))
+    kernel, stride, padding, dilation = (
+        _each(v, axes) for v in (kernel_size, stride or kernel_size, padding, dilation)
+    )
     places, inside = sizes.node(0), ops.full((), True, torch.bool)
     for axis, (given, made) in enumerate(zip(x.shape[-axes:], result.shape[-axes:], strict=True)):
         starts = ops.along(ops.sub(ops.mul(ops.iota(made), stride[axis]), padding[axis]), axis, 2 * axes)
@@ -95,7 +131,13 @@ def _max_pool_with_indices(
 
 
 def _avg_pool(
-    axes: int, x: Node, kernel_size: Ints, stride: Ints, padding: Ints, ceil_mode: bool, count_include_pad: bool,
+    axes: int,
+    x: Node,
+    kernel_size: Ints,
+    stride: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    count_include_pad: bool,
     divisor_override: int | None = None,
 ) -> Node:
     def mean(values: Node, padded: Ints, ceil: bool = ceil_mode, counted: bool = True) -> Node:
@@ -119,7 +161,10 @@ def _avg_pool(
         return values
 
     if divisor_override is not None:
-        return ops.mul(over_zeros(constant_pad(x, sides)), torch.Size(_each(kernel_size, axes)).numel() / divisor_override)
+        return ops.mul(
+            over_zeros(constant_pad(x, sides)),
+            torch.Size(_each(kernel_size, axes)).numel() / divisor_override,
+        )
     ones = constant_pad(ops.full((1, *x.shape[-axes:]), 1, x.dtype), sides, int(count_include_pad))
     return ops.div(over_zeros(constant_pad(x, sides)), over_zeros(ones))
 
@@ -127,7 +172,10 @@ def _avg_pool(
 def _bins(length: Size, bins: int) -> tuple[Node, Node]:
     """For each bin of an adaptive pooling, the places that it may cover, and which of them it does."""
     edges = ops.mul(ops.unsqueeze(ops.iota(bins), 1), sizes.node(length))
-    starts, ends = ops.div(edges, bins), ops.div(ops.add(edges, sizes.node(sizes.add(length, bins - 1))), bins)
+    starts, ends = (
+        ops.div(edges, bins),
+        ops.div(ops.add(edges, sizes.node(sizes.add(length, bins - 1))), bins),
+    )
     places = ops.add(starts, ops.iota(sizes.minimum(sizes.add(sizes.floor_div(length, bins), 2), length)))
     return places, ops.lt(places, ends)
 
@@ -156,7 +204,10 @@ def _adaptive_max_pool(axes: int, x: Node, output_size: Sequence[int]) -> tuple[
         places, covered = _bins(x.shape[axis], bins)
         places = ops.where(covered, places, ops.narrow(places, 1, 0, 1))
         x, best = reductions.extreme_and_place(True, ops.gather(x, places, axis), axis + 1, keepdim=False)
-        flat = ops.squeeze(ops.gather_elements(ops.gather(flat, places, axis), ops.unsqueeze(best, axis + 1), axis + 1), axis + 1)
+        flat = ops.squeeze(
+            ops.gather_elements(ops.gather(flat, places, axis), ops.unsqueeze(best, axis + 1), axis + 1),
+            axis + 1,
+        )
     return x, flat
 
 

@@ -72,7 +72,12 @@ class Builder:
         return self.multi(op_type, inputs, 1, **attrs)[0]
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.Value(name=self.name("const"), shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value = ir.Value(
+            name=self.name("const"),
+            shape=ir.Shape(tensor.shape.numpy()),
+            type=ir.TensorType(tensor.dtype),
+            const_value=tensor,
+        )
         self.initializers.append(value)
         return value
 
@@ -80,7 +85,9 @@ class Builder:
         return self.initializer(TorchTensor(tensor.contiguous()))
 
     def literal(self, value: Any, dtype: torch.dtype = torch.int64) -> ir.Value:
-        made: ir.Value = self.once(("literal", repr(value), dtype), lambda: self.tensor(torch.tensor(value, dtype=dtype)))
+        made: ir.Value = self.once(
+            ("literal", repr(value), dtype), lambda: self.tensor(torch.tensor(value, dtype=dtype))
+        )
         return made
 
     def ints(self, values: Sequence[int]) -> ir.Value:
@@ -100,7 +107,9 @@ class Builder:
         if self.unmet:
             lowest, what, node = max(self.unmet, key=lambda need: need[0])
             site = node.site if node else NOWHERE
-            raise Unsupported(f"{what} is not in opset {self.opset}.", f"The lowest opset for this model is {lowest}.", site)
+            raise Unsupported(
+                f"{what} is not in opset {self.opset}.", f"The lowest opset for this model is {lowest}.", site
+            )
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -94,7 +94,11 @@ def _clip(g: Builder, node: Node) -> ir.Value:
     low, high = (g.literal(node.attrs[side], dtype) for side in ("low", "high"))
     x = g.typed(node.inputs[0], dtype)
     has_kernel = g.opset >= 12 or dtype != torch.float64
-    return g.cast(g.op("Clip", x, low, high) if has_kernel else g.op("Min", g.op("Max", x, low), high), dtype, node.dtype)
+    return g.cast(
+        g.op("Clip", x, low, high) if has_kernel else g.op("Min", g.op("Max", x, low), high),
+        dtype,
+        node.dtype,
+    )
 
 
 @translates("leaky_relu elu")

@@ -52,7 +52,9 @@ def _exported(node: Node, opset: int) -> ir.Model:
     try:
         with _quietly():
             # The default optimiser deletes small constants, such as `+ 1e-8`.
-            program = torch.onnx.export(_Single(call).eval(), args, opset_version=opset, dynamo=True, optimize=False, verbose=False)
+            program = torch.onnx.export(
+                _Single(call).eval(), args, opset_version=opset, dynamo=True, optimize=False, verbose=False
+            )
             assert program is not None
             optimizer.inline(program.model)
             optimizer.fold_constants(program.model)
@@ -73,9 +75,17 @@ def _spliced(g: Builder, node: Node) -> list[ir.Value]:
     opset = max(g.opset, _EXPORTER_OPSET)
     graph = _exported(node, opset).graph
     values = dict(zip(graph.inputs, (g[x] for x in node.inputs), strict=True))
-    values |= {value: g.initializer(value.const_value) for value in graph.initializers.values() if value.const_value is not None}
+    values |= {
+        value: g.initializer(value.const_value)
+        for value in graph.initializers.values()
+        if value.const_value is not None
+    }
     for step in graph:
-        if step.domain or "Sequence" in step.op_type or any(attr.type == ir.AttributeType.GRAPH for attr in step.attributes.values()):
+        if (
+            step.domain
+            or "Sequence" in step.op_type
+            or any(attr.type == ir.AttributeType.GRAPH for attr in step.attributes.values())
+        ):
             raise Unsupported(f"The ONNX form of {node.attrs['call'].function} is not static.", site=node.site)
         g.require_opset(_first_opset(step.op_type, opset), f"This form of {step.op_type}")
         inputs = [None if value is None else values[value] for value in step.inputs]

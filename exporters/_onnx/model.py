@@ -17,15 +17,26 @@ from stillgraph.rewrites._graph import Node
 
 MAX_INLINE_BYTES = 1900 << 20  # protobuf holds 2 GiB
 # The first three change results for some inputs; the last leaves shapes open unless constants are folded.
-_SKIPPED = ["fuse_pad_into_pool", "eliminate_nop_monotone_argmax", "fuse_consecutive_log_softmax", "fuse_consecutive_slices"]
+_SKIPPED = [
+    "fuse_pad_into_pool",
+    "eliminate_nop_monotone_argmax",
+    "fuse_consecutive_log_softmax",
+    "fuse_consecutive_slices",
+]
 
 
 def _declared(value: ir.Value, node: Node, name: str) -> ir.Value:
-    value.name, value.shape, value.type = name, ir.Shape(node.dims), ir.TensorType(from_torch_dtype(node.dtype))
+    value.name, value.shape, value.type = (
+        name,
+        ir.Shape(node.dims),
+        ir.TensorType(from_torch_dtype(node.dtype)),
+    )
     return value
 
 
-def translate(inputs: Mapping[str, Node], outputs: Mapping[str, Node], opset: int, target: Target) -> tuple[ir.Model, dict[Node, str]]:
+def translate(
+    inputs: Mapping[str, Node], outputs: Mapping[str, Node], opset: int, target: Target
+) -> tuple[ir.Model, dict[Node, str]]:
     """The model, and the name of each node's tensor in it."""
     g = Builder(opset, target)
     g.values.update({node: _declared(ir.Value(), node, name) for name, node in inputs.items()})
@@ -46,7 +57,9 @@ def translate(inputs: Mapping[str, Node], outputs: Mapping[str, Node], opset: in
         name="stillgraph",
     )
     version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    model = ir.Model(graph, ir_version=version, producer_name="stillgraph", producer_version=metadata.version("stillgraph"))
+    model = ir.Model(
+        graph, ir_version=version, producer_name="stillgraph", producer_version=metadata.version("stillgraph")
+    )
     return model, {node: value.name or "" for node, value in g.values.items()}
 
 

@@ -36,7 +36,14 @@ def _pool(g: Builder, node: Node) -> ir.Value:
     a, x = node.attrs, node.inputs[0]
     window = {"kernel_shape": list(a["kernel"]), "strides": list(a["stride"])}
     if a["kind"] == "avg":
-        return _applied(g, node, "AveragePool", pads=list(a["padding"]) * 2, count_include_pad=int(a["count_padding"]), **window)
+        return _applied(
+            g,
+            node,
+            "AveragePool",
+            pads=list(a["padding"]) * 2,
+            count_include_pad=int(a["count_padding"]),
+            **window,
+        )
     # Runtimes and opsets disagree on `ceil_mode`, and on nothing about explicit pads.
     axes = zip(x.dims[2:], node.dims[2:], a["kernel"], a["stride"], a["padding"], a["dilation"], strict=True)
     after = [max((made - 1) * s + d * (k - 1) + 1 - given - p, p) for given, made, k, s, p, d in axes]
@@ -49,7 +56,9 @@ def _grid_sample(g: Builder, node: Node) -> ir.Value:
     mode = ("linear", "nearest", "cubic")[node.attrs["mode"]]
     mode = f"bi{mode}" if g.opset < 20 and mode != "nearest" else mode
     padding = ("zeros", "border", "reflection")[node.attrs["padding"]]
-    return _applied(g, node, "GridSample", mode=mode, padding_mode=padding, align_corners=int(node.attrs["align_corners"]))
+    return _applied(
+        g, node, "GridSample", mode=mode, padding_mode=padding, align_corners=int(node.attrs["align_corners"])
+    )
 
 
 @translates("layer")
@@ -65,7 +74,10 @@ def _layer_norm(g: Builder, node: Node) -> ir.Value:
     dtype, axes = torch.promote_types(node.dtype, torch.float32), list(range(first, node.rank))
     x, scale, shift = (g.typed(value, dtype) for value in node.inputs)
     centred = g.op("Sub", x, reduced(g, "mean", x, axes, True))
-    spread = g.op("Sqrt", g.op("Add", reduced(g, "mean", g.op("Mul", centred, centred), axes, True), g.literal(eps, dtype)))
+    spread = g.op(
+        "Sqrt",
+        g.op("Add", reduced(g, "mean", g.op("Mul", centred, centred), axes, True), g.literal(eps, dtype)),
+    )
     return g.cast(g.op("Add", g.op("Mul", g.op("Div", centred, spread), scale), shift), dtype, node.dtype)
 
 
@@ -93,4 +105,12 @@ def _roi_align(g: Builder, node: Node) -> ir.Value:
         g.require_opset(16, "RoiAlign with aligned=True")
     how = {"coordinate_transformation_mode": "half_pixel" if a["aligned"] else "output_half_pixel"}
     size = {"output_height": node.dims[2], "output_width": node.dims[3], "sampling_ratio": a["ratio"]}
-    return _applied(g, node, "RoiAlign", mode="avg", spatial_scale=float(a["scale"]), **size, **(how if g.opset >= 16 else {}))
+    return _applied(
+        g,
+        node,
+        "RoiAlign",
+        mode="avg",
+        spatial_scale=float(a["scale"]),
+        **size,
+        **(how if g.opset >= 16 else {}),
+    )

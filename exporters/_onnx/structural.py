@@ -60,7 +60,9 @@ def padded_by_concat(g: Builder, node: Node) -> ir.Value:
     (x, fill), value, extents = node.inputs, g[node.inputs[0]], list(node.inputs[0].dims)
     for axis, start in enumerate(node.attrs["before"]):
         widths = (start, node.dims[axis] - start - x.dims[axis])
-        blocks = [[g.op("Expand", g[fill], g.ints([*extents[:axis], n, *extents[axis + 1 :]]))] if n else [] for n in widths]
+        blocks = [
+            [g.op("Expand", g[fill], g.ints([*extents[:axis], n, *extents[axis + 1 :]]))] if n else [] for n in widths
+        ]
         value = g.op("Concat", *blocks[0], value, *blocks[1], axis=axis) if any(widths) else value
         extents[axis] = node.dims[axis]
     return value
@@ -93,7 +95,14 @@ def _scatter(g: Builder, node: Node) -> ir.Value:
     reduction = {"sum": "add", "prod": "mul"}.get(kind, kind)
     g.require_opset({"set": 11, "max": 18, "min": 18}.get(kind, 16), f"ScatterElements with the reduction {reduction}")
     dtype = torch.float32 if node.dtype == torch.float16 else compute_dtype(node.dtype)
-    result = g.op("ScatterElements", g.typed(x, dtype), g[index], g.typed(updates, dtype), axis=axis, **({} if kind == "set" else {"reduction": reduction}))
+    result = g.op(
+        "ScatterElements",
+        g.typed(x, dtype),
+        g[index],
+        g.typed(updates, dtype),
+        axis=axis,
+        **({} if kind == "set" else {"reduction": reduction}),
+    )
     return g.cast(result, dtype, node.dtype)
 
 
@@ -130,13 +139,22 @@ def _count(g: Builder, node: Node) -> ir.Value:
 @translates("cumsum")
 def _cumsum(g: Builder, node: Node) -> ir.Value:
     dtype = _carrier(node.inputs[0], node)
-    return g.cast(g.op("CumSum", g.typed(_uncast(node.inputs[0]), dtype), g.literal(node.attrs["axis"])), dtype, node.dtype)
+    return g.cast(
+        g.op("CumSum", g.typed(_uncast(node.inputs[0]), dtype), g.literal(node.attrs["axis"])),
+        dtype,
+        node.dtype,
+    )
 
 
 @translates("argmax")
 def _argmax(g: Builder, node: Node) -> ir.Value:
     x = node.inputs[0]
-    return g.op("ArgMax" if node.attrs["largest"] else "ArgMin", g.typed(x, _carrier(x, node)), axis=node.attrs["axis"], keepdims=1)
+    return g.op(
+        "ArgMax" if node.attrs["largest"] else "ArgMin",
+        g.typed(x, _carrier(x, node)),
+        axis=node.attrs["axis"],
+        keepdims=1,
+    )
 
 
 @translates("topk")
@@ -148,7 +166,11 @@ def _topk(g: Builder, node: Node) -> ir.Value:
 
 @translates("softmax")
 def _softmax(g: Builder, node: Node) -> ir.Value:
-    op_type, axis, dtype = "LogSoftmax" if node.attrs["log"] else "Softmax", node.attrs["axis"], compute_dtype(node.dtype)
+    op_type, axis, dtype = (
+        "LogSoftmax" if node.attrs["log"] else "Softmax",
+        node.attrs["axis"],
+        compute_dtype(node.dtype),
+    )
     x = g.typed(node.inputs[0], dtype)
     if g.opset >= 13 or math.prod(node.dims[axis + 1 :]) == 1:
         return g.cast(g.op(op_type, x, axis=axis), dtype, node.dtype)

@@ -26,15 +26,23 @@ def export(
     output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
     inputs: Annotated[
         list[str] | None,
-        Option("--input", metavar="FILE|SHAPE", help="An image, an array file, or 1x3x300x300:float32; one for each input."),
+        Option(
+            "--input",
+            metavar="FILE|SHAPE",
+            help="An image, an array file, or 1x3x300x300:float32; one for each input.",
+        ),
     ] = None,
     samples: options.Samples = None,
     arg: options.Args = None,
     weights: options.Weights = None,
     like: options.Like = None,
-    size: Annotated[str | None, Option(metavar="HxW", help="The size that photos are fitted to (the first one's).")] = None,
+    size: Annotated[
+        str | None, Option(metavar="HxW", help="The size that photos are fitted to (the first one's).")
+    ] = None,
     fit: options.Fit = None,
-    capacity: Annotated[list[str] | None, Option(metavar="N|SITE=N", help="Slots for all sizes, or for one site.")] = None,
+    capacity: Annotated[
+        list[str] | None, Option(metavar="N|SITE=N", help="Slots for all sizes, or for one site.")
+    ] = None,
     opset: Annotated[int, Option(help="The ONNX opset, from 11 on.")] = 18,
     target: options.Target = None,
     hooks: options.Hooks = None,
@@ -50,7 +58,13 @@ def export(
     started, capacities, fit = time.monotonic(), _capacities(capacity or []), options.checked_fit(fit)
     if not inputs and not samples and not size:
         raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
-    read = [*(inputs or []), *(samples or []), *(hooks or []), weights or "", model.rpartition(":")[0]]
+    read: list[str | Path] = [
+        *(inputs or []),
+        *(samples or []),
+        *(hooks or []),
+        weights or "",
+        model.rpartition(":")[0],
+    ]
     options.require_distinct([output], [Path(path) for path in read if path])
 
     def on_stage(stage: str) -> None:

@@ -28,7 +28,9 @@ def inspect(
 
 
 def diff(
-    a: Annotated[Path, Argument(metavar="A")], b: Annotated[Path, Argument(metavar="B")], debug: options.Debug = False
+    a: Annotated[Path, Argument(metavar="A")],
+    b: Annotated[Path, Argument(metavar="B")],
+    debug: options.Debug = False,
 ) -> None:
     """Compare two ONNX files in structure and weights, regardless of names."""
     from stillgraph._diff import first_difference
@@ -50,4 +52,8 @@ def hooks(hooks: options.Hooks = None, debug: options.Debug = False) -> None:
     for entry in _hooks.registered():
         _hooks.resolve(entry)
         purpose = (entry.replacement.__doc__ or "").strip().partition("\n")[0]
-        print(printable(f"{entry.target}\n    {'built in' if entry.is_built_in else entry.name}{f': {purpose}' * bool(purpose)}"))
+        print(
+            printable(
+                f"{entry.target}\n    {'built in' if entry.is_built_in else entry.name}{f': {purpose}' * bool(purpose)}"
+            )
+        )

@@ -31,7 +31,9 @@ def _from_shape(text: str, usual: torch.dtype) -> torch.Tensor:
     extents = re.split("[xX,]", shape)
     if unknown := [extent for extent in extents if not re.fullmatch(r"[1-9]\d{0,17}", extent)]:
         if len(extents) > 1 and "." not in shape and "/" not in shape and any(extent.isdigit() for extent in extents):
-            raise UsageError(f"--input {text} has the unknown dimension {unknown[0]!r}. A static graph needs a number above 0.")
+            raise UsageError(
+                f"--input {text} has the unknown dimension {unknown[0]!r}. A static graph needs a number above 0."
+            )
         raise UsageError(f"--input {text} is neither a file nor a shape such as 1x3x300x300:float32.")
     if dtype and dtype not in _DTYPES:
         raise UsageError(f"--input {text} has no known dtype. Choose from {', '.join(_DTYPES)}.")

@@ -35,7 +35,9 @@ def _users_code(doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         site = site_of(error)
-        raise UsageError(f"{doing} failed: {first_line(error)}" + ("" if site == NOWHERE else f"\n{site.show()}")) from error
+        raise UsageError(
+            f"{doing} failed: {first_line(error)}" + ("" if site == NOWHERE else f"\n{site.show()}")
+        ) from error
 
 
 def import_file(path: Path) -> ModuleType:
@@ -78,7 +80,9 @@ def _from_torchvision(name: str, arguments: dict[str, Any], weights: str | None,
 
     if name.lower() not in models.list_models():
         close = difflib.get_close_matches(name, models.list_models(), 3, 0.4)
-        raise UsageError(f"torchvision has no model {name!r}." + (f" Close names: {', '.join(close)}." if close else ""))
+        raise UsageError(
+            f"torchvision has no model {name!r}." + (f" Close names: {', '.join(close)}." if close else "")
+        )
     builder, known = models.get_model_builder(name), models.get_model_weights(name).__members__
     named = like or (weights if weights and _is_weights_name(weights) else None)
     if named and named not in known:
@@ -120,7 +124,9 @@ def build_model(spec: str, arguments: Sequence[str], weights: str | None, like: 
         raise UsageError(f"MODEL is {MODEL_FORMS}; got {spec!r}.")
     is_named = weights is not None and _is_weights_name(weights)
     if source != "torchvision" and (like or is_named):
-        raise UsageError(f"{like or weights} names torchvision's weights, so MODEL must be torchvision:NAME. Else pass a file.")
+        raise UsageError(
+            f"{like or weights} names torchvision's weights, so MODEL must be torchvision:NAME. Else pass a file."
+        )
     if like and is_named:
         raise UsageError("--like goes with a checkpoint file. For pretrained weights, --weights alone is enough.")
     if weights and not is_named:
@@ -137,5 +143,9 @@ def build_model(spec: str, arguments: Sequence[str], weights: str | None, like: 
     if weights and not is_named:
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"{spec} returned a function, which --weights cannot be loaded into.")
-        load_checkpoint(model, Path(weights), is_from_scratch=source == "torchvision" and not like and hasattr(model, "transform"))
+        load_checkpoint(
+            model,
+            Path(weights),
+            is_from_scratch=source == "torchvision" and not like and hasattr(model, "transform"),
+        )
     return model

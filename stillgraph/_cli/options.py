@@ -19,13 +19,16 @@ MODEL_FORMS = "torchvision:NAME, package.module:factory or file.py:factory"
 Args = Annotated[list[str] | None, Option("--arg", metavar="NAME=VALUE", help="An argument of the factory.")]
 Weights = Annotated[str | None, Option(metavar="FILE|NAME", help="A checkpoint, or torchvision's weights (DEFAULT).")]
 Like = Annotated[
-    str | None, Option(metavar="NAME", help="Build torchvision's variant for these weights (DEFAULT), with no download.")
+    str | None,
+    Option(metavar="NAME", help="Build torchvision's variant for these weights (DEFAULT), with no download."),
 ]
 Samples = Annotated[list[Path] | None, Option("--samples", help="An image, a .npy, .npz or .pt file, or a folder.")]
 Providers = Annotated[list[str] | None, Option("--provider", help="cpu (the default), cuda, tensorrt, webgpu or gpu.")]
 Tolerance = Annotated[float | None, Option(help="The allowed error, as a share of each output's magnitude.")]
 Fit = Annotated[str | None, Option(metavar="letterbox|stretch", help="How photos get the graph's size (letterbox).")]
-Hooks = Annotated[list[Path] | None, Option("--hooks", metavar="FILE.py", help="A file with @stillgraph.hook functions.")]
+Hooks = Annotated[
+    list[Path] | None, Option("--hooks", metavar="FILE.py", help="A file with @stillgraph.hook functions.")
+]
 Target = Annotated[str | None, Option(help="tensorrt, openvino, cuda or webgpu.")]
 Debug = Annotated[bool, Option("--debug", callback=_set_debug, help="Show tracebacks.")]
 

@@ -23,7 +23,8 @@ def verify(
     strict: Annotated[bool, Option("--strict", help="Excuse no difference, not even a swap of tied rows.")] = False,
     derive: Annotated[bool, Option(help="Also try blank, noisy, flipped and rescaled inputs.")] = True,
     require_coverage: Annotated[
-        bool, Option("--require-coverage", help="Fail if all outputs were empty, or a branch was never taken.")
+        bool,
+        Option("--require-coverage", help="Fail if all outputs were empty, or a branch was never taken."),
     ] = False,
     json: Annotated[Path | None, Option(help="Write the report as JSON.")] = None,
     junit: Annotated[Path | None, Option(help="Write the report as JUnit XML.")] = None,
@@ -69,7 +70,9 @@ def verify(
             if html:
                 gallery.observe(case, result, got)
 
-        report = _verify.run(checker, reference, files, derive=derive, save_reference=save_reference, fit=fit, observe=observe)
+        report = _verify.run(
+            checker, reference, files, derive=derive, save_reference=save_reference, fit=fit, observe=observe
+        )
 
     print(report)
     for target, render in (

@@ -29,7 +29,9 @@ class Rules:
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not 0 < self.tolerance < 1:
-            raise UsageError(f"The tolerance is a share of each output's magnitude, between 0 and 1; got {self.tolerance}.")
+            raise UsageError(
+                f"The tolerance is a share of each output's magnitude, between 0 and 1; got {self.tolerance}."
+            )
 
 
 class Checker:
@@ -83,7 +85,12 @@ class Checker:
                 _judge_flag(manifest, bool(raw[manifest.exact]), case, result)
                 return got
         found = compare(case, got, self._rules.tolerance, self._rules.strict)
-        result.status, result.problems, result.excused, result.outputs = found.status, found.problems, found.excused, found.outputs
+        result.status, result.problems, result.excused, result.outputs = (
+            found.status,
+            found.problems,
+            found.excused,
+            found.outputs,
+        )
         if result.status == "pass":
             self._saw_content |= _has_content(manifest, got)
             if manifest and manifest.sides_taken in raw:
@@ -110,7 +117,9 @@ class Checker:
             report.verdict, report.summary = "unknown", report.gaps[0]
         else:
             kinds = Counter(sample.derived for sample in samples if sample.status == "pass")
-            checks = f"{kinds[False]} checks on samples" + (f" and {kinds[True]} on derived inputs" if kinds[True] else "")
+            checks = f"{kinds[False]} checks on samples" + (
+                f" and {kinds[True]} on derived inputs" if kinds[True] else ""
+            )
             report.verdict = "pass"
             report.summary = f"the file equals eager in {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
         return report
@@ -118,7 +127,9 @@ class Checker:
     def _gaps(self) -> list[str]:
         if not self._saw_content:
             compared = any(sample.status == "pass" for sample in self._report.samples)
-            return ["every sample gave empty outputs, which proves little" if compared else "no sample could be compared"]
+            return [
+                "every sample gave empty outputs, which proves little" if compared else "no sample could be compared"
+            ]
         sources = self._manifest.branches if self._manifest else []
         return [
             f"no sample took {'one side of ' if sides.any() else ''}the branch at {source}"
@@ -129,7 +140,9 @@ class Checker:
 
 def _has_content(manifest: Manifest | None, got: Sequence[Array]) -> bool:
     """Where a model has lists among its outputs, those are what must not be empty."""
-    lists = [array for output, array in zip(manifest.outputs, got, strict=True) if any(output.counts)] if manifest else []
+    lists = (
+        [array for output, array in zip(manifest.outputs, got, strict=True) if any(output.counts)] if manifest else []
+    )
     if not lists and any(array.size == 0 for array in got):
         return any(array.size > 1 for array in got)
     return any(array.size for array in lists or got)
@@ -147,7 +160,9 @@ def _feed(session: Session, case: Case) -> dict[str, Array]:
         found = [next((array for array in arrays if session.accepts(name, array)), None) for name in names]
         feed = {name: array for name, array in zip(names, found, strict=True) if array is not None}
     if len(feed) < len(names):
-        raise UsageError(f"{case.name} has {len(case.inputs)} tensors, but {session.path.name} takes {', '.join(names)}.")
+        raise UsageError(
+            f"{case.name} has {len(case.inputs)} tensors, but {session.path.name} takes {', '.join(names)}."
+        )
     try:
         session.check(feed)
     except UsageError as error:
@@ -156,7 +171,11 @@ def _feed(session: Session, case: Case) -> dict[str, Array]:
 
 
 def _contract_faults(manifest: Manifest, raw: Mapping[str, Array]) -> list[str]:
-    named = {manifest.exact, manifest.needed, *(n for o in manifest.outputs for n in (o.name, *o.counts) if n)}
+    named = {
+        manifest.exact,
+        manifest.needed,
+        *(n for o in manifest.outputs for n in (o.name, *o.counts) if n),
+    }
     if absent := sorted(named - set(raw)):
         return [f"the manifest names the output {absent[0]}, which the file lacks"]
     if raw[manifest.needed].shape != (len(manifest.limits),):
@@ -164,7 +183,9 @@ def _contract_faults(manifest: Manifest, raw: Mapping[str, Array]) -> list[str]:
     faults = []
     for output in manifest.outputs:
         padded, real = raw[output.name], manifest.real_part(output, raw)
-        if len(real) != padded.ndim or any(not 0 <= (s.stop or 0) <= n for s, n in zip(real, padded.shape, strict=True)):
+        if len(real) != padded.ndim or any(
+            not 0 <= (s.stop or 0) <= n for s, n in zip(real, padded.shape, strict=True)
+        ):
             faults.append(f"{output.name}: its count is outside its shape {list(padded.shape)}")
         elif np.count_nonzero(padded) != np.count_nonzero(padded[real]):
             faults.append(f"{output.name}: its padding is not zero")
@@ -177,6 +198,9 @@ def _judge_flag(manifest: Manifest, exact: bool, case: Case, result: SampleResul
     if case.raised and exact:
         result.status, result.problems = "fail", [f"exact is true, but eager raises {case.raised}"]
     elif case.raised:
-        result.status, result.problems = "raises", [f"eager raises {case.raised}, and exact is false, as it must be"]
+        result.status, result.problems = (
+            "raises",
+            [f"eager raises {case.raised}, and exact is false, as it must be"],
+        )
     else:
         result.status, result.problems = "inexact", manifest.causes(result.needed)

@@ -72,7 +72,9 @@ class _Group:
     def consider(self, replay: Replay, input_magnitude: float) -> None:
         replayed = [replay.outputs[place] for place in self.places]
         if not replay.margin:
-            if all(self._within_noise(*three, input_magnitude) for three in zip(self.want, self.got, replayed, strict=True)):
+            if all(
+                self._within_noise(*three, input_magnitude) for three in zip(self.want, self.got, replayed, strict=True)
+            ):
                 self.excuse = "the difference is of the size of eager's own rounding noise"
             return
         why = f"a decision within {replay.margin:g} of its threshold: {'; '.join(replay.flipped[:3])}"
@@ -92,7 +94,9 @@ class _Group:
             return False
         scale = tol.magnitude(want)
         error, noise = (tol.row_errors(want, other, scale)[0].max(initial=0) for other in (got, noisy))
-        return bool(error <= _NOISE_FACTOR * noise <= max(_MOST_NOISE * input_magnitude, 10 * self.tolerance * scale.max()))
+        return bool(
+            error <= _NOISE_FACTOR * noise <= max(_MOST_NOISE * input_magnitude, 10 * self.tolerance * scale.max())
+        )
 
     @property
     def is_tied(self) -> bool:
@@ -102,7 +106,9 @@ class _Group:
         still_open = [dispute for way in self.ways for dispute in way if dispute.is_open]
         if still_open:
             return (still_open[-1] if isinstance(still_open[-1], EntryDispute) else still_open[0]).describe()
-        return f"the file has the shapes {[list(g.shape) for g in self.got]}, eager {[list(w.shape) for w in self.want]}"
+        return (
+            f"the file has the shapes {[list(g.shape) for g in self.got]}, eager {[list(w.shape) for w in self.want]}"
+        )
 
     def results(self, names: Sequence[str]) -> dict[int, OutputResult]:
         """Errors are between partners where rows were excused, and else by position."""

@@ -68,7 +68,11 @@ class RowDispute:
         is_new = ~np.isin(np.arange(len(in_file)), in_replay)
         missing, extra = self._missing & gone, self._extra & set(in_file[is_new].tolist())
         placed = self._misplaced & set(np.flatnonzero(in_file == np.arange(len(in_file))).tolist())
-        for rows, what in ((missing, "of eager"), (extra, "of the file"), (placed, "of the file, in that place,")):
+        for rows, what in (
+            (missing, "of eager"),
+            (extra, "of the file"),
+            (placed, "of the file, in that place,"),
+        ):
             if rows:
                 self.excused.append(f"{_rows(rows)} {what} can come or go with {why}")
         self._missing -= missing

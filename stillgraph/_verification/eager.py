@@ -25,7 +25,9 @@ _HALF_FACTOR = 100  # margins are for float32
 
 def to_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype == torch.bfloat16:
-        raise UsageError("NumPy and onnxruntime cannot exchange bfloat16. Let the model take and return float32 or float16.")
+        raise UsageError(
+            "NumPy and onnxruntime cannot exchange bfloat16. Let the model take and return float32 or float16."
+        )
     return tensor.detach().cpu().resolve_conj().numpy().copy()
 
 

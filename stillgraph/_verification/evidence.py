@@ -28,7 +28,9 @@ _SHIFT_NOTE = "batched_nms, whose coordinate shift lets classes meet; the file c
 
 def _is_rounded(x: Tensor) -> Tensor:
     """Values with few bits, such as 0, 0.5 or 17, come from exact arithmetic in every runtime."""
-    mantissa = torch.frexp(x.double() if x.dtype == torch.float64 else x.float()).mantissa * (1 << 11 if x.itemsize > 2 else 1 << 6)
+    mantissa = torch.frexp(x.double() if x.dtype == torch.float64 else x.float()).mantissa * (
+        1 << 11 if x.itemsize > 2 else 1 << 6
+    )
     return (mantissa != mantissa.round()) & x.isfinite()
 
 
@@ -38,7 +40,7 @@ def _largest(x: Tensor) -> float:
 
 class NearDecisions(TorchDispatchMode):
     def __init__(self, margin: float, seed: int, sign: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._margin, self._seed, self._sign = margin, seed, sign
         self._calls = 0
         self.flipped: dict[str, None] = {}
@@ -105,6 +107,8 @@ class NearDecisions(TorchDispatchMode):
                 self.flipped = {_SHIFT_NOTE: None, **self.flipped}
         if _is_rounded(boxes).any():
             threshold += _OVERLAP_FACTOR * float(self._noise(scores[0], ends_only=True))
-        keep = greedy_nms(boxes, self._keys(scores, ties_are_ordered=True), groups, threshold=threshold).to(result.device)
+        keep = greedy_nms(boxes, self._keys(scores, ties_are_ordered=True), groups, threshold=threshold).to(
+            result.device
+        )
         self._note("NMS", result, keep)
         return keep

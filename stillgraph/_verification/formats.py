@@ -19,7 +19,9 @@ class Table:
 
     def as_text(self) -> str:
         widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
-        lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in (self.header, *self.rows)]
+        lines = [
+            [cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in (self.header, *self.rows)
+        ]
         return "\n".join("  " + "  ".join(line).rstrip() for line in lines)
 
 
@@ -39,7 +41,11 @@ def error_table(report: Report) -> Table:
 
 def provider_table(report: Report) -> Table:
     rows = [
-        [name, f"{at.on_device} ({at.share:.0%})", ", ".join(f"{op} x{n}" for op, n in at.fallen_back.items()) or "none"]
+        [
+            name,
+            f"{at.on_device} ({at.share:.0%})",
+            ", ".join(f"{op} x{n}" for op, n in at.fallen_back.items()) or "none",
+        ]
         for name, at in report.providers.items()
         if at
     ]
@@ -54,7 +60,10 @@ def tables(report: Report) -> list[Table]:
 
 
 def sample_notes(sample: SampleResult) -> list[str]:
-    return [*(f"{sample.status}: {problem}" for problem in sample.problems), *(f"excused: {e}" for e in sample.excused)]
+    return [
+        *(f"{sample.status}: {problem}" for problem in sample.problems),
+        *(f"excused: {e}" for e in sample.excused),
+    ]
 
 
 def notes(report: Report, most: int | None = None) -> list[str]:
@@ -67,7 +76,9 @@ def notes(report: Report, most: int | None = None) -> list[str]:
 
 def as_text(report: Report) -> str:
     listed = "\n".join(f"- {note}" for note in notes(report, _MOST_NOTES))
-    return printable("\n\n".join(filter(None, [*(table.as_text() for table in tables(report)), listed, report.headline])))
+    return printable(
+        "\n\n".join(filter(None, [*(table.as_text() for table in tables(report)), listed, report.headline]))
+    )
 
 
 def _markdown_text(text: str) -> str:
@@ -75,7 +86,12 @@ def _markdown_text(text: str) -> str:
 
 
 def as_markdown(report: Report) -> str:
-    lines = [f"## stillgraph: {_markdown_text(report.file)}", "", f"**{_markdown_text(report.headline)}**", ""]
+    lines = [
+        f"## stillgraph: {_markdown_text(report.file)}",
+        "",
+        f"**{_markdown_text(report.headline)}**",
+        "",
+    ]
     for table in tables(report):
         rows = [table.header, ["---"] * len(table.header), *table.rows]
         lines += [*(f"| {' | '.join(map(_markdown_text, row))} |" for row in rows), ""]
@@ -96,7 +112,12 @@ def as_junit(report: Report) -> str:
     for sample in report.samples:
         outcome = "failure" if sample.status == "fail" else "skipped" if sample.is_undecided else None
         add(sample.provider, sample.name, outcome, sample_notes(sample))
-    add("verdict", report.file, {"fail": "failure", "unknown": "error"}.get(report.verdict), [report.headline, *report.gaps])
+    add(
+        "verdict",
+        report.file,
+        {"fail": "failure", "unknown": "error"}.get(report.verdict),
+        [report.headline, *report.gaps],
+    )
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))

@@ -20,15 +20,18 @@ _MOST_PICTURES, _MOST_BOXES, _PICTURE_SIDE = 4, 100, 640
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --eager: #00d0ff; --file: #ff9500; --bar: #3b82c4; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
-h1, p, li, td, figcaption { overflow-wrap: anywhere; } h1 { font-size: 1.4rem; } h2 { font-size: 1.1rem; margin-top: 2rem; }
+h1, p, li, td, figcaption { overflow-wrap: anywhere; }
+h1 { font-size: 1.4rem; } h2 { font-size: 1.1rem; margin-top: 2rem; }
 .verdict { padding: .8rem 1rem; border-radius: 6px; color: white; font-weight: 600; }
 .pass { background: #1a7f37; } .fail { background: #cf222e; } .unknown { background: #9a6700; }
-table { border-collapse: collapse; } th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid var(--line); }
+table { border-collapse: collapse; }
+th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid var(--line); }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)); gap: 1rem; margin-top: 1rem; }
 figure { margin: 0; } svg { width: 100%; } svg text { font-size: 10px; fill: currentColor; }
 .bar { fill: var(--bar); } .over { fill: #cf222e; } .axis { stroke: currentColor; }
 .eager, .file { fill: none; vector-effect: non-scaling-stroke; }
-.eager { stroke: var(--eager); stroke-width: 3; } .file { stroke: var(--file); stroke-width: 1.5; stroke-dasharray: 5 3; }
+.eager { stroke: var(--eager); stroke-width: 3; }
+.file { stroke: var(--file); stroke-width: 1.5; stroke-dasharray: 5 3; }
 meter { width: 10rem; }
 """
 
@@ -51,7 +54,9 @@ def _image_in(arrays: Sequence[Array]) -> Array | None:
 
 
 def _place_of_boxes(case: Case) -> int | None:
-    fitting = [i for i, a in enumerate(case.outputs) if a.dtype.kind == "f" and a.ndim in (2, 3) and 4 <= a.shape[-1] <= 7]
+    fitting = [
+        i for i, a in enumerate(case.outputs) if a.dtype.kind == "f" and a.ndim in (2, 3) and 4 <= a.shape[-1] <= 7
+    ]
     return next((i for i in fitting if "box" in case.output_names[i]), fitting[0] if fitting else None)
 
 
@@ -77,18 +82,24 @@ class Gallery:
         self._pictures: dict[bool, list[_Picture]] = {False: [], True: []}
 
     def observe(self, case: Case, result: SampleResult, got: Sequence[Array]) -> None:
-        kept, image, place = self._pictures[result.status == "pass"], _image_in(case.inputs), _place_of_boxes(case)
+        kept, image, place = (
+            self._pictures[result.status == "pass"],
+            _image_in(case.inputs),
+            _place_of_boxes(case),
+        )
         is_dull = case.derived and result.status == "pass"
         if len(kept) < _MOST_PICTURES and not is_dull and image is not None and place is not None and place < len(got):
             boxes = {"eager": _first_boxes(case.outputs[place]), "file": _first_boxes(got[place])}
-            kept.append(_Picture(f"{case.name} on {result.provider}: {result.status}", _jpeg(image), image.shape[1:], boxes))
+            kept.append(
+                _Picture(f"{case.name} on {result.provider}: {result.status}", _jpeg(image), image.shape[1:], boxes)
+            )
 
     def as_html(self) -> str:
         figures = []
         for picture in (*self._pictures[False], *self._pictures[True]):
             height, width = picture.size
             boxes = "".join(
-                f'<rect class="{side}" x="{x:.1f}" y="{y:.1f}" width="{max(x2 - x, 0):.1f}" height="{max(y2 - y, 0):.1f}"/>'
+                f'<path class="{side}" d="M{x:.1f} {y:.1f}H{x2:.1f}V{y2:.1f}H{x:.1f}Z"/>'
                 for side, found in picture.boxes.items()
                 for x, y, x2, y2 in found
             )
@@ -105,14 +116,17 @@ def _histogram(output: OutputResult) -> str:
         height, x = 70 * np.log1p(rows) / tallest, step * place
         kind = "over" if 10.0 ** (decade - 1) >= output.tolerance * 0.999 else "bar"
         if rows:
-            parts.append(f'<rect class="{kind}" x="{x + 2}" y="{95 - height:.1f}" width="{step - 4}" height="{height:.1f}"/>')
+            parts.append(
+                f'<rect class="{kind}" x="{x + 2}" y="{95 - height:.1f}" width="{step - 4}" height="{height:.1f}"/>'
+            )
             parts.append(f'<text x="{x + step / 2}" y="{92 - height:.1f}" text-anchor="middle">{rows}</text>')
         if decade % 2 == 0 and decade < 0:
             parts.append(f'<text x="{x + step}" y="108" text-anchor="middle">1e{decade}</text>')
     limit = step * (np.log10(output.tolerance) - ERROR_DECADES[0] + 1)
     parts.append(f'<path class="axis" d="M0 95H300"/><path class="axis" stroke-dasharray="3" d="M{limit:.1f} 0V95"/>')
     parts.append(f'<text x="{limit + 3:.1f}" y="9">tolerance</text>')
-    return f'<figure><svg role="img" viewBox="0 0 300 112">{"".join(parts)}</svg><figcaption>{_text(output.name)}</figcaption></figure>'
+    plot = f'<svg role="img" viewBox="0 0 300 112">{"".join(parts)}</svg>'
+    return f"<figure>{plot}<figcaption>{_text(output.name)}</figcaption></figure>"
 
 
 def _table(table: formats.Table) -> str:

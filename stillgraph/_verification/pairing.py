@@ -59,7 +59,9 @@ class Scores:
     def __init__(self, want: Table, tolerance: float) -> None:
         floats = [(place, w) for place, w in enumerate(want) if w.dtype.kind == "f" and len(w)]
         vectors = [(place, 0) for place, w in floats if w.size == len(w)]
-        columns = [(place, c) for place, w in floats if w.ndim == 2 and magnitude(w).size > 1 for c in range(w.shape[1])]
+        columns = [
+            (place, c) for place, w in floats if w.ndim == 2 and magnitude(w).size > 1 for c in range(w.shape[1])
+        ]
 
         def rising_or_falling(candidates: list[tuple[int, int]]) -> list[tuple[int, int]]:
             values = {key: self._column(want, key) for key in candidates}

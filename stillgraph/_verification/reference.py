@@ -46,7 +46,10 @@ def _store(archive: zipfile.ZipFile, case: Case) -> dict[str, Any]:
             for a, b in zip(case.outputs, replay.outputs, strict=False)
         ]
         if len(replay.outputs) == len(case.outputs) and not all(same):
-            names = [n if kept else _put(archive, a) for n, a, kept in zip(entry["outputs"], replay.outputs, same, strict=True)]
+            names = [
+                n if kept else _put(archive, a)
+                for n, a, kept in zip(entry["outputs"], replay.outputs, same, strict=True)
+            ]
             entry["replays"].append({"outputs": names, "margin": replay.margin, "flipped": replay.flipped})
     return entry
 
@@ -55,7 +58,10 @@ def saving(cases: Iterable[Case], target: Path) -> Iterator[Case]:
     """Passes the cases on. After the last, they are at `target`."""
     with staging(target) as folder:
         index = []
-        with writing(target), zipfile.ZipFile(folder / "reference", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        with (
+            writing(target),
+            zipfile.ZipFile(folder / "reference", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        ):
             for case in cases:
                 index.append(_store(archive, case))
                 yield case

@@ -86,7 +86,9 @@ class Report:
         """Each output's worst result over all samples."""
         worst: dict[str, OutputResult] = {}
         for output in (output for sample in self.samples for output in sample.outputs):
-            known = worst.setdefault(output.name, OutputResult(output.name, output.dtype, output.shape, output.tolerance))
+            known = worst.setdefault(
+                output.name, OutputResult(output.name, output.dtype, output.shape, output.tolerance)
+            )
             if output.max_error is not None and output.passes_at is not None:
                 known.max_error = max(known.max_error or 0.0, output.max_error)
                 known.passes_at = max(known.passes_at or 0.0, output.passes_at)
@@ -97,7 +99,9 @@ class Report:
     @property
     def needed(self) -> dict[str, int]:
         """The most that any sample asked of each limit."""
-        return {limit.site: max((s.needed.get(limit.site, 0) for s in self.samples), default=0) for limit in self.limits}
+        return {
+            limit.site: max((s.needed.get(limit.site, 0) for s in self.samples), default=0) for limit in self.limits
+        }
 
     def to_json(self) -> str:
         return json.dumps(_finite({"format": FORMAT, **asdict(self)}), indent=1, allow_nan=False)

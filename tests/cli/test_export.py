@@ -32,9 +32,12 @@ def test_the_manifest_records_how_photos_are_fitted(fit, cli):
 
 
 def test_hooks_from_a_file(cli):
-    Path("sorter.py").write_text("import torch\ndef order(x): return torch.from_numpy(x.numpy() * 2)\ndef build(): return order")
+    Path("sorter.py").write_text(
+        "import torch\ndef order(x): return torch.from_numpy(x.numpy() * 2)\ndef build(): return order"
+    )
     Path("mine.py").write_text(
-        "import stillgraph\n@stillgraph.hook('sorter.order')\ndef doubled(original, x):\n    'Stays in torch.'\n    return x * 2"
+        "import stillgraph\n@stillgraph.hook('sorter.order')\n"
+        "def doubled(original, x):\n    'Stays in torch.'\n    return x * 2"
     )
     refused = cli("export sorter.py:build -o s.onnx --input 4")
     assert refused.status == 2 and "sorter.py:2" in refused.err and "Traceback" not in refused.err

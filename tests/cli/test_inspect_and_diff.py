@@ -10,7 +10,9 @@ from onnx import numpy_helper
 def test_inspect_a_static_file(exported):
     done = exported("inspect net.onnx --csv profile.csv --target tensorrt")
     assert done.status == 0
-    assert all(part in done.out for part in ("Static: yes", "Conv x1", "MACs: ", "trim boxes by count", "no rule is broken"))
+    assert all(
+        part in done.out for part in ("Static: yes", "Conv x1", "MACs: ", "trim boxes by count", "no rule is broken")
+    )
     rows = {row["Type"]: row for row in csv.DictReader(Path("profile.csv").read_text().splitlines())}
     assert int(rows["Conv"]["Forward_MACs"]) == 7 * 8 * 8 * (3 * 4 * 4 + 1)
 
@@ -54,7 +56,11 @@ def change_an_operator(graph):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [(change_a_weight, "1 of 336 values differ; at [2, 1, 0, 3]"), (change_an_operator, "Sin()"), (lambda g: g.output.pop(), "B has 5")],
+    [
+        (change_a_weight, "1 of 336 values differ; at [2, 1, 0, 3]"),
+        (change_an_operator, "Sin()"),
+        (lambda g: g.output.pop(), "B has 5"),
+    ],
 )
 def test_diff_shows_the_first_difference(change, message, exported):
     model = onnx.load("net.onnx")

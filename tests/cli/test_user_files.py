@@ -21,7 +21,11 @@ from stillgraph._images import read_photo
 
 def picture(mode="RGB"):
     """Dark on the left, light on the right."""
-    return Image.fromarray(np.repeat(np.uint8([[51, 204]]), 16, 1).repeat(16, 0)).convert("RGB").convert(mode, palette=Image.Palette.ADAPTIVE)
+    return (
+        Image.fromarray(np.repeat(np.uint8([[51, 204]]), 16, 1).repeat(16, 0))
+        .convert("RGB")
+        .convert(mode, palette=Image.Palette.ADAPTIVE)
+    )
 
 
 def rotated(file):
@@ -39,7 +43,10 @@ def rotated(file):
         ("palette.png", lambda file: picture("P").save(file)),
         ("alpha.png", lambda file: picture("RGBA").save(file)),
         ("cmyk.jpeg", lambda file: picture("CMYK").save(file)),
-        ("deep.png", lambda file: Image.fromarray(np.asarray(picture("L")).astype(np.uint16) * 257).save(file)),
+        (
+            "deep.png",
+            lambda file: Image.fromarray(np.asarray(picture("L")).astype(np.uint16) * 257).save(file),
+        ),
         ("turned.jpg", rotated),
         ("really_png.jpg", lambda file: picture().save(file, "PNG")),
     ],
@@ -82,7 +89,10 @@ def test_checkpoints(save, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"head.weight": torch.ones(7, 3, 4, 4), "tail.bias": torch.ones(1)}, "1 missing: head.bias\n  1 unexpected: tail.bias"),
+        (
+            {"head.weight": torch.ones(7, 3, 4, 4), "tail.bias": torch.ones(1)},
+            "1 missing: head.bias\n  1 unexpected: tail.bias",
+        ),
         ({"model": TinyDetector().state_dict(), "args": argparse.Namespace()}, "could run code"),
         ({"epoch": 3}, "the keys epoch"),
     ],
@@ -105,7 +115,10 @@ def test_a_fine_tuned_faster_rcnn_needs_like(cli):
     """As in torchvision's tutorial: the pretrained model, with a new head for 3 classes."""
     name, sizes = "fasterrcnn_resnet50_fpn", {"min_size": 64, "max_size": 64, "rpn_post_nms_top_n_test": 20}
     with mock.patch("torch.hub.load_state_dict_from_url", side_effect=AssertionError("a download")):
-        with mock.patch("torchvision.models.WeightsEnum.get_state_dict"), mock.patch("torch.nn.Module.load_state_dict"):
+        with (
+            mock.patch("torchvision.models.WeightsEnum.get_state_dict"),
+            mock.patch("torch.nn.Module.load_state_dict"),
+        ):
             trained = torchvision.models.get_model(name, weights="DEFAULT", **sizes).eval()
         trained.roi_heads.box_predictor = FastRCNNPredictor(1024, 3)
         for module in trained.modules():
@@ -120,5 +133,6 @@ def test_a_fine_tuned_faster_rcnn_needs_like(cli):
         with pytest.raises(stillgraph.StillgraphError, match=r"cls_score.weight \[3, 1024\](?s:.*)--arg num_classes=3"):
             build_model(f"torchvision:{name}", arguments, "tuned.pt", "DEFAULT")
         options = " ".join(f"--arg {argument}" for argument in [*arguments, "num_classes=3"])
-        assert cli(f"export torchvision:{name} -o tuned.onnx --input photos/a.png --weights tuned.pt --like DEFAULT {options}").status == 0
+        options += " --weights tuned.pt --like DEFAULT"
+        assert cli(f"export torchvision:{name} -o tuned.onnx --input photos/a.png {options}").status == 0
     assert stillgraph.verify(trained, "tuned.onnx", Path("photos/a.png"), derive=False).passed

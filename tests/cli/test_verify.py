@@ -25,11 +25,18 @@ def test_exit_status(exported):
 
 def test_reports_keep_users_text_as_text(exported):
     shutil.copy("photos/a.png", f"photos/{HOSTILE}")
-    done = exported("verify net.py:Net net.onnx --samples photos --arg most=5 --json r.json --junit r.xml --markdown r.md --html r.html")
+    done = exported(
+        "verify net.py:Net net.onnx --samples photos --arg most=5 "
+        "--json r.json --junit r.xml --markdown r.md --html r.html"
+    )
     assert done.status == 1 and "\x1b" not in done.out and "[b]\\x1b[31m" in done.out
 
     report = stillgraph.Report.from_json(Path("r.json").read_text())
-    assert report.samples[0].name == HOSTILE and report.verdict == "fail" and report.to_json() == Path("r.json").read_text()
+    assert (
+        report.samples[0].name == HOSTILE
+        and report.verdict == "fail"
+        and report.to_json() == Path("r.json").read_text()
+    )
     suite = ElementTree.parse("r.xml").find("testsuite")
     assert suite[0].get("name").startswith("<script>") and suite[0].find("failure") is not None
     assert int(suite.get("failures")) == sum(sample.status == "fail" for sample in report.samples) + 1
@@ -75,11 +82,28 @@ def test_the_page_in_a_browser(exported):
     exported("verify net.py:Net net.onnx --samples photos --arg overlap=0.1 --html r.html")
     page = Path("r.html").read_text()
     assert "http" not in page.replace("data:image", "").split("base64")[0] and "src=" not in page
-    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    quiet += " --disable-component-update --disable-sync"
     browser = shutil.which("chromium") or shutil.which("google-chrome") or "chromium"
-    command = [browser, "--headless", *quiet.split(), "--user-data-dir=profile", "--window-size=1100,2400", "--screenshot=page.png"]
-    subprocess.run([*command, *["--no-sandbox"] * (os.geteuid() == 0), Path("r.html").resolve().as_uri()], check=True, timeout=120)
+    command = [
+        browser,
+        "--headless",
+        *quiet.split(),
+        "--user-data-dir=profile",
+        "--window-size=1100,2400",
+        "--screenshot=page.png",
+    ]
+    subprocess.run(
+        [*command, *["--no-sandbox"] * (os.geteuid() == 0), Path("r.html").resolve().as_uri()],
+        check=True,
+        timeout=120,
+    )
     pixels = np.asarray(Image.open("page.png").convert("RGB"))
-    verdict, bars, eager, file = (0xCF, 0x22, 0x2E), (0x3B, 0x82, 0xC4), (0x00, 0xD0, 0xFF), (0xFF, 0x95, 0x00)
+    verdict, bars, eager, file = (
+        (0xCF, 0x22, 0x2E),
+        (0x3B, 0x82, 0xC4),
+        (0x00, 0xD0, 0xFF),
+        (0xFF, 0x95, 0x00),
+    )
     for colour in (verdict, bars, eager, file):
         assert (pixels == colour).all(axis=2).sum() > 300, colour

@@ -33,7 +33,17 @@ def loop_with_break_and_continue(x, keep):
 def python_numbers(x, keep):
     n, mean = int(keep.sum()), float(x.mean())
     assert isinstance(n, int) and isinstance(mean, float) and type(x.dim()) is int
-    values = [max(n, 1, len(x[keep]) - 2), min([n, 3]), n // 2, n % 3, -n, abs(mean), n / 4, math.sqrt(n), math.ceil(mean * 9)]
+    values = [
+        max(n, 1, len(x[keep]) - 2),
+        min([n, 3]),
+        n // 2,
+        n % 3,
+        -n,
+        abs(mean),
+        n / 4,
+        math.sqrt(n),
+        math.ceil(mean * 9),
+    ]
     return torch.tensor([*values, round(mean * 9), n**2, bool(n)]), x[: n + 1], x * (n > 2)
 
 
@@ -71,7 +81,16 @@ def asking_twice(x, keep):
 
 @pytest.mark.parametrize(
     "model",
-    [early_return, loop_with_break_and_continue, python_numbers, iterating_rows, counted_range, raising, with_cond, asking_twice],
+    [
+        early_return,
+        loop_with_break_and_continue,
+        python_numbers,
+        iterating_rows,
+        counted_range,
+        raising,
+        with_cond,
+        asking_twice,
+    ],
 )
 def test_control_flow(model, path):
     judge.check(model, [*judge.filtered_samples(), *judge.filtered_samples(seed=1)], path)
@@ -108,7 +127,11 @@ class Experts(nn.Module):
 
 
 def routed(experts):
-    choices = [torch.randint(experts, (70,)) // 3 * 3, torch.arange(70) % experts, torch.full((70,), experts - 1)]
+    choices = [
+        torch.randint(experts, (70,)) // 3 * 3,
+        torch.arange(70) % experts,
+        torch.full((70,), experts - 1),
+    ]
     return [(torch.randn(70, 4), choice) for choice in (*choices, torch.full((70,), -1), torch.randint(experts, (70,)))]
 
 
@@ -194,7 +217,18 @@ def aliases_that_part(flags):
 
 
 @pytest.mark.parametrize(
-    "model", [counting_in_a_local, CountingInAnAttribute(), counting_on_the_stack, counting_in_a_generator, counting_through_map, counting_in_one_expression, counting_in_a_closure, tensors_on_the_stack, aliases_that_part]
+    "model",
+    [
+        counting_in_a_local,
+        CountingInAnAttribute(),
+        counting_on_the_stack,
+        counting_in_a_generator,
+        counting_through_map,
+        counting_in_one_expression,
+        counting_in_a_closure,
+        tensors_on_the_stack,
+        aliases_that_part,
+    ],
 )
 @pytest.mark.parametrize("example", [0, 31, 10])
 def test_paths_with_other_python_state_are_not_merged(model, example, path):

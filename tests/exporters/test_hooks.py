@@ -88,7 +88,9 @@ def test_a_missing_target_is_an_error(library, target, path):
 
 
 def test_hooks_of_installed_packages_are_loaded(library, tmp_path, monkeypatch, path):
-    (tmp_path / "their_hooks.py").write_text("import stillgraph\nstillgraph.hook('their_library.shifted')(lambda f, x: x + 2)")
+    (tmp_path / "their_hooks.py").write_text(
+        "import stillgraph\nstillgraph.hook('their_library.shifted')(lambda f, x: x + 2)"
+    )
     (info := tmp_path / "their_hooks-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: their-hooks\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[stillgraph.hooks]\ntheirs = their_hooks\n")

@@ -40,7 +40,8 @@ def process_state():
 
 
 @pytest.mark.parametrize(
-    ("error", "raised"), [(None, None), (ValueError("no"), stillgraph.StillgraphError), (KeyboardInterrupt(), KeyboardInterrupt)]
+    ("error", "raised"),
+    [(None, None), (ValueError("no"), stillgraph.StillgraphError), (KeyboardInterrupt(), KeyboardInterrupt)],
 )
 def test_patches_model_and_path_are_as_before(error, raised, path):
     model, sample = Stateful(error), images(1)[0]

@@ -50,7 +50,9 @@ def test_the_lowest_opset_that_works_is_named(path):
     def model(x, keep):
         return x.index_add(0, x.argmax(1), x), x.scatter_reduce(0, x.argsort(1), x, "amax")
 
-    with pytest.raises(stillgraph.StillgraphError, match=r"ScatterElements with the reduction max(?s:.*)lowest opset.* is 18"):
+    with pytest.raises(
+        stillgraph.StillgraphError, match=r"ScatterElements with the reduction max(?s:.*)lowest opset.* is 18"
+    ):
         stillgraph.export(model, judge.filtered_samples()[0], path, opset=11)
 
 
@@ -62,7 +64,10 @@ def test_export_picks_forms_that_the_target_takes(target, path):
 
 
 def test_tensorrt_gets_top_k_in_passes(path):
-    model, samples = functools.partial(nms, iou_threshold=0.5), [(random_boxes(4000, 900.0), torch.randint(99, (4000,)) / 99)]
+    model, samples = (
+        functools.partial(nms, iou_threshold=0.5),
+        [(random_boxes(4000, 900.0), torch.randint(99, (4000,)) / 99)],
+    )
     stillgraph.export(model, samples[0], path, verify=False)
     assert [fault.operator for fault in _targets.named("tensorrt").faults(onnx.load(path))] == ["TopK"]
     judge.check(model, samples, path, target="tensorrt")

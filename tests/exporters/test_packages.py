@@ -40,7 +40,9 @@ def test_transformers_superpoint_keypoints(path):
         raw = SimpleNamespace(keypoints=keypoints, scores=scores, descriptors=descriptors, mask=mask)
         return processor.post_process_keypoint_detection(raw, [(48, 64), (30, 20)])
 
-    samples = [(torch.rand(2, 12, 2), torch.rand(2, 12), torch.randn(2, 12, 8), torch.rand(2, 12) < s) for s in (0.5, 0, 1)]
+    samples = [
+        (torch.rand(2, 12, 2), torch.rand(2, 12), torch.randn(2, 12, 8), torch.rand(2, 12) < s) for s in (0.5, 0, 1)
+    ]
     judge.check(model, samples, path)
 
 

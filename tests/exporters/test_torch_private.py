@@ -49,7 +49,9 @@ def test_wrapper_tensors_have_sizes_that_can_be_replaced():
         def __torch_dispatch__(cls, *args, **kwargs):
             raise AssertionError
 
-    tensor, other = (private.wrapper_tensor(Wrapper, shape, torch.int32, torch.device("cpu")) for shape in ([2, 3], [6]))
+    tensor, other = (
+        private.wrapper_tensor(Wrapper, shape, torch.int32, torch.device("cpu")) for shape in ([2, 3], [6])
+    )
     assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (3, 1), torch.int32)
     private.adopt_sizes(tensor, other)
     assert tensor.shape == (6,)
@@ -71,5 +73,7 @@ def test_schemas_and_decompositions():
 def test_no_other_module_uses_private_names():
     root = pathlib.Path(__file__).parents[2]
     sources = [file for folder in ("stillgraph", "exporters", "rewrites") for file in (root / folder).rglob("*.py")]
-    users = {file.name for file in sources if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch import _", file.read_text())}
+    users = {
+        file.name for file in sources if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch import _", file.read_text())
+    }
     assert users == {"_torch_private.py"}

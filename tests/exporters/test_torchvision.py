@@ -14,7 +14,13 @@ def boxes_and_maps(count, low=0.0):
     return torch.randn(2, 3, 13, 17), random_boxes(8, 40.0, seed=count) + low, torch.randperm(8) < count
 
 
-SAMPLES = [boxes_and_maps(5), boxes_and_maps(0), boxes_and_maps(8), boxes_and_maps(1), boxes_and_maps(7, -12.0)]
+SAMPLES = [
+    boxes_and_maps(5),
+    boxes_and_maps(0),
+    boxes_and_maps(8),
+    boxes_and_maps(1),
+    boxes_and_maps(7, -12.0),
+]
 
 
 @pytest.mark.parametrize(
@@ -27,7 +33,9 @@ SAMPLES = [boxes_and_maps(5), boxes_and_maps(0), boxes_and_maps(8), boxes_and_ma
         lambda maps, boxes: ops.masks_to_boxes(maps[0, :1] > boxes[:, :1, None] / 10),
         lambda maps, boxes: ops.generalized_box_iou(boxes, boxes[:3]),
         lambda maps, boxes: ops.box_convert(boxes, "xyxy", "cxcywh"),
-        lambda maps, boxes: roi_heads.paste_masks_in_image(maps[:1, :1, :, :13].repeat(len(boxes), 1, 1, 1), boxes.abs().sort()[0], (50, 60)),
+        lambda maps, boxes: roi_heads.paste_masks_in_image(
+            maps[:1, :1, :, :13].repeat(len(boxes), 1, 1, 1), boxes.abs().sort()[0], (50, 60)
+        ),
     ],
 )
 def test_operators(function, path):

@@ -21,8 +21,12 @@ def mlp(norm=nn.Identity):
 
 def se_resnext():
     block = Bottleneck(32, 8, groups=4, base_width=32)
-    block.bn3 = nn.Sequential(block.bn3, torchvision.ops.SqueezeExcitation(32, 4), torchvision.ops.StochasticDepth(0.5, "row"))
-    return nn.Sequential(nn.Conv2d(3, 32, 3), block, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(32, 3))
+    block.bn3 = nn.Sequential(
+        block.bn3, torchvision.ops.SqueezeExcitation(32, 4), torchvision.ops.StochasticDepth(0.5, "row")
+    )
+    return nn.Sequential(
+        nn.Conv2d(3, 32, 3), block, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(32, 3)
+    )
 
 
 class Translator(nn.Module):
@@ -92,7 +96,9 @@ def test_pruning_masks_are_folded(sparsity, tmp_path):
 
 
 def test_parametrizations_are_folded(path):
-    model = nn.Sequential(parametrizations.weight_norm(nn.Linear(6, 8)), parametrizations.spectral_norm(nn.Linear(8, 2)))
+    model = nn.Sequential(
+        parametrizations.weight_norm(nn.Linear(6, 8)), parametrizations.spectral_norm(nn.Linear(8, 2))
+    )
     judge.check(model.eval(), [(torch.randn(4, 6),)], path)
     assert {node.op_type for node in onnx.load(path).graph.node} == {"Gemm"}
 

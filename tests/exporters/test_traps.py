@@ -12,7 +12,11 @@ NAN, INF = torch.nan, torch.inf
 
 
 def test_squeeze_drops_an_axis_of_one_row(path):
-    judge.check(lambda x, keep: x - x[keep.nonzero().squeeze()].mean(0), judge.filtered_samples(counts=(4, 1, 10)), path)
+    judge.check(
+        lambda x, keep: x - x[keep.nonzero().squeeze()].mean(0),
+        judge.filtered_samples(counts=(4, 1, 10)),
+        path,
+    )
 
 
 @pytest.mark.parametrize("copy", [lambda t: t.contiguous(), lambda t: t.reshape(-1)])
@@ -87,7 +91,16 @@ def test_large_integers_divide_exactly(path):
 
 def test_extremes_and_order_with_nan_and_infinities(path):
     def model(x):
-        return x.amax(1), x.amin(1), x.argmax(1), x.argmin(1), x.sort(stable=True), x.cummax(1), x.relu(), x.log_softmax(1)
+        return (
+            x.amax(1),
+            x.amin(1),
+            x.argmax(1),
+            x.argmin(1),
+            x.sort(stable=True),
+            x.cummax(1),
+            x.relu(),
+            x.log_softmax(1),
+        )
 
     lowest = torch.finfo(torch.float32).min
     odd = torch.tensor([[1, NAN, INF, NAN], [-INF, lowest, -INF, 0], [NAN, 0, -INF, 2], [INF, -lowest, INF, 1]])

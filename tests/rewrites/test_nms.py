@@ -17,12 +17,18 @@ THRESHOLDS = (0.0, 0.2, 1 / 3, 0.5, 0.7)
 # Few values, so that ties, zero areas, swapped corners and overlaps at the threshold are all common.
 coordinates = st.sampled_from([0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 10.0, 2.5])
 scores = st.sampled_from([-np.inf, -3.0, -0.5, 0.0, 0.25, 0.5, 0.9, np.inf, float(np.finfo(np.float32).min)])
-rows = st.lists(st.tuples(coordinates, coordinates, coordinates, coordinates, scores, st.integers(0, 2)), max_size=SLOTS)
+rows = st.lists(
+    st.tuples(coordinates, coordinates, coordinates, coordinates, scores, st.integers(0, 2)), max_size=SLOTS
+)
 
 
 def suppress(boxes, scores, labels, present):
     boxes, scores, labels = boxes[present], scores[present], labels[present]
-    return [nms(boxes, scores, t) for t in THRESHOLDS], batched_nms(boxes, scores, labels, 0.5), nms(boxes, scores, 0.5)[:3]
+    return (
+        [nms(boxes, scores, t) for t in THRESHOLDS],
+        batched_nms(boxes, scores, labels, 0.5),
+        nms(boxes, scores, 0.5)[:3],
+    )
 
 
 def padded(rows, seed=0):
@@ -59,7 +65,9 @@ def test_no_boxes_and_nan_scores(exported):
 @pytest.mark.parametrize("count", [129, 257, 700])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_several_tiles(count, dtype, path):
-    samples = [(random_boxes(count, canvas, 1).to(dtype), torch.rand(count, dtype=dtype)) for canvas in (400.0, 60.0, 5.0)]
+    samples = [
+        (random_boxes(count, canvas, 1).to(dtype), torch.rand(count, dtype=dtype)) for canvas in (400.0, 60.0, 5.0)
+    ]
     judge.check(functools.partial(nms, iou_threshold=0.4), samples, path)
 
 
@@ -100,7 +108,11 @@ def test_more_boxes_than_the_capacity(kept, path):
 
 def test_classes_never_suppress_each_other(path):
     """Eager's coordinate shift lays these two on each other, against its documentation."""
-    sample = torch.tensor([[-11.0, -11, -1, -1], [0, 0, 10, 10]]), torch.tensor([0.9, 0.8]), torch.tensor([1, 0])
+    sample = (
+        torch.tensor([[-11.0, -11, -1, -1], [0, 0, 10, 10]]),
+        torch.tensor([0.9, 0.8]),
+        torch.tensor([1, 0]),
+    )
     model = functools.partial(batched_nms, iou_threshold=0.5)
     result = stillgraph.export(model, sample, path)
     assert model(*sample).tolist() == [0]

@@ -79,7 +79,16 @@ def test_a_pyramid_pools_each_box_once_where_boxes_stay_inside(clipped, path):
         return *maps, torch.stack([boxes, boxes.flip(0)]), torch.rand(len(boxes)) < share
 
     mixed = random_boxes(12, 60.0) * torch.linspace(0.3, 3, 12)[:, None]
-    edges = torch.tensor([[127.0, 95, 128, 96], [126, 0, 140, 96], [0, 94.5, 128, 120], [-5, -5, 1, 1], [128, 96, 128, 96], [0, 0, 128, 96]])
+    edges = torch.tensor(
+        [
+            [127.0, 95, 128, 96],
+            [126, 0, 140, 96],
+            [0, 94.5, 128, 120],
+            [-5, -5, 1, 1],
+            [128, 96, 128, 96],
+            [0, 0, 128, 96],
+        ]
+    )
     judge.check(model, [sample(mixed, 0.7), sample(edges.repeat(2, 1)), sample(mixed, 0), sample(mixed + 70)], path)
     assert operators(path)["RoiAlign"] == (1 if clipped else 3)
 

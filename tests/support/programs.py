@@ -150,7 +150,12 @@ class _Writer:
 
     def filled(self, choices):
         r = self.random
-        values = {"c": r.randrange(4), "k": r.randint(1, 4), "s": r.randint(1, 2), "t": r.choice([-0.5, 0, 0.25, 1])}
+        values = {
+            "c": r.randrange(4),
+            "k": r.randint(1, 4),
+            "s": r.randint(1, 2),
+            "t": r.choice([-0.5, 0, 0.25, 1]),
+        }
         return r.choice(choices).format(flag=r.random() < 0.5, extreme=r.choice(["amax", "amin"]), **values)
 
     def add(self, depth, line):
@@ -206,7 +211,10 @@ def samples(seed):
     g = torch.Generator().manual_seed(seed)
     counts = [(5, 4), (ROWS, ROWS), (1, 3), (0, 2), (3, 0), (1, 1), (0, 0), (7, 1), (2, 6)]
     return [
-        (torch.randint(-16, 17, (ROWS, 4), generator=g) / 8, *(torch.randperm(ROWS, generator=g) < n for n in pair))
+        (
+            torch.randint(-16, 17, (ROWS, 4), generator=g) / 8,
+            *(torch.randperm(ROWS, generator=g) < n for n in pair),
+        )
         for pair in counts
     ]
 
@@ -243,7 +251,9 @@ def main(first, last):
             except Exception as error:
                 found = ["wrong"]
                 print(f"seed {seed}: {' '.join(repr(error).split())[:300]}\n{source(seed)}", flush=True)
-            verdict = next((v for v in ("wrong", "refused", "flagged") if v in found), "exact" if found else "never runs")
+            verdict = next(
+                (v for v in ("wrong", "refused", "flagged") if v in found), "exact" if found else "never runs"
+            )
             if verdict in ("refused", "flagged"):
                 print(f"seed {seed}: {verdict}", flush=True)
             programs[verdict] += 1

@@ -121,13 +121,25 @@ def edit_manifest(model, edit):
 
 
 WRONG_FILES = {
-    "padding that is not zero": (lambda m: edit_output(m, "scores", "Max", np.float32([1e-9])), "padding is not zero"),
+    "padding that is not zero": (
+        lambda m: edit_output(m, "scores", "Max", np.float32([1e-9])),
+        "padding is not zero",
+    ),
     "a count too low": (lambda m: edit_output(m, "count", "Sub", np.int64([1])), "padding is not zero"),
-    "a count too high": (lambda m: edit_output(m, "count", "Add", np.int64([1])), "count is outside|rows and eager"),
-    "a count beyond the capacity": (lambda m: edit_output(m, "count", "Add", np.int64([99])), "count is outside"),
+    "a count too high": (
+        lambda m: edit_output(m, "count", "Add", np.int64([1])),
+        "count is outside|rows and eager",
+    ),
+    "a count beyond the capacity": (
+        lambda m: edit_output(m, "count", "Add", np.int64([99])),
+        "count is outside",
+    ),
     "exact inverted": (lambda m: edit_output(m, "exact", "Not"), "contradicts"),
     "needed too high": (lambda m: edit_output(m, "needed", "Add", np.int64([999])), "contradicts"),
-    "a manifest for other outputs": (lambda m: edit_manifest(m, lambda x: x["outputs"][0].update(name="b")), "lacks"),
+    "a manifest for other outputs": (
+        lambda m: edit_manifest(m, lambda x: x["outputs"][0].update(name="b")),
+        "lacks",
+    ),
     "a manifest in another order": (lambda m: edit_manifest(m, lambda x: x["outputs"].reverse()), "int64"),
 }
 

@@ -30,6 +30,8 @@ def test_marker_and_fixture_under_xdist(pytester):
 
 def test_providers_come_from_the_command_line(pytester):
     pytester.makepyfile(TESTS)
-    result = pytester.runpytest_inprocess("--collect-only", "-q", "--stillgraph-provider=cpu", "--stillgraph-provider=webgpu")
+    result = pytester.runpytest_inprocess(
+        "--collect-only", "-q", "--stillgraph-provider=cpu", "--stillgraph-provider=webgpu"
+    )
     result.stdout.fnmatch_lines(["*test_right[[]cpu]", "*test_right[[]webgpu]", "*test_lenient[[]cpu]"])
     result.stdout.no_fnmatch_line("*test_lenient[[]webgpu]")

@@ -39,9 +39,13 @@ def test_a_provider_that_does_not_start_is_no_run_on_the_cpu(provider, path, mon
 @pytest.mark.parametrize("name", ["ssdlite320_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn"])
 def test_detectors_on_the_gpu(name, path):
     provider, samples = _providers.resolve("gpu"), [([photo],) for photo in zoo.photos()]
-    report = stillgraph.export(zoo.build(name), samples[0], path, samples=samples[1:], providers="gpu", target=provider).report
+    report = stillgraph.export(
+        zoo.build(name), samples[0], path, samples=samples[1:], providers="gpu", target=provider
+    ).report
     placement = report.providers[provider]
-    print(f"\n{name} on {provider}: {placement.share:.1%} of the nodes on the device; on the CPU: {placement.fallen_back}")
+    print(
+        f"\n{name} on {provider}: {placement.share:.1%} of the nodes on the device; on the CPU: {placement.fallen_back}"
+    )
     assert report.passed and placement.share > 0.8
 
 

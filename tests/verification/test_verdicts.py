@@ -77,12 +77,25 @@ def test_samples_of_every_kind(path, tmp_path):
     (folder / "notes.txt").write_text("not a sample")
     (folder / "._a.npy").write_text("not one either")
     report = stillgraph.verify(model, path, [folder, x, x.numpy(), (x,), str(folder / "a.npy")], derive=False)
-    assert [s.name for s in report.samples] == ["a.npy", "b.npz", "c.pt", "sample 1", "sample 2", "sample 3", "a.npy_"]
+    assert [s.name for s in report.samples] == [
+        "a.npy",
+        "b.npz",
+        "c.pt",
+        "sample 1",
+        "sample 2",
+        "sample 3",
+        "a.npy_",
+    ]
     assert report.passed
 
 
 @pytest.mark.parametrize(
-    ("samples", "message"), [([], "no samples"), ([torch.ones(3)], r"sample 0 does not fit.*float32\[1, 3, 32, 32\]"), (7, "list of")]
+    ("samples", "message"),
+    [
+        ([], "no samples"),
+        ([torch.ones(3)], r"sample 0 does not fit.*float32\[1, 3, 32, 32\]"),
+        (7, "list of"),
+    ],
 )
 def test_wrong_samples(samples, message, path):
     stillgraph.export(TinyDetector(), images()[0], path)
