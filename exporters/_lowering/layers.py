@@ -158,7 +158,7 @@ def native_dropout(x: Node, p: float, train: bool | None) -> tuple[Node, Node]:
     return dropout(x, p, train), ops.full(x.shape, True, torch.bool)
 
 
-@lowers("embedding_bag", limit="Without `include_last_offset`.")
+@lowers("embedding_bag", limit="Refused with `include_last_offset` or `padding_idx`.")
 def embedding_bag(
     weight: Node,
     indices: Node,

@@ -109,7 +109,7 @@ class Checker:
             worst = (failed or undecided)[0]
             report.verdict = "fail" if failed else "unknown"
             more = f" (and {len(failed or undecided) - 1} more)" if len(failed or undecided) > 1 else ""
-            lead = {"inexact": "exact is false: ", "unknown": "too many scores tie to tell: "}.get(worst.status, "")
+            lead = "exact is false: " * (worst.status == "inexact")
             report.summary = f"{worst.name} on {worst.provider}{more}: {lead}{worst.problems[0]}"
         elif report.gaps and self._rules.require_coverage:
             report.verdict, report.summary = "fail", f"coverage is required, and {report.gaps[0]}"

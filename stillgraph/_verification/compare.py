@@ -12,13 +12,15 @@ from stillgraph._manifest import Array
 from stillgraph._verification import tolerance as tol
 from stillgraph._verification.cases import Case, Replay
 from stillgraph._verification.disputes import Dispute, EntryDispute, RowDispute
-from stillgraph._verification.pairing import Table
+from stillgraph._verification.pairing import Table, pair_rows
 from stillgraph._verification.report import OutputResult, Status
 
 _TIED_MARGIN = 1e-5
 _TIED_CHURN = 0.1  # when so small a margin changes this share of eager's rows, they are ties
 _NOISE_FACTOR = 8  # two implementations may differ this many times as much as eager does from itself
-_MOST_NOISE = 1e-5  # of the inputs' magnitude
+_MOST_CANCELLED = 1e-5  # of the inputs' magnitude
+_MOST_NOISE = 0.05  # rows that move further are other rows
+_TRUSTED_NOISE = 10  # times the tolerance; where eager is noisier than that, a check cannot tell
 
 
 @dataclass
@@ -43,6 +45,8 @@ class _Group:
         self.excuse: str | None = None
         self.rows: RowDispute | None = None
         self.ways: list[list[Dispute]] = []
+        self.is_noisy = False
+        self._noises: list[float] = []
         self.matches = self._all_agree(self.want)
         pairs = list(zip(self.want, self.got, strict=True))
         if self.matches:
@@ -72,10 +76,10 @@ class _Group:
     def consider(self, replay: Replay, input_magnitude: float) -> None:
         replayed = [replay.outputs[place] for place in self.places]
         if not replay.margin:
-            if all(
-                self._within_noise(*three, input_magnitude) for three in zip(self.want, self.got, replayed, strict=True)
-            ):
-                self.excuse = "the difference is of the size of eager's own rounding noise"
+            self._noises.append(self._relative_noise(replayed))
+            triples = zip(self.want, self.got, replayed, strict=True)
+            if all(self._cancels_alike(*triple, input_magnitude) for triple in triples):
+                self.excuse = "the values are no larger than eager's own rounding noise"
             return
         why = f"a decision within {replay.margin:g} of its threshold: {'; '.join(replay.flipped[:3])}"
         if self._all_agree(replayed):
@@ -87,22 +91,44 @@ class _Group:
                 dispute.consider(replayed, why)
                 dispute.churn = dispute.churn if replay.margin <= _TIED_MARGIN else churn
 
-    def _within_noise(self, want: Array, got: Array, noisy: Array, input_magnitude: float) -> bool:
+    def _cancels_alike(self, want: Array, got: Array, noisy: Array, input_magnitude: float) -> bool:
+        """For a result that is near zero because large terms cancel."""
         if tol.agree(want, got, self.tolerance):
             return True
         if not want.shape == got.shape == noisy.shape:
             return False
         scale = tol.magnitude(want)
         error, noise = (tol.row_errors(want, other, scale)[0].max(initial=0) for other in (got, noisy))
-        return bool(
-            error <= _NOISE_FACTOR * noise <= max(_MOST_NOISE * input_magnitude, 10 * self.tolerance * scale.max())
-        )
+        return bool(error <= _NOISE_FACTOR * noise <= _MOST_CANCELLED * input_magnitude)
+
+    def _relative_noise(self, noisy: Table) -> float:
+        if any(w.ndim != n.ndim for w, n in zip(self.want, noisy, strict=True)):
+            return 0.0
+        want, noisy = ([np.atleast_1d(array) for array in table] for table in (self.want, noisy))
+        if len({len(array) for array in noisy}) > 1:
+            return 0.0
+        partner = pair_rows(want, noisy, _MOST_NOISE)
+        paired = np.flatnonzero(partner >= 0)
+        if not len(paired):
+            return 0.0
+        pairs = zip(want, noisy, strict=True)
+        return max(float(tol.row_errors(w[paired], n[partner[paired]], tol.magnitude(w))[1].max()) for w, n in pairs)
+
+    @property
+    def noise(self) -> float:
+        """How far eager moves when its inputs move by one bit. The median, since one run may flip a decision."""
+        return float(np.median(self._noises)) if self._noises else 0.0
 
     @property
     def is_tied(self) -> bool:
         return any(dispute.churn >= _TIED_CHURN for way in self.ways[:2] for dispute in way)
 
     def problem(self) -> str:
+        if self.is_noisy and not self.is_tied:
+            return f"eager itself moves by {self.noise:.1g} when its inputs change in their last bit"
+        return f"too many scores tie; {self._difference()}" if self.is_tied else self._difference()
+
+    def _difference(self) -> str:
         still_open = [dispute for way in self.ways for dispute in way if dispute.is_open]
         if still_open:
             return (still_open[-1] if isinstance(still_open[-1], EntryDispute) else still_open[0]).describe()
@@ -144,15 +170,35 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
     ]
     if not strict and any(group.excuses is None for group in groups):
         _hear_replays(case, groups)
+        for group in groups:
+            _allow_for_noise(case, got, group)
 
     results = {place: result for group in groups for place, result in group.results(case.output_names).items()}
     unexplained = [group for group in groups if group.excuses is None or (strict and not group.matches)]
     return Comparison(
-        "pass" if not unexplained else "unknown" if all(group.is_tied for group in unexplained) else "fail",
+        "pass"
+        if not unexplained
+        else "unknown"
+        if all(group.is_tied or group.is_noisy for group in unexplained)
+        else "fail",
         [f"{group.label}: {'; '.join(group.excuses or [group.problem()])}" for group in unexplained],
         [f"{group.label}: {excuse}" for group in groups if group not in unexplained for excuse in group.excuses or ()],
         [results[place] for place in range(len(pairs))],
     )
+
+
+def _allow_for_noise(case: Case, got: Sequence[Array], group: _Group) -> None:
+    """On some inputs a network amplifies rounding, in eager as much as in the file."""
+    tolerance = _NOISE_FACTOR * group.noise
+    if group.excuses is not None or tolerance <= group.tolerance:
+        return
+    lenient = _Group(case, got, group.places, tolerance)
+    if lenient.excuses is None:
+        _hear_replays(case, [lenient])
+    if lenient.excuses is not None and tolerance <= _TRUSTED_NOISE * group.tolerance:
+        group.excuse = f"eager itself moves by {group.noise:.1g} when its inputs change in their last bit"
+    elif lenient.excuses is not None:
+        group.is_noisy = True
 
 
 def _hear_replays(case: Case, groups: list[_Group]) -> None:

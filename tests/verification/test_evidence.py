@@ -127,3 +127,13 @@ def test_the_tolerance_that_would_pass_is_given(path):
 def test_cancellation_is_no_false_alarm(path):
     sample = (torch.randn(4000) + 3,)
     assert verdicts(*[lambda x: (x - x.mean()).mean()] * 2, sample, path)[0].verdict == "pass"
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(500, "pass"), (30_000, "unknown")])
+def test_a_model_that_amplifies_rounding(gain, verdict, path):
+    def model(x, moved=0.0):
+        return (x * (1 + moved) * gain).sin()
+
+    sample = (1 + torch.rand(200),)
+    assert verdicts(model, lambda x: model(x, 2.4e-7), sample, path)[0].verdict == verdict
+    assert verdicts(model, lambda x: model(x) + 0.2, sample, path)[0].verdict == "fail"

@@ -1,0 +1,45 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON ?= python3
+READY := $(VENV)/.ready
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test test-slow test-exhaustive test-gpu lint fuzz bench docs
+
+# Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[test,dev,webgpu]"
+	$(BIN)/pip install --quiet --no-deps facenet-pytorch openvino
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py build/ssd300.onnx
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 -m "not slow and not gpu"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -m "slow and not exhaustive"
+
+test-exhaustive: $(READY)
+	$(BIN)/pytest -q -m exhaustive
+
+test-gpu: $(READY)
+	$(BIN)/pytest -q -s -m gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p stillgraph
+
+PROGRAMS ?= 2000
+fuzz: $(READY)
+	$(BIN)/python -W ignore tests/support/programs.py 0 $(PROGRAMS)
+
+PROVIDER ?= cpu
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py --provider $(PROVIDER) --output build/benchmarks $(ONLY)
+
+docs: $(READY)
+	$(BIN)/python docs/operators.py > docs/operators.md

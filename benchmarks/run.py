@@ -1,0 +1,127 @@
+"""Runs the benchmarks, and writes results.json, results.md and results.png."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import common
+
+
+def _spread(ratio: dict[str, float]) -> str:
+    return f"{ratio['median']:.2f} ({ratio['low']:.2f} to {ratio['high']:.2f})"
+
+
+def _table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else ""
+
+
+def tables(results: dict[str, Any]) -> str:
+    base, detectors = "dynamo=False", results["detectors"]
+    latency = [
+        [name, f"{found[base]['ms']:.0f}", _spread(found["ours"]["ratio"])]
+        + [
+            f"{found[k]['ratio']['median']:.2f}" if "ratio" in found.get(k, ()) else "fails"
+            for k in ("simplified", "eager", "network")
+        ]
+        for name, found in detectors.items()
+    ]
+    figures = {"nodes": 0, "file_mb": 0, "peak_mb": 0, "load_s": 1}
+    costs = [
+        [name, *(" / ".join(f"{found[k][key]:.{digits}f}" for k in ("ours", base)) for key, digits in figures.items())]
+        + [" / ".join(f"{found[k]['export_s']:.0f}" for k in ("ours", "network"))]
+        for name, found in detectors.items()
+    ]
+    slots = [
+        [name, case, *map(_spread, ratios.values())]
+        for name, found in results["slots"].items()
+        for case, ratios in found.items()
+    ]
+    nms = [
+        [count, *(f"{side['ms']:.2f}" for side in found.values()), _spread(found["ours"]["ratio"])]
+        for count, found in results["nms"].items()
+    ]
+    scaling = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["scaling"].items()]
+    boxes = [
+        found["ours"]["ratio"]["median"] for name, found in detectors.items() if not name.startswith(("mask", "key"))
+    ]
+    parts = [
+        _table(["Model", f"{base}, ms", "Ours", "Simplified", "Eager", "Network"], latency),
+        f"Geometric mean over {len(boxes)} box detectors: {statistics.geometric_mean(boxes):.2f}" if boxes else "",
+        _table(["Model", "Nodes", "File, MB", "Peak memory, MB", "Load, s", "Export, s"], costs),
+        _table(["Model", "Input", "100 slots", "10 slots"], slots),
+        _table(["Boxes", "Ours, ms", "onnxruntime, ms", "torchvision, ms", "Ours / onnxruntime"], nms),
+        _table(["Ten times the", "Export time", "Export memory", "Run memory", "Latency"], scaling),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((12, 5), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for kind, marker in (("ours", "o"), ("eager", "s"), ("network", "|")):
+        ratios = [found[kind]["ratio"] for found in results["detectors"].values()]
+        spread = [[abs(ratio[side] - ratio["median"]) for ratio in ratios] for side in ("low", "high")]
+        left.errorbar(
+            [ratio["median"] for ratio in ratios], list(results["detectors"]), xerr=spread, fmt=marker, label=kind
+        )
+    left.axvline(1, color="grey", linewidth=1)
+    left.set(xlabel="latency, as a multiple of the dynamo=False export's", xlim=0)
+    left.legend()
+    for kind in ("ours", "onnxruntime", "torchvision"):
+        right.plot(
+            list(map(int, results["nms"])), [found[kind]["ms"] for found in results["nms"].values()], "o-", label=kind
+        )
+    right.set(xlabel="boxes", ylabel="NMS, ms", xscale="log", yscale="log")
+    right.legend()
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "words", nargs="*", help="run only the parts whose name has one: a detector, slots, nms, scaling"
+    )
+    parser.add_argument("--provider", default="cpu")
+    parser.add_argument("--seconds", type=float, default=10, help="of timing, for each comparison")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    import detectors
+    import nms
+    import scaling
+    import zoo
+
+    jobs = [("detectors", name, detectors.measure) for name in zoo.DETECTORS]
+    jobs += [
+        ("slots", name, detectors.measure_slots) for name in ("maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn")
+    ]
+    jobs += [("nms", count, nms.measure) for count in nms.COUNTS]
+    jobs += [("scaling", None, lambda _, *rest: scaling.measure(*rest))]
+    results: dict[str, Any] = {
+        "machine": common.machine(options.provider),
+        "detectors": {},
+        "slots": {},
+        "nms": {},
+        "scaling": {},
+    }
+    for part, name, measure in jobs:
+        if not options.words or any(word in f"{part} {name}" for word in options.words):
+            print(part, name or "", flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                found = measure(name, options.provider, options.seconds, Path(folder))
+            results[part] |= found if name is None else {name: found}
+            (options.output / "results.json").write_text(json.dumps(results, indent=1))
+    (options.output / "results.md").write_text(tables(results))
+    plot(results, options.output / "results.png")
+    print(tables(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Prints docs/operators.md from the lowerings and from torch's list of core ATen operators."""
+
+import textwrap
+from collections import defaultdict
+
+import torch
+
+from stillgraph.exporters import _lowering
+from stillgraph.exporters._lowering.registry import LOWERINGS
+from stillgraph.exporters._torch_private import decompositions
+
+HEAD = """\
+# Operators
+
+`make docs` generates this page from the rules. It says what happens to each of torch's operators when
+one of its axes depends on the data. Composite functions, such as `einsum` or `cross_entropy`, reach these
+rules through torch's own definitions.
+
+On fixed sizes, an operator without a rule goes to torch's ONNX exporter by itself, and is refused if
+that has no static form for it.
+"""
+
+
+def core_operators() -> list:
+    names = {name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    packets = [getattr(torch.ops.aten, name) for name in sorted(names) if hasattr(torch.ops.aten, name)]
+    overloads = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+    return [operator for operator in overloads if torch.Tag.core in operator.tags]
+
+
+def fate(operator) -> str | None:
+    """What becomes of a core operator that has no rule."""
+    name = operator.name().partition("::")[2].partition(".")[0]
+    if _lowering.rules_for(operator):
+        return None
+    if name.startswith("sym_"):
+        return "Answered from the shape"
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        return "Always refused: random numbers"
+    if "fft" in name:
+        return "Always refused: complex numbers"
+    if "backward" in name:
+        return "Not part of inference"
+    return "Through torch's decomposition" if decompositions(operator) else "Refused on a data-dependent axis"
+
+
+def listed(names) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(set(names)))
+
+
+def page() -> str:
+    families, limits, others = defaultdict(list), defaultdict(list), defaultdict(list)
+    for key, rules in LOWERINGS.items():
+        name = key.removeprefix("aten::").partition(".")[0]
+        if not name.startswith("prims::"):
+            families[rules[0].family].append(name)
+            limits[rules[0].limit].append(name)
+    for operator in core_operators():
+        others[fate(operator)].append(operator.name().partition("::")[2].partition(".")[0])
+    lines = [HEAD, "## Limits of rules\n", "| Operators | On a data-dependent axis |", "| --- | --- |"]
+    lines += [f"| {listed(names)} | {limit} |" for limit, names in sorted(limits.items()) if limit]
+    lines += ["\n## Core ATen operators without a rule\n", "| What happens | Operators |", "| --- | --- |"]
+    lines += [f"| {what} | {listed(others[what])} |" for what in sorted(filter(None, others))]
+    lines += ["\n## Operators with a rule"]
+    for family, names in sorted(families.items()):
+        purpose = getattr(_lowering, family).__doc__.partition("\n")[0]
+        lines += [f"\n### {family.capitalize()}\n\n{purpose}\n\n{textwrap.fill(listed(names), 110)}"]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page())

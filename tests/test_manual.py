@@ -1,0 +1,82 @@
+"""The README's commands, the examples and the generated page."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+
+
+def run(command, folder, scripts=None):
+    path = f"{scripts or sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONPATH": "" if scripts else str(EXAMPLES)}
+    done = subprocess.run(["sh", "-ec", command], cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def readme_blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def test_the_operator_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "operators.py"))
+    stored = (ROOT / "docs" / "operators.md").read_text()
+    assert (
+        page["page"]().partition("## Operators with a rule")[2] + "\n"
+        == stored.partition("## Operators with a rule")[2]
+    )
+
+
+def test_links_lead_to_files():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+@pytest.mark.slow
+def test_the_readme(tmp_path):
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    commands = [block for block in readme_blocks("sh") if block.startswith("stillgraph ")]
+    (tmp_path / "readme.py").write_text("\n".join(readme_blocks("python")))
+    assert "Static: yes" in run("\n".join(commands), tmp_path)
+    assert "PASS" in run("python readme.py", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_examples(tmp_path):
+    assert "PASS" in run(f"{EXAMPLES}/with_the_command.sh", tmp_path)
+    assert "exact=True" in run(f"python {EXAMPLES}/with_the_decorator.py", tmp_path)
+    assert "boxes (20, 4)" in run(f"python {EXAMPLES}/with_onnxruntime_alone.py", tmp_path)
+    assert "1 passed" in run(f"pytest -p no:cacheprovider {EXAMPLES}/test_in_ci.py", tmp_path)
+    assert re.search(r"(?s)seeded.*PASS.*MACs: 3[45],\d{3},", run(f"python {EXAMPLES}/demo.py", tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    """The new environment borrows our dependencies, since torch alone is gigabytes. It cannot see our stillgraph."""
+    run(f"{sys.executable} -m venv --without-pip env", tmp_path)
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    pip = f"{sys.executable} -m pip --python env/bin/python --quiet"
+    if source == "wheel":  # from a clone without links, as on Windows
+        run(
+            f"git clone -q -c core.symlinks=false {ROOT} clone && {pip} wheel --no-deps ./clone && rm -rf clone",
+            tmp_path,
+        )
+    run(f"{pip} install --no-deps {'stillgraph-*.whl' if source == 'wheel' else f'git+file://{ROOT}'}", tmp_path)
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    assert {path.name for path in packages.iterdir() if path.is_dir() and "-info" not in path.name} == {"stillgraph"}
+    command = "stillgraph export torchvision:ssdlite320_mobilenet_v3_large -o ssdlite.onnx --input 1x3x320x320"
+    where = "python -c 'import stillgraph.rewrites._nms as m; print(m.__file__)'"
+    printed = run(f"{command} && {where}", tmp_path, scripts=tmp_path / "env" / "bin")
+    assert "ssdlite.onnx: static" in printed and str(packages) in printed

@@ -1,0 +1,64 @@
+"""What users stored with a release opens in every later one. Never regenerate the files in tests/data."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import stillgraph
+
+DATA = Path(__file__).parent / "data"
+
+
+def test_a_file_with_manifest_1():
+    run = stillgraph.load(DATA / "manifest-1.onnx")
+    outputs = run(np.float32([0.9, 0.1, 0.7, 0.2]))
+    assert (outputs.names, outputs["kept"].tolist(), outputs.needed) == (
+        ["kept"],
+        [np.float32(0.9), np.float32(0.7)],
+        {"mask": 2},
+    )
+    with pytest.raises(stillgraph.InexactError, match=r"mask \(model.py:2\) has a capacity of 3"):
+        run(np.ones(4, np.float32))
+
+
+def test_reference_1():
+    report = stillgraph.verify(DATA / "reference-1.zip", DATA / "manifest-1.onnx")
+    assert report.passed and len(report.samples) == 6
+
+
+def test_report_1():
+    report = stillgraph.Report.from_json((DATA / "report-1.json").read_text())
+    assert (report.verdict, report.outputs[0].name, report.limits[0].capacity) == ("pass", "kept", 3)
+    stored, written = json.loads((DATA / "report-1.json").read_text()), json.loads(report.to_json())
+    assert stored.keys() <= written.keys() and stored["samples"][0].keys() <= written["samples"][0].keys()
+
+
+def with_manifest(edit, path):
+    model = onnx.load(DATA / "manifest-1.onnx")
+    model.metadata_props[0].value = json.dumps(edit(json.loads(model.metadata_props[0].value)))
+    onnx.save(model, path)
+    return path
+
+
+def test_only_the_contracts_keys_are_needed_and_others_are_ignored(path):
+    def least(manifest):
+        kept = {key: manifest[key] for key in ("format", "exact", "needed", "outputs")}
+        return kept | {"limits": [{"site": "mask", "capacity": 3, "later": 1}], "later": 2}
+
+    assert stillgraph.load(with_manifest(least, path))(np.zeros(4, np.float32)).exact
+
+
+def test_later_formats_ask_for_an_upgrade(path, tmp_path):
+    with zipfile.ZipFile(tmp_path / "later.zip", "w") as archive:
+        archive.writestr("reference.json", '{"format": 2}')
+    for read in (
+        lambda: stillgraph.load(with_manifest(lambda manifest: manifest | {"format": 2}, path)),
+        lambda: stillgraph.verify(tmp_path / "later.zip", DATA / "manifest-1.onnx"),
+        lambda: stillgraph.Report.from_json('{"format": 2}'),
+    ):
+        with pytest.raises(stillgraph.StillgraphError, match="Upgrade stillgraph"):
+            read()
