@@ -31,8 +31,11 @@ def tables(results: dict[str, Any]) -> str:
     ]
     figures = {"nodes": 0, "file_mb": 0, "peak_mb": 0, "load_s": 1}
     costs = [
-        [name, *(" / ".join(f"{found[k][key]:.{digits}f}" for k in ("ours", base)) for key, digits in figures.items())]
-        + [" / ".join(f"{found[k]['export_s']:.0f}" for k in ("ours", "network"))]
+        [
+            name,
+            *(" / ".join(f"{found[k][key]:.{digits}f}" for k in ("ours", base)) for key, digits in figures.items()),
+            " / ".join(f"{found[k]['export_s']:.0f}" for k in ("ours", "network")),
+        ]
         for name, found in detectors.items()
     ]
     slots = [

@@ -94,9 +94,9 @@ TARGETS = {
         (
             Rule(
                 "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im "
-                "Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MaxRoiPool MaxUnpool "
-                "MelWeightMatrix Multinomial NegativeLogLikelihoodLoss QLinearConv QLinearMatMul SequenceAt "
-                "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
+                "Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MaxRoiPool "
+                "MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss QLinearConv QLinearMatMul "
+                "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
                 "SoftmaxCrossEntropyLoss Unique",
                 "not supported",
                 _TENSORRT,

@@ -311,6 +311,17 @@ def equal(x: Node, other: Node) -> bool:
     return not decide(ops.any_of(ops.invert(computed(ops.eq, x, other, exact=True))))
 
 
+@lowers("allclose")
+def allclose(x: Node, other: Node, rtol: float, atol: float, equal_nan: bool) -> bool:
+    def is_close(a: Node, b: Node) -> Node:
+        gap = _abs(ops.sub(a, b))
+        near = ops.both(arithmetic.is_finite(gap), ops.le(gap, ops.add(ops.mul(_abs(b), rtol), atol)))
+        near = ops.either(near, ops.eq(a, b))
+        return ops.either(near, ops.both(is_nan(a), is_nan(b))) if equal_nan else near
+
+    return not decide(ops.any_of(ops.invert(computed(is_close, x, other, to_float=True))))
+
+
 @lowers("_assert_async")
 def assert_async(x: Node, assert_msg: str = "an assertion fails") -> None:
     require(ops.cast(_only_entry(x), torch.bool), assert_msg)

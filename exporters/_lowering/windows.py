@@ -182,9 +182,10 @@ def _bins(length: Size, bins: int) -> tuple[Node, Node]:
 
 def _adaptive_avg_pool(axes: int, x: Node, output_size: Sequence[Size]) -> Node:
     targets = dict(zip(range(x.rank - axes, x.rank), _each(output_size, axes), strict=True))  # type: ignore[arg-type]
-    reductions.require_entries(x, list(targets))
     if set(targets.values()) == {1}:
         return ops.reduce(x, "mean", targets, keep=True)
+    for axis in targets:
+        require(sizes.less(0, x.shape[axis]), "a pooling of nothing")
     if all(isinstance(size := x.shape[axis], int) and size % bins == 0 for axis, bins in targets.items()):
         kernel = [fixed([x.shape[axis]])[0] // bins for axis, bins in targets.items()]
         return x if set(kernel) == {1} else _pooled("avg", x, axes, kernel, kernel, 0, 1, False, True)

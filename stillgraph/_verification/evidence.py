@@ -85,6 +85,8 @@ class NearDecisions(TorchDispatchMode):
     def _rank(self, name: str, func: Operator, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0]
         is_free = name == "topk" or (name == "sort" and not kwargs.get("stable"))
+        if name == "topk" and not (args[4] if len(args) > 4 else kwargs.get("sorted", True)):
+            args, kwargs = args[:4], kwargs | {"sorted": True}  # torch leaves the order open, and files sort
         nudged = func(self._keys(x, ties_are_ordered=not is_free), *args[1:], **kwargs)
         if not isinstance(result, tuple):
             self._note(name, result, nudged)

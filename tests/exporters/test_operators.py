@@ -16,7 +16,8 @@ F.mish(a); F.hardswish(a); F.leaky_relu(a); a.clamp(-0.5, 0.5); a.clamp(min=a[:,
 a.abs() ** 1.5; torch.atan2(a, a.flip(1)); a % 0.3; a // 0.3; a.fmod(0.3); a.trunc(); a.round(decimals=1); a.sign()
 a.half() * 3; (a * 9).long() % 4; (a * 9).long() // -4; 100 // ((a * 9).long().abs() + 1); (a * 9).int() & 6
 (a * 9).long() ** 2; 7 // (a > 1).long(); (a > 0) ^ (a < 1); torch.where(a > 0, a > 1, a < -1); (a > 0) + (a > 1)
-(a.abs() * 9).byte() * 40; a.double().sqrt(); a.masked_fill(a > 0, 2); a.nan_to_num(); torch.lerp(a, a.flip(1), 0.3)
+(a.abs() * 9).byte() * 40; a.double().sqrt(); a.masked_fill(a > 0, 2); a.nan_to_num();
+x * torch.allclose(a, a.abs()); x * torch.equal(a, a.abs()); torch.lerp(a, a.flip(1), 0.3)
 F.mse_loss(a, a.flip(1)); torch.fmax(a, a.sqrt()); F.layer_norm(a, (4,))
 F.group_norm(a[:, :, None].expand(-1, -1, 2), 2, eps=0.1); F.one_hot(a.argmax(1), 4)
 F.embedding(a.argmax(1), KERNEL[0]); a + x[:3]; a + a[a[:, 0] > 0]; a[:, INDEX]; F.linear(a, KERNEL[0].T)
@@ -75,6 +76,7 @@ EXPRESSIONS = [
     for family in (ROW_WISE, REDUCING, ORDERING, POSITIONAL, WINDOWS, SCATTERING)
     for line in family.strip().splitlines()
     for expression in line.split(";")
+    if expression
 ]
 
 

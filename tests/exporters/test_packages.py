@@ -13,19 +13,19 @@ def detections(shift):
 
 
 @pytest.mark.parametrize(
-    ("name", "method"),
+    "name",
     [
-        ("RTDetrImageProcessor", "post_process_object_detection"),
-        ("DeformableDetrImageProcessor", "post_process_object_detection"),
-        ("ConditionalDetrImageProcessor", "post_process_object_detection"),
-        ("YolosImageProcessor", "post_process_object_detection"),
-        ("OwlViTImageProcessor", "post_process_object_detection"),
-        ("Owlv2ImageProcessor", "post_process_object_detection"),
-        ("GroundingDinoImageProcessor", "post_process_object_detection"),
+        "RTDetrImageProcessor",
+        "DeformableDetrImageProcessor",
+        "ConditionalDetrImageProcessor",
+        "YolosImageProcessor",
+        "OwlViTImageProcessor",
+        "Owlv2ImageProcessor",
+        "GroundingDinoImageProcessor",
     ],
 )
-def test_transformers_detection(name, method, path):
-    post_process = getattr(getattr(transformers, name)(), method)
+def test_transformers_detection(name, path):
+    post_process = getattr(transformers, name)().post_process_object_detection
 
     def model(logits, boxes):
         return post_process(SimpleNamespace(logits=logits, pred_boxes=boxes), 0.6, [(48, 64), (30, 20)])
@@ -49,3 +49,11 @@ def test_transformers_superpoint_keypoints(path):
 def test_transformers_nucleus_sampling_filter(path):
     warper = transformers.TopPLogitsWarper(0.8)
     judge.check(lambda logits: warper(None, logits), [(torch.randn(2, 50) * spread,) for spread in (1, 9)], path)
+
+
+def test_transformers_semantic_segmentation(path):
+    def model(classes, masks):
+        raw = SimpleNamespace(class_queries_logits=classes, masks_queries_logits=masks)
+        return transformers.Mask2FormerImageProcessor().post_process_semantic_segmentation(raw, [(20, 24)])
+
+    judge.check(model, [(torch.randn(1, 4, 5), torch.randn(1, 4, 8, 8)) for _ in range(2)], path)

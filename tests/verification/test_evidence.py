@@ -137,3 +137,11 @@ def test_a_model_that_amplifies_rounding(gain, verdict, path):
     sample = (1 + torch.rand(200),)
     assert verdicts(model, lambda x: model(x, 2.4e-7), sample, path)[0].verdict == verdict
     assert verdicts(model, lambda x: model(x) + 0.2, sample, path)[0].verdict == "fail"
+
+
+def test_the_open_order_of_an_unsorted_top_k(path):
+    def model(x):
+        return x.topk(20, sorted=False).indices
+
+    report, strict = verdicts(model, model, (torch.rand(50),), path)
+    assert (report.verdict, strict) == ("pass", "fail")
