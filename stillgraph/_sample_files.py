@@ -72,7 +72,7 @@ def load_torch_file(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UsageError(
-            f"{path} is not a torch file of plain tensors. Other objects are not loaded, since that could run code: "
+            f"{path} is not a torch zip file of plain tensors. Nothing else is loaded, since that could run code: "
             "save the tensors alone, as in torch.save(model.state_dict(), path)."
         ) from error
     except Exception as error:  # a damaged file raises many kinds

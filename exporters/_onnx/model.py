@@ -73,6 +73,12 @@ def simplified(model: ir.Model, fold: bool) -> ir.Model:
 
     proto, _ = onnxsim.simplify(ir.to_proto(model), skip_constant_folding=not fold, skipped_optimizers=_SKIPPED)
     result: ir.Model = ir.from_proto(proto)
+    for place, value in enumerate(list(result.graph.outputs)):
+        if value.is_initializer():  # the simplifier made it so; shape inference then loses its shape
+            output = ir.Value(name=value.name, shape=value.shape, type=value.type)
+            value.name = f"/stored_{place}"
+            result.graph.append(ir.node("Identity", [value], outputs=[output], name=f"/output_{place}"))
+            result.graph.outputs[place] = output
     return result
 
 

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import onnx
 import pytest
-import torch
 from onnx import numpy_helper
 
 
@@ -17,16 +16,22 @@ def test_inspect_a_static_file(exported):
     assert int(rows["Conv"]["Forward_MACs"]) == 7 * 8 * 8 * (3 * 4 * 4 + 1)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_inspect_names_what_is_not_static_in_subgraphs_too(cli):
-    class Branching(torch.nn.Module):
-        def forward(self, x):
-            return (x > 0).nonzero()[:, 0] if x.sum() > 0 else x.long()
+BRANCHING = """
+<ir_version: 8, opset_import: ["": 18]>
+branching (bool flag, float[3] x) => (int64[1, n] found) {
+    found = If (flag) <
+        then_branch = hits () => (int64[1, n] inner) { inner = NonZero (x) },
+        else_branch = none () => (int64[1, 1] fixed) { fixed = Constant <value = int64[1, 1] {0}> () }
+    >
+}
+"""
 
-    torch.onnx.export(torch.jit.script(Branching()), (torch.ones(3),), "legacy.onnx", dynamo=False)
+
+def test_inspect_names_what_is_not_static_in_subgraphs_too(cli):
+    onnx.save(onnx.parser.parse_model(BRANCHING), "legacy.onnx")
     done = cli("inspect legacy.onnx --csv profile.csv")
     assert done.status == 1 and not Path("profile.csv").exists()
-    assert "If /If: control flow" in done.out
+    assert "If found: control flow" in done.out
     assert any("NonZero" in line and "inside a subgraph" in line for line in done.out.splitlines())
 
 

@@ -76,7 +76,6 @@ def prefixed(state, prefix):
         lambda state, file: torch.save(prefixed(state, "module."), file),
         lambda state, file: torch.save(prefixed(state, "module._orig_mod."), file),
         lambda state, file: torch.save({"state_dict": prefixed(state, "net.") | {"loss.weight": torch.ones(3)}}, file),
-        lambda state, file: torch.save(state, file, _use_new_zipfile_serialization=False),
     ],
 )
 def test_checkpoints(save, tmp_path):

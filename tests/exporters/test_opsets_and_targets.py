@@ -18,7 +18,7 @@ def many_forms(x, keep):
         x.view(2, 5, 4).softmax(1),
         rows[rows[:, 0] >= 0].triu(),
         rows.split(2, 1),
-        (rows * 9).long().clamp(-2, 3),
+        (rows * 9).int().clamp(-2, 3),
         F.layer_norm(rows, (4,)),
         F.hardswish(rows),
         F.interpolate(image, scale_factor=2),

@@ -1,7 +1,7 @@
 import pytest
 from support import programs
 
-FOUND_FAULTS = [48, 125, 222]  # seeds that once failed
+FOUND_FAULTS = [48, 125, 222, 1114, 1677]  # seeds that once failed
 
 
 @pytest.mark.parametrize("seed", [*range(40), *FOUND_FAULTS])

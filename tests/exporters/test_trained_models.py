@@ -100,7 +100,7 @@ def test_parametrizations_are_folded(path):
         parametrizations.weight_norm(nn.Linear(6, 8)), parametrizations.spectral_norm(nn.Linear(8, 2))
     )
     judge.check(model.eval(), [(torch.randn(4, 6),)], path)
-    assert {node.op_type for node in onnx.load(path).graph.node} == {"Gemm"}
+    assert {node.op_type for node in onnx.load(path).graph.node} == {"Gemm", "Identity"}
 
 
 def test_half_precision(path):
