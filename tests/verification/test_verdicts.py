@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from support.cases import early_exit_depth, moe_skip_idle_experts, nms_max_det_cap
 from support.models import TinyDetector, images
 from torch import nn
 from torchvision.ops import nms
@@ -113,3 +114,13 @@ def test_samples_are_streamed(path):
 
     stillgraph.export(torch.sin, (torch.rand(250_000),), path)
     assert peak(200) - peak(20) < 1_000_000  # one sample's size
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", [early_exit_depth, moe_skip_idle_experts, nms_max_det_cap])
+def test_torchs_frozen_branches_fail_and_our_export_passes(case, path):
+    model, samples = case.build(), case.samples()
+    legacy_export(model, samples[0], path)
+    assert stillgraph.verify(model, path, samples, derive=False).verdict == "fail"
+    stillgraph.export(model, samples[0], path)
+    assert stillgraph.verify(model, path, samples).passed
