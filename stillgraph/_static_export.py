@@ -9,6 +9,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -51,18 +52,47 @@ def static_export(*, batch_sizes: Sequence[int] = (), **options: Any) -> Iterato
     if not all(isinstance(size, int) and size > 0 for size in batch_sizes):
         raise UsageError(f"batch_sizes are whole numbers above 0; got {batch_sizes!r}.")
     results: list[ExportResult] = []
-    thread, signature = threading.current_thread(), inspect.signature(torch.onnx.export)
+    token = _BLOCK.set(lambda given: _TorchExport(given, options, batch_sizes).run(results))
+    try:
+        with _PATCH.held():
+            yield results
+    finally:
+        _BLOCK.reset(token)
 
-    def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs)
-        given.apply_defaults()
-        return _TorchExport(given.arguments, options, batch_sizes).run(results)
 
-    def is_active() -> bool:  # our own translation calls torch's exporter too
-        return threading.current_thread() is thread and not _pipeline.is_exporting()
+class _SharedPatch:
+    """One patch for all open blocks, since blocks in several threads may end in any order."""
 
-    with _hooks.applied([_hooks.Hook("torch.onnx.export", replacement)], is_active):
-        yield results
+    def __init__(self) -> None:
+        self._lock, self._holders, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._undo.enter_context(_hooks.applied([_hooks.Hook("torch.onnx.export", _replacement)], _is_active))
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+
+_PATCH = _SharedPatch()
+_BLOCK: ContextVar[Callable[[Mapping[str, Any]], Any]] = ContextVar("stillgraph static_export")
+
+
+def _is_active() -> bool:
+    return _BLOCK.get(None) is not None and not _pipeline.is_exporting()  # our translation calls torch's exporter too
+
+
+def _replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs)
+    given.apply_defaults()
+    return _BLOCK.get()(given.arguments)
 
 
 class _TorchExport:

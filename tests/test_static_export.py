@@ -1,4 +1,5 @@
 import io
+import threading
 
 import numpy as np
 import onnx
@@ -51,6 +52,25 @@ def test_the_patch_ends_with_the_block(path):
         torch.onnx.export(Rows(), (X,), path)
         raise KeyError
     assert results[0].report.passed
+    assert torch.onnx.export.__code__ is code
+
+
+def test_blocks_in_two_threads_may_end_in_any_order(path):
+    code, entered, left = torch.onnx.export.__code__, threading.Event(), threading.Event()
+
+    def later():
+        with stillgraph.static_export():
+            entered.set()
+            left.wait()
+            torch.onnx.export(Rows(), (X,), path)
+
+    thread = threading.Thread(target=later)
+    with stillgraph.static_export():
+        thread.start()
+        entered.wait()
+    left.set()
+    thread.join()
+    judge.assert_static(path)
     assert torch.onnx.export.__code__ is code
 
 

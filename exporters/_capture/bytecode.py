@@ -64,6 +64,8 @@ class _Flow:
         effect, own = dis.stack_effect(step.opcode, step.arg, jump=jump), frozenset([step.offset])
         if step.opname in _COLLECTORS and not step.arg:
             own |= {_ANY_BRANCH}  # a comprehension fills it as it goes
+        if step.opname == "STORE_FAST_LOAD_FAST":  # two instructions in one, from Python 3.13 on
+            return (*stack[:-1], own)
         if effect > 0:
             return (*stack, *[own] * effect)
         depth = max(len(stack) + effect, 0)
@@ -87,7 +89,8 @@ class _Flow:
         while todo:
             step = self.steps[place := todo.pop()]
             if "FAST" in step.opname and name in _names(step):
-                if "LOAD" in step.opname:
+                is_stored_first = step.opname.startswith("STORE") and _names(step)[0] == name
+                if "LOAD" in step.opname and not is_stored_first:
                     return True
             elif place not in seen:
                 seen.add(place)

@@ -19,13 +19,14 @@ import torch
 
 from stillgraph.exporters._capture import numbers
 from stillgraph.exporters._capture.bytecode import dependencies
-from stillgraph.exporters._capture.frames import model_frames
+from stillgraph.exporters._capture.frames import model_frames, owner
 from stillgraph.exporters._capture.memory import RealTensors
 from stillgraph.exporters._capture.tensor import Traced
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._ops import TRANSPARENT
 
 _PLAIN = {int, bool, str, bytes, type(None), range, torch.dtype, torch.device}
+_GLOBAL_STATE = {int, float, bool, str, list, dict, set}
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"_buffers", "_modules"}
 
 
@@ -128,6 +129,10 @@ def snapshot(condition: Node, place: Hashable, real: RealTensors, history: Histo
         description.key.append(history.behind(frame, needs.offsets))
         for name in needs.names:
             description.add(variables.get(name))
+        if owner(frame.f_code.co_filename) == "user":
+            for name in frame.f_code.co_names:
+                if type(value := frame.f_globals.get(name)) in _GLOBAL_STATE:
+                    description.add(value)
     return State((place, *description.key), (condition, *description.values))
 
 

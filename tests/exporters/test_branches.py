@@ -203,6 +203,17 @@ def counting_in_a_closure(flags):
     return flags.float() * (100 if taken == [0, 1] else 1)
 
 
+TAKEN = []
+
+
+def counting_in_a_global(flags):
+    TAKEN.clear()
+    for flag in flags:
+        if flag:
+            TAKEN.append(None)
+    return flags.float() * (100 if len(TAKEN) == 2 else 1)
+
+
 def tensors_on_the_stack(flags):
     x = torch.arange(5.0) + flags
     return torch.stack([x.sin() if flag else x for flag in flags])
@@ -226,6 +237,7 @@ def aliases_that_part(flags):
         counting_through_map,
         counting_in_one_expression,
         counting_in_a_closure,
+        counting_in_a_global,
         tensors_on_the_stack,
         aliases_that_part,
     ],
