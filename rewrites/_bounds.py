@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Range = tuple[int, int]
 
 UNBOUNDED = 2**62  # a size at least this large has no bound that we know
+EXACT_IN_FLOAT = 1 << 24  # float32 holds every integer up to this
 _SAME_ENTRIES = {"expand", "reshape", "permute", "slice", "gather", "gather_elements", "widen"}
 
 

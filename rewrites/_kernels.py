@@ -26,7 +26,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 _AS_IN_TORCH = (
     "add sub mul pow fmod minimum maximum eq lt le where neg abs exp log sqrt reciprocal sin cos tan asin "
-    "acos atan sinh cosh asinh acosh atanh tanh erf sigmoid relu floor ceil round sign isnan "
+    "acos atan sinh cosh asinh acosh atanh tanh erf sigmoid relu floor ceil round sign "
     "bitwise_and bitwise_or bitwise_xor"
 )
 POINTWISE: dict[str, Kernel] = {

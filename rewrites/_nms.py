@@ -13,6 +13,7 @@ import torch
 
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._capacity import CHEAP_SLOTS, Planner
 from stillgraph.rewrites._evaluate import Evaluator
 from stillgraph.rewrites._graph import Node, Program, constant, current, make, transform, users
@@ -133,7 +134,7 @@ def _suppress(boxes: Node, group: Node | None, alive: Node, threshold: float, ro
     area = ops.mul(ops.sub(corners[2], corners[0]), ops.sub(corners[3], corners[1]))
     columns = [*corners, ops.pointwise("relu", area) if threshold >= 0 else area]
     if group is not None:
-        is_small = not group.is_float and max(map(abs, group.bounds)) <= 1 << 24
+        is_small = not group.is_float and max(map(abs, group.bounds)) <= EXACT_IN_FLOAT
         columns.append(ops.cast(group, torch.float32) if is_small else group)  # floats compare faster
     alive = ops.unsqueeze(alive, 0)
     survivors, histories = [], []

@@ -22,7 +22,7 @@ TRANSPARENT = frozenset(
     "constant expand reshape permute slice gather gather_elements iota nonzero topk argmax nms cast not "
     "count nms_count reduce polynomial minimum maximum hole".split()
 )
-_PREDICATES = {"eq", "lt", "le", "isnan"}
+_PREDICATES = {"eq", "lt", "le"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "and": True, "or": False}
 
 

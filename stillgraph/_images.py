@@ -14,7 +14,6 @@ from stillgraph._manifest import Array
 from stillgraph._onnx_files import existing_file
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
-FITS = ("letterbox", "stretch")
 _WHITE = (255, 255, 255, 255)
 
 

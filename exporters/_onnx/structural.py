@@ -8,9 +8,8 @@ import onnx_ir as ir
 import torch
 
 from stillgraph.exporters._onnx.builder import Builder, compute_dtype, translates
+from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._graph import SMALL, Node
-
-_EXACT_IN_FLOAT = 1 << 24
 
 
 @translates("constant")
@@ -115,7 +114,7 @@ def reduced(g: Builder, kind: str, x: ir.Value, axes: list[int], keep: bool) -> 
 
 def _carrier(x: Node, result: Node) -> torch.dtype:
     """Small integers are reduced as float32: it is exact, and every provider has that kernel."""
-    fits = not x.is_float and max(map(abs, (*x.bounds, *result.bounds))) <= _EXACT_IN_FLOAT
+    fits = not x.is_float and max(map(abs, (*x.bounds, *result.bounds))) <= EXACT_IN_FLOAT
     return torch.float32 if fits else compute_dtype(x.dtype)
 
 

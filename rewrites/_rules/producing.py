@@ -9,12 +9,12 @@ import torch
 
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._padding import Padder, fit, rule
 from stillgraph.rewrites._rules.positional import gather_safely
 from stillgraph.rewrites._topk import best_indices, sort_key, worst_key
 
-_EXACT_IN_FLOAT = 1 << 24
 _SORTED_COMPACTION = 3840  # for more positions than this, a running count is faster than top-k
 
 
@@ -37,7 +37,7 @@ def _nonzero(p: Padder, node: Node) -> Node:
     mask = p.filled(node.inputs[0], False)
     length = mask.dims[0]
     slots = min(p.capacity(node.shape[0]), length)
-    if slots < _SORTED_COMPACTION and length < _EXACT_IN_FLOAT:
+    if slots < _SORTED_COMPACTION and length < EXACT_IN_FLOAT:
         # Runtimes order ties differently, so each true entry gets a key of its own.
         earliness = ops.cast(ops.sub(length, ops.iota(length)), torch.float32)
         return best_indices(ops.mul(ops.cast(mask, torch.float32), earliness), slots, 0, p.max_topk)
