@@ -2,6 +2,8 @@
 
 Before: `concat([f(x[:, 1]), f(x[:, 2]), ..., f(x[:, 90])])`, 90 times the nodes of `f`.
 After:  `f(x[:, 1:91].T)`, with the loop as a first axis.
+
+Where `f` works row by row, its copies may differ in length: `concat([f(a), f(b)])` becomes `f(concat([a, b]))`.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._filters import row_inputs
 from stillgraph.rewrites._graph import Node, Size, constant, make, remake
 from stillgraph.rewrites._kernels import POINTWISE
 
@@ -24,12 +27,51 @@ Copies = tuple[Node, ...]
 class Batcher:
     def __init__(self) -> None:
         self._batched: dict[Copies, Node] = {}
+        self._joined: dict[Copies, Node] = {}
         self._depths: dict[Node, int] = {}
 
     def replace(self, node: Node) -> Node:
         if node.op != "concat" or node.attrs["axis"] != 0 or len(node.inputs) < _FEWEST_COPIES:
             return node
-        return ops.reshape(self._batch(node.inputs), node.shape) if self._are_one_step(node.inputs) else node
+        return self._join(node.inputs)
+
+    def _join(self, pieces: Copies) -> Node:
+        """The pieces end to end."""
+        if pieces not in self._joined:
+            first = pieces[0]
+            shape = ops.replaced(first.shape, 0, sum(piece.dims[0] for piece in pieces))
+            if self._are_one_step(pieces):
+                joined = ops.reshape(self._batch(pieces), shape)
+            elif carriers := self._row_inputs(pieces):
+                columns = enumerate(zip(*(piece.inputs for piece in pieces), strict=True))
+                joined = remake(first, [self._join(c) if place in carriers else c[0] for place, c in columns], shape)
+            else:
+                joined = ops.concat(pieces, 0)
+            self._joined[pieces] = joined
+        return self._joined[pieces]
+
+    def _row_inputs(self, pieces: Copies) -> list[int] | None:
+        """The inputs that hold the rows, if all pieces are the same row-wise operator."""
+        carriers = row_inputs(pieces[0])
+        is_small = all(math.prod(x.dims) <= _SMALL_COPY for x in (*pieces, *pieces[0].inputs))
+        if not carriers or not is_small or len(set(pieces)) < len(pieces):
+            return None
+
+        def outline(node: Node) -> object:
+            inputs = [(x.shape[1:], x.dtype) if place in carriers else x for place, x in enumerate(node.inputs)]
+            return node.op, node.attrs, node.shape[1:], node.dtype, row_inputs(node), inputs
+
+        is_one_step = all(outline(piece) == outline(pieces[0]) for piece in pieces)
+        return carriers if is_one_step and not self._feed_each_other(pieces) else None
+
+    def _feed_each_other(self, pieces: Copies) -> bool:
+        shallowest = min(map(self._depth, pieces))
+        below, waiting = set(), [x for piece in pieces for x in piece.inputs]
+        while waiting:
+            if (node := waiting.pop()) not in below and self._depth(node) >= shallowest:
+                below.add(node)
+                waiting += node.inputs
+        return not below.isdisjoint(pieces)
 
     def _depth(self, node: Node) -> int:
         if node not in self._depths:

@@ -278,10 +278,13 @@ def cumsum(x: Node, axis: int) -> Node:
     return make("cumsum", [x], x.shape, x.dtype, axis=axis)
 
 
-def topk(x: Node, k: Size, axis: int, largest: bool = True, mask: Node | None = None) -> Node:
-    """Indices of the best `k` in torch's stable order, NaN being largest; of a vector, those in `mask`."""
+def topk(x: Node, k: Size, axis: int, largest: bool = True, mask: Node | None = None, plain: bool = False) -> Node:
+    """Indices of the best `k` in torch's stable order, NaN being largest; of a vector, those in `mask`.
+
+    A `plain` x is static and finite, so that a runtime can sort it as it is.
+    """
     inputs = [x] if mask is None else [x, mask]
-    return make("topk", inputs, replaced(x.shape, axis, k), torch.int64, axis=axis, largest=largest)
+    return make("topk", inputs, replaced(x.shape, axis, k), torch.int64, axis=axis, largest=largest, plain=plain)
 
 
 def matmul(a: Node, b: Node) -> Node:

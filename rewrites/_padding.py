@@ -40,8 +40,7 @@ def fit(data: Node, extents: Sequence[int]) -> Node:
 class Padder:
     """Maps each node of a dynamic graph to a static one that holds it."""
 
-    def __init__(self, plan: Mapping[Node, Slots], max_topk: int | None = None) -> None:
-        self.max_topk = max_topk  # the largest K that the target runtime takes
+    def __init__(self, plan: Mapping[Node, Slots]) -> None:
         self.static: dict[Node, Node] = {}
         self.unclamped: dict[Node, Node] = {}
         self._plan = plan

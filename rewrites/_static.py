@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,12 +18,14 @@ from stillgraph.rewrites._filters import fuse_filters
 from stillgraph.rewrites._folding import fold_into_convolutions
 from stillgraph.rewrites._graph import Node, Program, constant, current, order, scalar, transform
 from stillgraph.rewrites._guards import find_guards, guarded
+from stillgraph.rewrites._layouts import simplify_layouts
 from stillgraph.rewrites._narrowing import narrow_integers
 from stillgraph.rewrites._nms import expand_nms
 from stillgraph.rewrites._padding import Padder
 from stillgraph.rewrites._pyramids import merge_pyramids
 from stillgraph.rewrites._selecting import select_early
 from stillgraph.rewrites._sites import NOWHERE, Site
+from stillgraph.rewrites._topk import count_among_best, split_topk
 
 _REPORTED = {"nonzero": "filters", "nms_count": "NMS calls", "size": "sizes read from data"}
 
@@ -67,7 +69,7 @@ def make_static(
         current_of = _followed(current_of, new)
     plan = plan_sizes(program.roots, planner, {new: old for old, new in current_of.items()})
     planner.check_requests()
-    padder = Padder(plan, max_topk)
+    padder = Padder(plan)
     padder.run(program.roots)
     _add_costs(program, plan, padder, planner)
 
@@ -94,7 +96,15 @@ def make_static(
         rewritten={kind: times for kind, times in kinds.items() if kind},
         holders=_followed(current_of, padder.static),
     )
-    for tune in (fold_into_convolutions, _batched, select_early, *[narrow_integers] * prefers_int32):
+    passes: list[Callable[[Sequence[Node]], dict[Node, Node]]] = [
+        count_among_best,
+        functools.partial(split_topk, max_topk=max_topk),
+        fold_into_convolutions,
+        _batched,
+        select_early,
+        simplify_layouts,
+    ]
+    for tune in passes + [narrow_integers] * prefers_int32:
         static = static.mapped(tune([*static.roots, *filter(None, [static.sides_taken])]))
     return static
 

@@ -1,14 +1,21 @@
-"""Top-k on static tensors: keys that any runtime can sort, and two levels for long axes."""
+"""Top-k on static tensors: keys that any runtime can sort, and two levels for long axes.
+
+Before: `min(mask.sum(), k)` and `where(mask, x, worst).topk(k)`, each of which reads all of a long axis.
+After:  the best k of the k rows with the best maxima, and how many of those are above `worst`.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from stillgraph.rewrites import _ops as ops
-from stillgraph.rewrites._graph import Node
+from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._graph import Node, order, scalar, transform, users
 
+_COUNTED_AXIS = 4  # times k: from here on, counting among the best is faster
 _LONG_AXIS = 64  # times k: from here on, most entries are better skipped than sorted
 
 
@@ -28,13 +35,50 @@ def sort_key(x: Node, largest: bool) -> Node:
     return ops.where(ops.eq(x, x), key, 0.75 * top * sign)
 
 
-def best_indices(key: Node, k: int, axis: int, max_topk: int | None) -> Node:
-    """Indices of the `k` largest keys, the lower index first among equals."""
-    if max_topk is not None and k > max_topk:
-        return _in_passes(key, k, axis, max_topk)
-    if key.rank == 1 and key.dims[0] >= max(_LONG_AXIS * k, 1 << 14):
-        return _in_two_levels(key, k)
-    return ops.topk(key, k, axis)
+def count_among_best(roots: Sequence[Node]) -> dict[Node, Node]:
+    used_by = users(roots)
+    rankings = {mask: node for node in used_by if (mask := _mask_of(node))}
+    new: dict[Node, Node] = {}
+    for count in used_by:
+        mask = count.inputs[0] if count.op == "count" else None
+        if mask not in rankings or count in roots:
+            continue
+        best = rankings[mask]
+        if all(_caps(user, best.dims[0]) for user in used_by[count]) and count not in order([best], mask.inputs):
+            new = transform([best], given=new)
+            key = new[best.inputs[0]]
+            passed = ops.lt(worst_key(key.dtype), ops.gather(key, new[best], 0))
+            new.setdefault(count, sizes.node(ops.count(passed)))
+    return transform(roots, given=new)
+
+
+def _mask_of(best: Node) -> Node | None:
+    """The filter behind a top-k that leaves most of its axis out."""
+    if best.op != "topk" or best.rank != 1 or best.inputs[0].op != "where":
+        return None
+    key = best.inputs[0]
+    mask, _, fill = key.inputs
+    is_filter = key.is_float and fill is scalar(worst_key(key.dtype), key.dtype) and mask.shape == key.shape
+    return mask if is_filter and key.dims[0] >= _COUNTED_AXIS * best.dims[0] else None
+
+
+def _caps(user: Node, most: int) -> bool:
+    return user.op == "minimum" and user.inputs[1].is_constant and user.inputs[1].bounds[1] <= most
+
+
+def split_topk(roots: Sequence[Node], max_topk: int | None) -> dict[Node, Node]:
+    """`max_topk` is the largest K that the target runtime takes."""
+
+    def split(node: Node) -> Node:
+        if node.op != "topk":
+            return node
+        key, axis = node.inputs[0], node.attrs["axis"]
+        k = node.dims[axis]
+        if max_topk is not None and k > max_topk:
+            return _in_passes(key, k, axis, max_topk)
+        return _in_two_levels(key, k) if key.rank == 1 and key.dims[0] >= max(_LONG_AXIS * k, 1 << 14) else node
+
+    return transform(roots, split)
 
 
 def _in_two_levels(key: Node, k: int) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 import torch
@@ -83,6 +84,10 @@ def _concat(g: Builder, node: Node) -> ir.Value:
 
 @translates("gather gather_elements")
 def _gather(g: Builder, node: Node) -> ir.Value:
+    (x, index), axis = node.inputs, node.attrs["axis"]
+    along_axis = node.op == "gather_elements" or x.rank == 1
+    if index.op == "topk" and index.inputs == (x,) and index.attrs["axis"] == axis and along_axis and x.is_float:
+        return g.cast(_values_and_indices(g, index)[0], _carrier(x, index), x.dtype)
     return g.op(node.op.title().replace("_", ""), *(g[x] for x in node.inputs), axis=node.attrs["axis"])
 
 
@@ -156,11 +161,15 @@ def _argmax(g: Builder, node: Node) -> ir.Value:
     )
 
 
-@translates("topk")
-def _topk(g: Builder, node: Node) -> ir.Value:
+def _values_and_indices(g: Builder, node: Node) -> Sequence[ir.Value]:
     x, axis = node.inputs[0], node.attrs["axis"]
     inputs = g.typed(x, _carrier(x, node)), g.ints([node.dims[axis]])
-    return g.multi("TopK", inputs, 2, axis=axis, largest=int(node.attrs["largest"]), sorted=1)[1]
+    return g.multi("TopK", inputs, 2, axis=axis, largest=int(node.attrs["largest"]), sorted=1)
+
+
+@translates("topk")
+def _topk(g: Builder, node: Node) -> ir.Value:
+    return _values_and_indices(g, node)[1]
 
 
 @translates("softmax")

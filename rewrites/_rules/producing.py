@@ -13,7 +13,7 @@ from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._padding import Padder, fit, rule
 from stillgraph.rewrites._rules.positional import gather_safely
-from stillgraph.rewrites._topk import best_indices, sort_key, worst_key
+from stillgraph.rewrites._topk import sort_key, worst_key
 
 _SORTED_COMPACTION = 3840  # for more positions than this, a running count is faster than top-k
 
@@ -40,7 +40,7 @@ def _nonzero(p: Padder, node: Node) -> Node:
     if slots < _SORTED_COMPACTION and length < EXACT_IN_FLOAT:
         # Runtimes order ties differently, so each true entry gets a key of its own.
         earliness = ops.cast(ops.sub(length, ops.iota(length)), torch.float32)
-        return best_indices(ops.mul(ops.cast(mask, torch.float32), earliness), slots, 0, p.max_topk)
+        return ops.topk(ops.mul(ops.cast(mask, torch.float32), earliness), slots, 0)
     places = ops.clamp_index(ops.where(mask, _ranks(mask), slots), slots)
     return ops.scatter(ops.full([slots + 1], 0, torch.int64), places, ops.iota(length), 0)
 
@@ -58,15 +58,24 @@ def _is_above_threshold(x: Node, mask: Node) -> bool:
     return x.dtype == torch.float32 and bool((mask.inputs[0].value > worst_key(x.dtype) / 2).all())
 
 
+def _passed_threshold(x: Node) -> bool:
+    """Whether every real entry was taken from among those above a threshold."""
+    if x.op == "gather" and x.inputs[1].op == "topk" and len(x.inputs[1].inputs) == 2:
+        ranked, mask = x.inputs[1].inputs
+        return ranked is x.inputs[0] and _is_above_threshold(ranked, mask)
+    return x.op in ("concat", "widen") and all(map(_passed_threshold, x.inputs))
+
+
 @rule("topk")
 def _topk(p: Padder, node: Node) -> Node:
     (x, *masks), axis = node.inputs, node.attrs["axis"]
     key, chosen = sort_key(p[x], node.attrs["largest"]), p.real(x, [axis])
-    if masks and node.attrs["largest"] and _is_above_threshold(x, masks[0]):
-        key = p[x]  # neither NaN nor -inf passes
+    is_sifted = _passed_threshold(x) or any(_is_above_threshold(x, mask) for mask in masks)  # of NaN and -inf
+    if node.attrs["largest"] and (node.attrs["plain"] or is_sifted):
+        key = p[x]
     for mask in masks:
         among = fit(p[mask], key.dims)
         chosen = among if chosen is None else ops.both(chosen, among)
     if chosen is not None:
         key = ops.where(chosen, key, worst_key(key.dtype))
-    return best_indices(key, min(p.capacity(node.shape[axis]), key.dims[axis]), axis, p.max_topk)
+    return ops.topk(key, min(p.capacity(node.shape[axis]), key.dims[axis]), axis)

@@ -86,7 +86,77 @@ def test_a_chain_longer_than_the_rounds_is_flagged(path):
 
 def test_rounds_grow_to_what_the_samples_need(path):
     result = judge.check(functools.partial(nms, iou_threshold=0.4), [chain(300)], path)
-    assert {c.site: c.capacity for c in result.capacities}["nms_rounds"] == 256
+    assert {c.site: c.capacity for c in result.capacities}["nms_rounds"] == 160  # two equal tiles
+
+
+def test_a_chain_after_the_last_survivor_that_is_used_needs_no_rounds(path):
+    def model(boxes, scores):
+        return nms(boxes, scores, 0.4)[:5]
+
+    judge.check(model, [(random_boxes(300, 400.0), torch.rand(300)), chain(300)], path)
+
+
+@pytest.mark.parametrize("kept", [1, 40, 239, 240, 241, 600])
+def test_only_the_survivors_that_are_used_are_carried(kept, path):
+    def model(boxes, scores, labels):
+        return batched_nms(boxes, scores, labels, 0.4)[:kept]
+
+    canvases = (2000.0, 200.0, 100.0, 60.0, 20.0, 2.0)
+    samples = [(random_boxes(1200, canvas, 1), torch.rand(1200), torch.randint(2, (1200,))) for canvas in canvases]
+    judge.check(model, samples, path)
+
+
+def pairs_compared(path):
+    return sum(judge.entries_read(path, "Div"))
+
+
+def test_work_is_linear_in_the_boxes_where_few_survivors_are_used(path):
+    pairs = []
+    for count in (1024, 4096):
+        judge.check(lambda b, s: nms(b, s, 0.4)[:50], [(random_boxes(count, 50.0), torch.rand(count))], path)
+        pairs.append(pairs_compared(path))
+    assert pairs[1] < 4.2 * pairs[0]
+
+
+LEVELS = (500, 420, 300, 90, 30)
+
+
+def proposals(boxes, scores, kept=None, most=300):
+    """As a region proposal network does it: the best of each level, a filter, and NMS by level."""
+    levels = torch.cat([torch.full((count,), level) for level, count in enumerate(LEVELS)])
+    starts = np.cumsum([0, *LEVELS]).tolist()
+    parts = zip(scores.split(LEVELS), starts, strict=False)
+    best = torch.cat([part.topk(min(most, len(part))).indices + start for part, start in parts])
+    sure = scores[best] > 0.1
+    boxes, scores, levels = boxes[best][sure], scores[best][sure], levels[best][sure]
+    keep = batched_nms(boxes, scores, levels, 0.5)[:kept]
+    return keep, boxes[keep], levels[keep]
+
+
+def by_level(canvas, top=1.0, dtype=torch.float32):
+    count = sum(LEVELS)
+    return random_boxes(count, canvas).to(dtype), top * torch.randperm(count).to(dtype) / count
+
+
+@pytest.mark.parametrize(("kept", "dtype"), [(None, torch.float32), (None, torch.float64), (900, torch.float32)])
+def test_groups_of_proven_size_are_suppressed_side_by_side(kept, dtype, path):
+    samples = [by_level(canvas, top, dtype) for canvas, top in ((200.0, 1), (30.0, 1), (60.0, 0.15), (60.0, 0.05))]
+    judge.check(functools.partial(proposals, kept=kept), samples, path)
+    assert pairs_compared(path) <= 4 * 300**2  # the last two levels share a lane
+
+
+def test_lanes_with_fewer_slots_than_boxes(path):
+    model = functools.partial(proposals, kept=700)
+    judge.check(model, [by_level(2000.0), by_level(100.0, 0.2)], path, capacity={"nms": 950})
+    assert judge.File(path).outcome(model, by_level(3.0)) == "flagged"
+
+
+def test_a_group_that_an_index_can_repeat_has_no_proven_size(path):
+    def model(boxes, scores, places):
+        return batched_nms(boxes, scores, torch.arange(4).repeat_interleave(150)[places], 0.5)
+
+    choices = (torch.arange(600), torch.zeros(600, dtype=torch.int64))
+    judge.check(model, [(random_boxes(600, 150.0), torch.rand(600), places) for places in choices], path)
 
 
 @pytest.mark.parametrize("kept", [None, 5])

@@ -1,5 +1,6 @@
 """The passes that make a graph faster: each takes effect, and changes no result."""
 
+import itertools
 from collections import Counter
 
 import onnx
@@ -98,3 +99,92 @@ def test_batch_norm_is_folded_into_its_convolution(path):
     model(torch.randn(4, 3, 8, 8))
     judge.check(model.eval(), [(torch.randn(1, 3, 8, 8),)], path, simplify=False)
     assert set(operators(path)) == {"Conv", "Relu", "Identity"}
+
+
+@pytest.mark.parametrize(("std", "is_folded"), [(0.25, True), (1e-30, False)])
+def test_a_divisor_is_folded_into_the_convolution_after_it(std, is_folded, path):
+    conv, spread = nn.Conv2d(3, 5, 3, padding=1), std * torch.tensor([1.0, -2, 3])[:, None, None]
+    judge.check(lambda x: conv(((x - 0.5 * std) / spread)[None]), [(std * torch.rand(3, 8, 8),)], path)
+    assert ("Div" not in operators(path)) == is_folded
+
+
+def spoiled(length, top):
+    scores = torch.linspace(0, top, length)[torch.randperm(length)]
+    scores[::7], scores[1], scores[2] = torch.nan, -torch.inf, torch.inf if top > 0.5 else 0
+    return scores
+
+
+@pytest.mark.parametrize("length", [400, 40_000])
+@pytest.mark.parametrize("returns_count", [False, True])
+def test_a_capped_count_is_taken_among_the_best(length, returns_count, path):
+    def model(scores):
+        sure = scores[scores > 0.5]
+        return sure.topk(min(20, len(sure))).values, torch.tensor(len(sure) if returns_count else 0)
+
+    judge.check(model, [(spoiled(length, top),) for top in (1, 0.4, 0.5 + 5 / length)], path)
+    assert max(judge.entries_read(path, "ReduceSum")) == (length if returns_count else 20)
+
+
+def test_a_key_that_depends_on_the_capped_count(path):
+    def model(scores):
+        sure = scores[scores > 0.5]
+        count = min(20, len(sure))
+        return (sure * (10 - count)).topk(count).values
+
+    judge.check(model, [(spoiled(400, top),) for top in (1, 0.4, 0.51)], path)
+
+
+def test_the_best_of_several_best(path):
+    def model(*levels):
+        sure = [scores[scores > 0.5] for scores in levels]
+        best = torch.cat([scores.topk(min(8, len(scores))).values for scores in sure])
+        return best.sort(descending=True).values, best.sort().values
+
+    tops = ((1, 0.9), (0.4, 0.4), (0.4, 0.52), (0.53, 0.3))
+    judge.check(model, [(spoiled(100, first), spoiled(70, second)) for first, second in tops], path)
+
+
+def test_row_wise_work_on_lists_of_any_length_is_done_once(path):
+    def decode(rows):
+        return torch.stack([rows[:, 0].exp() * 2, rows[:, 1:].softmax(1).amax(1) + rows[:, 2]], 1)
+
+    def model(*levels):
+        return torch.cat([decode(rows) for rows in levels])
+
+    judge.check(model, [tuple(torch.randn(count, 3) for count in (7, 4, 2, 9))], path)
+    assert operators(path)["Exp"] == operators(path)["Softmax"] == 1
+    judge.check(model, [tuple(torch.randn(count, 3) for count in (1, 4, 1, 9))], path)
+
+
+@pytest.mark.parametrize(
+    ("whole", "split"), [((2, 6, 5), (2, 2, 3, 5)), ((1, 6, 4), (3, 2, 1, 4)), ((6, 4), (2, 2, 2, 3))]
+)
+def test_every_permutation_of_split_axes(whole, split, path):
+    def model(x):
+        return [x.reshape(split).permute(axes) + 1 for axes in itertools.permutations(range(4))]
+
+    judge.check(model, [(torch.randn(whole),)], path, simplify=False)
+
+
+def test_a_head_is_transposed_as_it_leaves_its_convolution(path):
+    conv = nn.Conv2d(2, 12, 1)
+
+    def model(*maps):
+        heads = [conv(x).view(1, 3, 4, *x.shape[2:]).permute(0, 3, 4, 1, 2).reshape(1, -1, 4) for x in maps]
+        first, second = torch.cat(heads, 1).split([head.shape[1] for head in heads], 1)
+        return first.sigmoid(), second.tanh()
+
+    judge.check(model, [(torch.randn(1, 2, 5, 6), torch.randn(1, 2, 3, 2))], path, simplify=False)
+    graph = onnx.load(path).graph
+    assert [list(node.attribute[0].ints) for node in graph.node if node.op_type == "Transpose"] == [[0, 2, 3, 1]] * 2
+    assert not {"Concat", "Slice"} & set(operators(path))
+
+
+def test_the_padding_of_a_large_product_is_zeroed_in_its_factors(path):
+    def model(x, keep):
+        rows = x[keep].log()
+        return (rows[:, :, None] @ rows[:, None, :])[:, None]
+
+    samples = [(x.abs().where(keep[:, None], torch.nan), keep) for x, keep in judge.filtered_samples(columns=12)]
+    judge.check(model, samples, path)
+    assert max(judge.entries_read(path, "Where", 1)) == 10 * 12

@@ -32,6 +32,13 @@ def assert_static(path):
         assert types[name].HasField("shape") and all(d.HasField("dim_value") for d in types[name].shape.dim), name
 
 
+def entries_read(path, operator, place=0):
+    """For each node of that operator, the size of one of its inputs."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in (*graph.input, *graph.value_info)}
+    return [np.prod(shapes.get(node.input[place], 0)) for node in graph.node if node.op_type == operator]
+
+
 class File:
     def __init__(self, path):
         options = ort.SessionOptions()

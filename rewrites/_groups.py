@@ -1,0 +1,63 @@
+"""How many entries of a list of group numbers can be in each group, where the graph proves it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import torch
+
+from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._bounds import of_dtype
+from stillgraph.rewrites._graph import Node, compute
+
+_MOST_ENTRIES = 1 << 24
+_DISTINCT_PLACES = ("nonzero", "topk", "nms")
+_KEEP_ORDER = ("reshape", "expand", "permute", "slice", "concat", "add")  # larger inputs give no smaller result
+
+Ranges = tuple[torch.Tensor, torch.Tensor]
+
+
+def group_sizes(groups: Node) -> Counter[int] | None:
+    if groups.is_float:
+        return None
+    if groups.bounds[0] == groups.bounds[1]:
+        return Counter({groups.bounds[0]: sizes.high(sizes.product(groups.shape))})
+    if groups.op == "slice" and groups.rank == 1:
+        return group_sizes(groups.inputs[0])
+    if groups.op == "gather" and groups.inputs[0].rank == 1 and groups.inputs[1].op in _DISTINCT_PLACES:
+        return group_sizes(groups.inputs[0]) if groups.rank == 1 else None
+    if groups.op == "concat":
+        pieces = [group_sizes(piece) for piece in groups.inputs]
+        return None if None in pieces else sum(filter(None, pieces), Counter())
+    ranges = _entry_ranges(groups, {}) if _is_small(groups) else None
+    return Counter(ranges[0].flatten().tolist()) if ranges and torch.equal(*ranges) else None
+
+
+def _is_small(node: Node) -> bool:
+    return node.is_static and 0 < math.prod(node.dims) <= _MOST_ENTRIES
+
+
+def _entry_ranges(node: Node, known: dict[Node, Ranges]) -> Ranges:
+    """The least and the greatest value of each entry."""
+    if node not in known:
+        low, high = (torch.tensor(bound).expand(node.dims) for bound in node.bounds)
+        can_wrap = node.op == "add" and node.bounds == of_dtype(node.dtype)
+        if node.is_constant:
+            low = high = node.value.long()
+        elif node.op in (*_KEEP_ORDER, "gather") and all(map(_is_small, node.inputs)) and not can_wrap:
+            parts = [_entry_ranges(x, known) for x in node.inputs]
+            if node.op != "gather" or torch.equal(*parts[1]):
+                low, high = (compute(node, node.dims, [part[side] for part in parts]).long() for side in (0, 1))
+            elif node.inputs[0].rank == 1 and torch.equal(*parts[0]):
+                low, high = _looked_up(parts[0][0], parts[1], (low, high))
+        known[node] = low, high
+    return known[node]
+
+
+def _looked_up(table: torch.Tensor, places: Ranges, otherwise: Ranges) -> Ranges:
+    """A place that stays inside one run of equal entries gives that entry."""
+    first, last = (side.clamp(0, len(table) - 1) for side in places)
+    runs = table.unique_consecutive(return_inverse=True)[1]
+    is_known = runs[first] == runs[last]
+    return table[first].where(is_known, otherwise[0]), table[first].where(is_known, otherwise[1])

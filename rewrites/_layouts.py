@@ -1,0 +1,98 @@
+"""Moves less data, on the static graph.
+
+Before: `cat([a, b])[:len(a)]`; `x.view(n, 9, 91, h, w).permute(0, 3, 4, 1, 2)`; `column[:, None] * 2`
+After:  `a`; `x.permute(0, 2, 3, 1)` reshaped, which runtimes fuse with a convolution; `(column * 2)[:, None]`
+
+Before: `where(is_real, a @ b, 0)`, on a large product. After: `where(is_real, a, 0) @ where(is_real, b, 0)`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._graph import Node, remake, scalar, transform
+from stillgraph.rewrites._kernels import POINTWISE
+
+
+def simplify_layouts(roots: Sequence[Node]) -> dict[Node, Node]:
+    return transform(roots, _simplified)
+
+
+def _simplified(node: Node) -> Node:
+    if node.op == "reshape":
+        return ops.reshape(node.inputs[0], node.shape)
+    if node.op == "slice":
+        return _whole_piece(node) or node
+    if node.op == "permute":
+        return _on_unsplit_axes(node) or node
+    if node.op == "where" and (product := _zeroed_factors(node)):
+        return product
+    # onnxruntime applies a scalar to a column one entry at a time, 30 times slower than to a vector.
+    if node.op in POINTWISE and node.rank > 1 and _entries(node) == node.dims[0] > 1:
+        vectors = [ops.flatten(x) if x.shape else x for x in node.inputs]
+        return ops.reshape(remake(node, vectors, node.shape[:1]), node.shape)
+    return node
+
+
+def _zeroed_factors(node: Node) -> Node | None:
+    is_real, shaped, fill = node.inputs
+    product = shaped.inputs[0] if shaped.op == "reshape" else shaped
+    if product.op != "matmul" or product.rank < 3 or shaped.shape != node.shape or fill is not scalar(0, node.dtype):
+        return None
+    by_first_axis = (node.shape[0], *[1] * (node.rank - 1))
+    if is_real.shape != by_first_axis or product.shape[0] != node.shape[0]:
+        return None
+    factors = [ops.where(ops.along(ops.flatten(is_real), 0, product.rank), x, fill) for x in product.inputs]
+    if 2 * sum(map(_entries, factors)) >= _entries(node):
+        return None
+    if node.shape == ops.replaced(product.shape, 0, node.shape[0], 1):  # a last reshape would copy an output
+        factors = [ops.unsqueeze(x, 1) for x in factors]
+    return ops.reshape(ops.matmul(*factors), node.shape)
+
+
+def _entries(node: Node) -> int:
+    return math.prod(node.dims)
+
+
+def _whole_piece(node: Node) -> Node | None:
+    joined, axis = node.inputs[0], node.attrs["axis"]
+    if joined.op != "concat" or joined.attrs["axis"] != axis or node.attrs["step"] != 1:
+        return None
+    starts = itertools.accumulate((piece.dims[axis] for piece in joined.inputs), initial=0)
+    piece = dict(zip(starts, joined.inputs, strict=False)).get(node.attrs["start"])
+    return piece if piece and piece.shape == node.shape else None
+
+
+def _on_unsplit_axes(node: Node) -> Node | None:
+    """The same permutation of the tensor before a reshape, if the parts of each of its axes stay together."""
+    split = node.inputs[0]
+    moved = [axis for axis in node.attrs["axes"] if split.dims[axis] != 1]
+    if moved == sorted(moved):
+        return ops.reshape(split, node.shape)
+    if split.op != "reshape":
+        return None
+    whole = split.inputs[0]
+    parts = _parts_of_axes(whole.dims, split.dims)
+    if parts is None:
+        return None
+    ranked = sorted(parts, key=lambda axis: moved.index(parts[axis][0]))
+    if [part for axis in ranked for part in parts[axis]] != moved:
+        return None
+    axes = [ranked.pop(0) if axis in parts else axis for axis in range(whole.rank)]
+    return ops.reshape(ops.permute(whole, axes), node.shape)
+
+
+def _parts_of_axes(whole: tuple[int, ...], split: tuple[int, ...]) -> dict[int, list[int]] | None:
+    """The axes of `split` that make up each axis of `whole`, leaving out those of size 1."""
+    remaining = [axis for axis, size in enumerate(split) if size != 1]
+    parts: dict[int, list[int]] = {}
+    for axis, size in enumerate(whole):
+        while size > 1:
+            size, rest = divmod(size, split[remaining[0]])
+            if rest:
+                return None
+            parts.setdefault(axis, []).append(remaining.pop(0))
+    return parts
