@@ -9,13 +9,13 @@ Where `f` works row by row, its copies may differ in length: `concat([f(a), f(b)
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites._filters import row_inputs
-from stillgraph.rewrites._graph import Node, Size, constant, make, remake
+from stillgraph.rewrites._graph import Node, Size, constant, current, make, order, remake
 from stillgraph.rewrites._kernels import POINTWISE
 
 _FEWEST_COPIES = 4
@@ -24,16 +24,31 @@ _SMALL_COPY = 1 << 16  # elements; on larger tensors a node's overhead does not 
 Copies = tuple[Node, ...]
 
 
-class Batcher:
+def batch_loops(roots: Sequence[Node]) -> dict[Node, Node]:
+    """A trial shows which copies are read by others too. Those are stacked, not computed a second time."""
+    trial = _Batcher().run(roots, ())
+    remaining = set(order(trial[root] for root in roots))
+    return _Batcher().run(roots, {old for old, new in trial.items() if new in remaining})
+
+
+class _Batcher:
     def __init__(self) -> None:
+        self._staying: set[Node] = set()
         self._batched: dict[Copies, Node] = {}
+        self._lengths: set[int] = set()
         self._joined: dict[Copies, Node] = {}
         self._depths: dict[Node, int] = {}
 
-    def replace(self, node: Node) -> Node:
-        if node.op != "concat" or node.attrs["axis"] != 0 or len(node.inputs) < _FEWEST_COPIES:
-            return node
-        return self._join(node.inputs)
+    def run(self, roots: Sequence[Node], staying: Container[Node]) -> dict[Node, Node]:
+        new: dict[Node, Node] = {}
+        for node in order(roots):
+            current().site = node.site
+            inputs = tuple(new[x] for x in node.inputs)
+            is_loop = node.op == "concat" and node.attrs["axis"] == 0 and len(inputs) >= _FEWEST_COPIES
+            new[node] = self._join(inputs) if is_loop else remake(node, inputs, node.shape)
+            if node in staying:
+                self._staying.add(new[node])
+        return new
 
     def _join(self, pieces: Copies) -> Node:
         """The pieces end to end."""
@@ -54,7 +69,7 @@ class Batcher:
         """The inputs that hold the rows, if all pieces are the same row-wise operator."""
         carriers = row_inputs(pieces[0])
         is_small = all(math.prod(x.dims) <= _SMALL_COPY for x in (*pieces, *pieces[0].inputs))
-        if not carriers or not is_small or len(set(pieces)) < len(pieces):
+        if not carriers or not is_small or len(set(pieces)) < len(pieces) or self._staying.issuperset(pieces):
             return None
 
         def outline(node: Node) -> object:
@@ -94,22 +109,39 @@ class Batcher:
                 self._depth(node),
             )
 
-        if any(outline(copy) != outline(first) for copy in copies):
+        if self._staying.issuperset(copies) or any(outline(copy) != outline(first) for copy in copies):
             return False
         varying = [x for place, x in enumerate(first.inputs) if any(copy.inputs[place] is not x for copy in copies)]
+        if first.op == "concat" and len(varying) > len(copies):  # stacking its inputs would add nodes
+            return False
         if first.op == "gather" and len(varying) == 2 and first.inputs[0].rank > 1:
             return False
         return bool(varying) and all(math.prod(x.dims) <= _SMALL_COPY for x in (first, *varying))
 
     def _batch(self, copies: Copies) -> Node:
         if copies not in self._batched:
+            shape = (len(copies), *copies[0].shape)
             if all(copy.is_constant for copy in copies):
-                self._batched[copies] = constant(torch.stack([copy.value for copy in copies]))
+                batch = constant(torch.stack([copy.value for copy in copies]))
             elif len(set(copies)) == 1:
-                self._batched[copies] = ops.expand(ops.unsqueeze(copies[0], 0), (len(copies), *copies[0].shape))
+                batch = ops.expand(ops.unsqueeze(copies[0], 0), shape)
+            elif loops := self._earlier_loops(copies):
+                batch = ops.concat(loops, 0)
+            elif self._are_one_step(copies):
+                batch = self._step(copies)
             else:
-                self._batched[copies] = self._step(copies) if self._are_one_step(copies) else ops.stack(copies, 0)
+                batch = ops.reshape(ops.concat(copies, 0), shape) if copies[0].shape else ops.stack(copies, 0)
+            self._batched[copies] = batch
+            self._lengths.add(len(copies))
         return self._batched[copies]
+
+    def _earlier_loops(self, copies: Copies) -> list[Node]:
+        """For a loop around loops, as over images and their classes: the inner ones, if they are batched."""
+        for length in sorted(self._lengths):
+            loops = [self._batched.get(copies[start : start + length]) for start in range(0, len(copies), length)]
+            if None not in loops:
+                return list(filter(None, loops))
+        return []
 
     def _step(self, copies: Copies) -> Node:
         first, shape = copies[0], (len(copies), *copies[0].shape)

@@ -18,14 +18,23 @@ from stillgraph.rewrites._kernels import POINTWISE
 
 
 def simplify_layouts(roots: Sequence[Node]) -> dict[Node, Node]:
-    return transform(roots, _simplified)
+    runs: set[Node] = set()  # concats that stand for a slice; writes to one row after another nest them
+
+    def replace(node: Node) -> Node:
+        if node.op == "slice" and (pieces := _pieces_within(node)):
+            runs.add(run := ops.concat(pieces, node.attrs["axis"]))
+            return run
+        if node.op == "concat":
+            parts = [x.inputs if x in runs and x.op == "concat" and x.attrs == node.attrs else [x] for x in node.inputs]
+            return ops.concat(list(itertools.chain(*parts)), node.attrs["axis"])
+        return _simplified(node)
+
+    return transform(roots, replace)
 
 
 def _simplified(node: Node) -> Node:
     if node.op == "reshape":
         return ops.reshape(node.inputs[0], node.shape)
-    if node.op == "slice":
-        return _whole_piece(node) or node
     if node.op == "permute":
         return _on_unsplit_axes(node) or node
     if node.op == "where" and (product := _zeroed_factors(node)):
@@ -57,13 +66,20 @@ def _entries(node: Node) -> int:
     return math.prod(node.dims)
 
 
-def _whole_piece(node: Node) -> Node | None:
-    joined, axis = node.inputs[0], node.attrs["axis"]
+def _pieces_within(node: Node) -> list[Node]:
+    """What a slice takes of a concat; nothing if that would cut a piece which is not a mere fill."""
+    joined, axis, start = node.inputs[0], node.attrs["axis"], node.attrs["start"]
     if joined.op != "concat" or joined.attrs["axis"] != axis or node.attrs["step"] != 1:
-        return None
-    starts = itertools.accumulate((piece.dims[axis] for piece in joined.inputs), initial=0)
-    piece = dict(zip(starts, joined.inputs, strict=False)).get(node.attrs["start"])
-    return piece if piece and piece.shape == node.shape else None
+        return []
+    pieces = []
+    for piece in joined.inputs:
+        first, end = max(start, 0), min(start + node.dims[axis], piece.dims[axis])
+        if first < end:
+            pieces.append(ops.narrow(piece, axis, first, end - first))
+            if pieces[-1] is not piece and piece.op not in ("expand", "constant"):
+                return []
+        start -= piece.dims[axis]
+    return pieces
 
 
 def _on_unsplit_axes(node: Node) -> Node | None:

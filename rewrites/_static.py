@@ -12,11 +12,11 @@ import torch
 
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _rules  # noqa: F401  (registers the rules)
-from stillgraph.rewrites._batching import Batcher
+from stillgraph.rewrites._batching import batch_loops
 from stillgraph.rewrites._capacity import Limit, Planner, Slots, macs_of, plan_sizes, sources_of
 from stillgraph.rewrites._filters import fuse_filters
 from stillgraph.rewrites._folding import fold_into_convolutions
-from stillgraph.rewrites._graph import Node, Program, constant, current, order, scalar, transform
+from stillgraph.rewrites._graph import Node, Program, constant, current, order, scalar
 from stillgraph.rewrites._guards import find_guards, guarded
 from stillgraph.rewrites._layouts import simplify_layouts
 from stillgraph.rewrites._narrowing import narrow_integers
@@ -100,7 +100,7 @@ def make_static(
         count_among_best,
         functools.partial(split_topk, max_topk=max_topk),
         fold_into_convolutions,
-        _batched,
+        batch_loops,
         select_early,
         simplify_layouts,
     ]
@@ -111,10 +111,6 @@ def make_static(
 
 def _followed(first: dict[Node, Node], then: dict[Node, Node]) -> dict[Node, Node]:
     return {old: then[new] for old, new in first.items() if new in then}
-
-
-def _batched(roots: Sequence[Node]) -> dict[Node, Node]:
-    return transform(roots, Batcher().replace)
 
 
 def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner: Planner) -> dict[str, Node]:

@@ -188,3 +188,25 @@ def test_the_padding_of_a_large_product_is_zeroed_in_its_factors(path):
     samples = [(x.abs().where(keep[:, None], torch.nan), keep) for x, keep in judge.filtered_samples(columns=12)]
     judge.check(model, samples, path)
     assert max(judge.entries_read(path, "Where", 1)) == 10 * 12
+
+
+def test_copies_that_others_read_are_not_computed_twice(path):
+    weight = torch.randn(3, 3)
+
+    def model(x):
+        steps = [row[None].sin() for row in x]
+        return torch.cat(steps), [step @ weight for step in steps]
+
+    judge.check(model, [(torch.randn(5, 3),)], path)
+    assert operators(path)["Sin"] == 5
+
+
+def test_rows_that_are_written_one_by_one_are_joined_once(path):
+    def model(*images):
+        batch = torch.full((len(images) + 1, 3, 40, 40), 0.5)
+        for place in (0, 1, 4, 2, 3, 1):
+            batch[place].copy_(images[place] * 2)
+        return batch, batch[1:4], batch[::2]
+
+    judge.check(model, [tuple(torch.randn(5, 3, 40, 40))], path, simplify=False)
+    assert operators(path)["Concat"] == 2
