@@ -18,7 +18,17 @@ from typing import Any
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
-_REST = 0.05  # seconds; lets one runtime's spinning threads fall asleep before the next is timed
+_GLANCE = 0.02  # seconds
+_FEWEST_TURNS = 6  # with fewer, a median has no 95% interval
+
+
+def _wait_until_idle() -> None:
+    """A runtime's threads spin for a while after a run, and would take a core from the next one timed."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(_GLANCE)
+        if time.process_time() - used < _GLANCE / 4:
+            return
 
 
 def interleaved(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
@@ -28,18 +38,23 @@ def interleaved(runs: Mapping[str, Callable[[], object]], seconds: float) -> dic
     for name, run in runs.items():
         run()
         repeats[name] = min(max(int(0.1 / timed(run)[1]), 1), 9)
-    deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or min(map(len, times.values())) < 5:
-        for name, run in runs.items():
-            time.sleep(_REST)
-            times[name].append(1000 * statistics.median(timed(run)[1] for _ in range(repeats[name])))
+    names, deadline = list(runs), time.perf_counter() + seconds
+    while time.perf_counter() < deadline or len(times[names[0]]) < _FEWEST_TURNS:
+        names.reverse()  # so that none always follows the same other
+        for name in names:
+            _wait_until_idle()
+            times[name].append(1000 * statistics.median(timed(runs[name])[1] for _ in range(repeats[name])))
     return times
 
 
-def ratio(times: list[float], base: list[float]) -> dict[str, float]:
-    """The median and the quartiles of the ratios within each turn."""
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(times, base, strict=True)], n=4, method="inclusive")
-    return {"median": middle, "low": low, "high": high}
+def ratio(times: list[float], base: list[float]) -> dict[str, Any]:
+    """Of the ratios within each turn: the median, its 95% confidence interval, and the quartiles."""
+    from scipy.stats import quantile_test
+
+    ratios = [a / b for a, b in zip(times, base, strict=True)]
+    low, high = quantile_test(ratios).confidence_interval(0.95)
+    first, median, third = statistics.quantiles(ratios, n=4, method="inclusive")
+    return {"median": median, "low": low, "high": high, "quartiles": [first, third], "turns": len(ratios)}
 
 
 def timed(run: Callable[[], Any]) -> tuple[Any, float]:

@@ -70,27 +70,30 @@ def measure(name: str, provider: str, seconds: float, folder: Path) -> dict[str,
             "export_s": export_seconds[kind],
             "load_s": load_seconds,
         }
-    times = common.interleaved(runs, seconds)
-    for kind, measured in times.items():
-        found.setdefault(kind, {}).update(ms=statistics.median(measured), ratio=common.ratio(measured, times[BASE]))
+    # Ours is within a few percent of the base on some models, so that pair gets most of the turns.
+    others = {kind: run for kind, run in runs.items() if kind != "ours"}
+    for group, share in ((others, 0.25), ({kind: runs[kind] for kind in (BASE, "ours")}, 1)):
+        times = common.interleaved(group, share * seconds)
+        for kind, measured in times.items():
+            found.setdefault(kind, {}).update(ms=statistics.median(measured), ratio=common.ratio(measured, times[BASE]))
+    found["eager"]["detections"] = len(runs["eager"]()[0]["scores"])
     return found
 
 
 def measure_slots(name: str, provider: str, seconds: float, folder: Path) -> dict[str, Any]:
     """A static graph runs every slot, so it compares worse the fewer objects there are."""
     model, photo, found = zoo.build(name), zoo.photos()[0], {}
-    with torch.no_grad():
-        scores = model([photo])[0]["scores"]
-    for detections in (0, 5):
-        model.roi_heads.score_thresh = float(scores[detections - 1 : detections + 1].mean()) if detections else 0.9999
+    detect = torch.no_grad()(lambda: model([photo])[0]["scores"])
+    scores = detect()
+    for threshold in (1.0, float(scores[4:6].mean())):
+        model.roi_heads.score_thresh = threshold
         files = {kind: folder / f"slots{place}.onnx" for place, kind in enumerate((BASE, "100 slots", "10 slots"))}
-        stillgraph.export(model, ([photo],), files["100 slots"], verify=False)
+        stillgraph.export(model, ([photo],), files["100 slots"])
         stillgraph.export(model, ([photo],), files["10 slots"], capacity={"nms2_kept": 10})
         common.export_with_torch(model, ([photo],), files[BASE], dynamo=False)
-        times = common.interleaved(
-            {kind: common.runner(p, provider, [photo.numpy()]) for kind, p in files.items()}, seconds
-        )
-        found[f"{detections} detections"] = {
+        runs = {kind: common.runner(path, provider, [photo.numpy()]) for kind, path in files.items()}
+        times = common.interleaved(runs, seconds / 4)
+        found[f"{len(detect())} detections"] = {
             kind: common.ratio(times[kind], times[BASE]) for kind in files if kind != BASE
         }
     return found

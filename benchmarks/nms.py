@@ -14,8 +14,12 @@ COUNTS = (100, 300, 1000, 3000, 10_000, 30_000)
 
 
 class Suppress(torch.nn.Module):
+    def __init__(self, used: int | None = None) -> None:
+        super().__init__()
+        self.used = used
+
     def forward(self, boxes: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return nms(boxes, scores, 0.5)
+        return nms(boxes, scores, 0.5)[: self.used]
 
 
 def boxes_and_scores(count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -28,13 +32,15 @@ def boxes_and_scores(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def measure(count: int, provider: str, seconds: float, folder: Path) -> dict[str, Any]:
     sample = boxes_and_scores(count)
-    stillgraph.export(Suppress(), sample, folder / "ours.onnx", capacity=count, simplify=False)
+    stillgraph.export(Suppress(), sample, folder / "ours.onnx", capacity=count)
+    stillgraph.export(Suppress(100), sample, folder / "first.onnx", capacity=count)
     common.export_with_torch(Suppress(), sample, folder / "native.onnx", dynamo=False)
     arrays = [tensor.numpy() for tensor in sample]
     runs = {
         "ours": common.runner(folder / "ours.onnx", provider, arrays),
+        "ours, first 100": common.runner(folder / "first.onnx", provider, arrays),
         "onnxruntime": common.runner(folder / "native.onnx", provider, arrays),
         "torchvision": lambda: Suppress()(*sample),
     }
-    times = common.interleaved(runs, seconds)
+    times = common.interleaved(runs, seconds / 10)
     return {k: {"ms": statistics.median(t), "ratio": common.ratio(t, times["onnxruntime"])} for k, t in times.items()}

@@ -9,8 +9,10 @@ from typing import Any
 
 import common
 
+_WITH_HEADS = ("mask", "keypoint")  # they run a network on each detection
 
-def _spread(ratio: dict[str, float]) -> str:
+
+def _spread(ratio: dict[str, Any]) -> str:
     return f"{ratio['median']:.2f} ({ratio['low']:.2f} to {ratio['high']:.2f})"
 
 
@@ -48,15 +50,13 @@ def tables(results: dict[str, Any]) -> str:
         for count, found in results["nms"].items()
     ]
     scaling = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["scaling"].items()]
-    boxes = [
-        found["ours"]["ratio"]["median"] for name, found in detectors.items() if not name.startswith(("mask", "key"))
-    ]
+    boxes = [found["ours"]["ratio"]["median"] for name, found in detectors.items() if not name.startswith(_WITH_HEADS)]
     parts = [
         _table(["Model", f"{base}, ms", "Ours", "Simplified", "Eager", "Network"], latency),
         f"Geometric mean over {len(boxes)} box detectors: {statistics.geometric_mean(boxes):.2f}" if boxes else "",
         _table(["Model", "Nodes", "File, MB", "Peak memory, MB", "Load, s", "Export, s"], costs),
         _table(["Model", "Input", "100 slots", "10 slots"], slots),
-        _table(["Boxes", "Ours, ms", "onnxruntime, ms", "torchvision, ms", "Ours / onnxruntime"], nms),
+        _table(["Boxes", "Ours", "Ours, first 100", "onnxruntime", "torchvision", "Ours / onnxruntime"], nms),
         _table(["Ten times the", "Export time", "Export memory", "Run memory", "Latency"], scaling),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -76,7 +76,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     left.axvline(1, color="grey", linewidth=1)
     left.set(xlabel="latency, as a multiple of the dynamo=False export's", xlim=0)
     left.legend()
-    for kind in ("ours", "onnxruntime", "torchvision"):
+    for kind in ("ours", "ours, first 100", "onnxruntime", "torchvision"):
         right.plot(
             list(map(int, results["nms"])), [found[kind]["ms"] for found in results["nms"].values()], "o-", label=kind
         )
@@ -91,7 +91,7 @@ def main() -> None:
         "words", nargs="*", help="run only the parts whose name has one: a detector, slots, nms, scaling"
     )
     parser.add_argument("--provider", default="cpu")
-    parser.add_argument("--seconds", type=float, default=10, help="of timing, for each comparison")
+    parser.add_argument("--seconds", type=float, default=60, help="of timing for each detector; other parts take less")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
@@ -102,9 +102,7 @@ def main() -> None:
     import zoo
 
     jobs = [("detectors", name, detectors.measure) for name in zoo.DETECTORS]
-    jobs += [
-        ("slots", name, detectors.measure_slots) for name in ("maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn")
-    ]
+    jobs += [("slots", name, detectors.measure_slots) for name in zoo.DETECTORS if name.startswith(_WITH_HEADS)]
     jobs += [("nms", count, nms.measure) for count in nms.COUNTS]
     jobs += [("scaling", None, lambda _, *rest: scaling.measure(*rest))]
     results: dict[str, Any] = {

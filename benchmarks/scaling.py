@@ -1,6 +1,5 @@
 """How export time, latency and memory grow with ten times the pixels, batch, classes or capacity."""
 
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +38,9 @@ def measure(provider: str, seconds: float, folder: Path) -> dict[str, Any]:
         run_mb = common.in_new_process(common.run_once, path, provider, arrays)[1]
         found[name] = {"export time": export_s, "export memory": export_mb, "run memory": run_mb}
         runs[name] = common.runner(path, provider, arrays)
-    for name, times in common.interleaved(runs, seconds).items():
-        found[name]["latency"] = statistics.median(times)
-    return {name: {key: value / found["small"][key] for key, value in found[name].items()} for name in LARGE}
+    times = common.interleaved(runs, seconds / 2)
+    return {
+        name: {key: value / found["small"][key] for key, value in found[name].items()}
+        | {"latency": common.ratio(times[name], times["small"])["median"]}
+        for name in LARGE
+    }
