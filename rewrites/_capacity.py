@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stillgraph._errors import UsageError
+from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._bounds import UNBOUNDED
 from stillgraph.rewrites._evaluate import Evaluator
@@ -32,6 +33,17 @@ class Limit:
     macs: int = 0  # of the operators that run on its slots
 
 
+@dataclass(frozen=True)
+class Slots:
+    name: str
+    capacity: int
+    bound: int  # no tensor can use more of this size than that
+    most_needed: int  # what it may report; where it cannot overflow, no more than its site's capacity
+
+    def reported(self, needed: Node) -> Node:
+        return ops.minimum(needed, self.most_needed) if needed.bounds[1] > self.most_needed else needed
+
+
 @dataclass
 class Planner:
     """`samples` are real inputs; without any, capacities come from bounds and floors alone."""
@@ -47,11 +59,20 @@ class Planner:
         return self._names.setdefault((kind, site), f"{kind}{earlier + 1 if earlier else ''}")
 
     def record(self, name: str, kind: str, site: Site, capacity: int, origin: str) -> int:
+        """A line may run many times. Those of its runs that can overflow set its capacity, if there are any."""
         limit = self.limits.setdefault(name, Limit(name, kind, site))
-        limit.capacity = max(limit.capacity, capacity)
         if origin != "proven":
+            limit.capacity = capacity if limit.origin == "proven" else max(limit.capacity, capacity)
             limit.origin = origin
+        elif limit.origin == "proven":
+            limit.capacity = max(limit.capacity, capacity)
         return capacity
+
+    def settled(self, name: str, chosen: int, bound: int) -> Slots:
+        """Once all runs of a line are recorded: each that can overflow gets the capacity that `exact` tests."""
+        capacity = self.limits[name].capacity
+        slots = min(max(chosen, capacity), bound)
+        return Slots(name, slots, bound, bound if slots < bound else min(bound, capacity))
 
     def choose(
         self, name: str, kind: str, site: Site, bound: int, cheap: bool, seen: Callable[[Evaluator], int]
@@ -80,13 +101,6 @@ class Planner:
             raise UsageError(f"No capacity is named {unknown[0]!r}. This model's sites: {known}.")
 
 
-@dataclass(frozen=True)
-class Slots:
-    name: str
-    capacity: int
-    bound: int  # no tensor can use more of this size than that
-
-
 def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, Node]) -> dict[Node, Slots]:
     """Slots for each size that a tensor's shape rests on. `captured` leads back to nodes that samples can run."""
     bounds: dict[Node, int] = {}
@@ -98,7 +112,7 @@ def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, 
                 bounds[source] = max(bounds.get(source, 0), bound)
                 tensors.setdefault(source, []).append(node)
 
-    plan = {}
+    chosen = {}
     for source, bound in bounds.items():
         name = source.attrs.get("name")
         kind = "kept" if name else "mask" if source.op == "count" else "size"
@@ -109,8 +123,8 @@ def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, 
             value = sample(captured[source])[0]
             return 0 if value is None else int(value)
 
-        plan[source] = Slots(name, planner.choose(name, kind, source.site, bound, cheap, seen), bound)
-    return plan
+        chosen[source] = name, planner.choose(name, kind, source.site, bound, cheap, seen), bound
+    return {source: planner.settled(*choice) for source, choice in chosen.items()}
 
 
 def sources_of(node: Node) -> set[Node]:

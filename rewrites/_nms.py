@@ -13,7 +13,7 @@ import torch
 
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
-from stillgraph.rewrites._capacity import CHEAP_SLOTS, Planner
+from stillgraph.rewrites._capacity import CHEAP_SLOTS, Planner, Slots
 from stillgraph.rewrites._evaluate import Evaluator
 from stillgraph.rewrites._graph import Node, Program, current, make, transform, users
 from stillgraph.rewrites._guards import find_guards, guarded
@@ -28,10 +28,9 @@ _LANE_ROUNDS = 40  # a tile of one group holds longer chains than a mixed one
 
 @dataclass(frozen=True)
 class _Plan:
-    name: str
     threshold: float
-    slots: int
-    rounds: int
+    slots: Slots
+    rounds: Slots
     wanted: int | None  # how many survivors the program looks at
     lanes: Lanes | None
 
@@ -44,6 +43,7 @@ def expand_nms(program: Program, planner: Planner) -> tuple[Program, dict[Node, 
         if node.op in ("nms", "nms_count"):
             calls.setdefault((node.inputs, node.attrs["threshold"]), []).append(node)
 
+    plans = _plans({nodes[0]: _survivors_used(nodes, used_by, program) for nodes in calls.values()}, planner)
     new: dict[Node, Node] = {}
     demands: list[tuple[str, Node]] = []
     for nodes in calls.values():
@@ -51,8 +51,7 @@ def expand_nms(program: Program, planner: Planner) -> tuple[Program, dict[Node, 
         guard = frozenset.intersection(*(guards[node] for node in nodes))
         new = transform([*first.inputs, *(condition for condition, _ in guard)], given=new)
         current().site = first.site
-        name, wanted = planner.name("nms", first.site), _survivors_used(nodes, used_by, program)
-        keep, needs = _static_nms([new[x] for x in first.inputs], _plan(first, name, wanted, planner))
+        keep, needs = _static_nms([new[x] for x in first.inputs], plans[first])
         for node in nodes:
             if node.op == "nms_count":
                 new[node] = sizes.node(keep.shape[0])
@@ -84,7 +83,22 @@ def _survivors_used(nodes: list[Node], used_by: dict[Node, list[Node]], program:
     return wanted or None
 
 
-def _plan(call: Node, name: str, wanted: int | None, planner: Planner) -> _Plan:
+def _plans(calls: dict[Node, int | None], planner: Planner) -> dict[Node, _Plan]:
+    """`calls` tells how many survivors of each are used. The calls of one line share their limits."""
+    chosen = {call: _choose_slots(call, wanted, planner) for call, wanted in calls.items()}
+    slots = {call: planner.settled(*choice) for call, choice in chosen.items()}
+    lanes = {
+        call: plan_lanes(call.inputs[2], slots[call].capacity, wanted) if len(call.inputs) > 2 else None
+        for call, wanted in calls.items()
+    }
+    rounds = {call: _choose_rounds(call, slots[call], lanes[call], planner) for call in calls}
+    return {
+        call: _Plan(call.attrs["threshold"], slots[call], planner.settled(*rounds[call]), wanted, lanes[call])
+        for call, wanted in calls.items()
+    }
+
+
+def _choose_slots(call: Node, wanted: int | None, planner: Planner) -> tuple[str, int, int]:
     def seen(sample: Evaluator) -> int:
         given = [value for value in sample(*call.inputs) if value is not None]
         if len(given) < len(call.inputs):
@@ -94,19 +108,22 @@ def _plan(call: Node, name: str, wanted: int | None, planner: Planner) -> _Plan:
             return len(given[1])
         return int((given[1].argsort(descending=True, stable=True) == keep[wanted - 1]).nonzero()) + 1
 
-    bound = max(sizes.high(call.inputs[1].shape[0]), 1)
+    name, bound = planner.name("nms", call.site), max(sizes.high(call.inputs[1].shape[0]), 1)
     slots = planner.choose(name, "nms", call.site, bound, bound <= CHEAP_SLOTS, seen)
-    lanes = plan_lanes(call.inputs[2], slots, wanted) if len(call.inputs) > 2 else None
-    enough = tile_size(lanes.length if lanes else slots)
-    default = enough if slots <= _ALWAYS_CONVERGED else _LANE_ROUNDS if lanes else _ROUNDS
-    rounds = min(planner.requested.get(f"{name}_rounds", default), enough)
+    planner.record(f"{name}_rounds", "rounds", call.site, 0, "proven")  # keeps its place in `needed`
+    return name, slots, bound
+
+
+def _choose_rounds(call: Node, slots: Slots, lanes: Lanes | None, planner: Planner) -> tuple[str, int, int]:
+    name, enough = f"{slots.name}_rounds", tile_size(lanes.length if lanes else slots.capacity)
+    default = enough if slots.capacity <= _ALWAYS_CONVERGED else _LANE_ROUNDS if lanes else _ROUNDS
+    rounds = min(planner.requested.get(name, default), enough)
     origin = "proven" if rounds == enough else "default" if rounds == default else "user"
-    planner.record(f"{name}_rounds", "rounds", call.site, rounds, origin)
-    return _Plan(name, call.attrs["threshold"], slots, rounds, wanted, lanes)
+    return name, planner.record(name, "rounds", call.site, rounds, origin), enough
 
 
 def _static_nms(inputs: list[Node], plan: _Plan) -> tuple[Node, dict[str, Node]]:
-    (boxes, scores, *groups), slots, wanted = inputs, plan.slots, plan.wanted
+    (boxes, scores, *groups), slots, wanted = inputs, plan.slots.capacity, plan.wanted
     given = sizes.node(scores.shape[0])
     ranking = ops.topk(scores, slots, 0)  # past the real entries it holds anything
     corners = ops.permute(ops.gather(boxes, ranking, 0), (1, 0))
@@ -118,16 +135,15 @@ def _static_nms(inputs: list[Node], plan: _Plan) -> tuple[Node, dict[str, Node]]
         corners = _rounded_as_in_eager(corners, group, is_real, given)
     members, survives, changes = _suppress(corners, group, is_real, plan)
 
-    kept = make("count", [survives], (), torch.int64, name=f"{plan.name}_kept")
+    kept = make("count", [survives], (), torch.int64, name=f"{plan.slots.name}_kept")
     places = make("nonzero", [survives], [kept], torch.int64)
     needed = given
     if wanted is not None and wanted <= slots:  # boxes after the K-th survivor are not needed
         last = ops.pick(ops.narrow(places, 0, 0, wanted), 0, wanted - 1)
         needed = ops.where(sizes.less_equal(wanted, kept), ops.add(last, 1), given)
         changes = ops.mul(changes, ops.cast(ops.lt(members, needed), changes.dtype))
-    if sizes.high(scores.shape[0]) <= slots:
-        needed = ops.minimum(needed, slots)
-    return ops.gather(ranking, places, 0), {plan.name: needed, f"{plan.name}_rounds": _rounds_needed(changes)}
+    needs = {plan.slots: needed, plan.rounds: _rounds_needed(changes)}
+    return ops.gather(ranking, places, 0), {limit.name: limit.reported(need) for limit, need in needs.items()}
 
 
 def _rounded_as_in_eager(corners: Node, group: Node, is_real: Node, given: Node) -> Node:
@@ -139,14 +155,15 @@ def _rounded_as_in_eager(corners: Node, group: Node, is_real: Node, given: Node)
 
 def _suppress(corners: Node, group: Node | None, is_real: Node, plan: _Plan) -> tuple[Node, Node, Node]:
     """The places that were looked at, a mask of the survivors, and where each round changed a place."""
+    slots, rounds = plan.slots.capacity, plan.rounds.capacity
     if group and plan.lanes:
         members, alive = plan.lanes.deal(group, is_real)
         group = group if plan.lanes.are_shared else None
     else:
-        members, alive = ops.unsqueeze(ops.iota(plan.slots), 0), ops.unsqueeze(ops.cast(is_real, torch.float32), 0)
-    survives, changes = Suppressor(corners, group, plan.threshold, plan.rounds, plan.wanted).run(members, alive)
+        members, alive = ops.unsqueeze(ops.iota(slots), 0), ops.unsqueeze(ops.cast(is_real, torch.float32), 0)
+    survives, changes = Suppressor(corners, group, plan.threshold, rounds, plan.wanted).run(members, alive)
     if plan.lanes:
-        survives = collect(members, survives, plan.slots)
+        survives = collect(members, survives, slots)
     return members, ops.lt(0.5, ops.squeeze(survives, 0)), changes
 
 

@@ -120,9 +120,7 @@ def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner:
         asked.setdefault(name, []).append(padder[needed])
     guards = find_guards(program.roots)
     for source, slots in plan.items():
-        needed = padder.unclamped[source]
-        if needed.bounds[1] > slots.bound:
-            needed = ops.minimum(needed, slots.bound)
+        needed = slots.reported(padder.unclamped[source])
         guard = [(padder[condition], side) for condition, side in guards[source]]
         asked.setdefault(slots.name, []).append(guarded(needed, guard))
     for reason, failed in program.failures.items():

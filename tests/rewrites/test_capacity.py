@@ -93,3 +93,27 @@ def test_too_much_memory_is_refused_with_the_estimate(path):
         stillgraph.export(lambda n: torch.ones(n.item(), 100), (torch.tensor(3),), path, capacity=10**8)
     with pytest.raises(stillgraph.StillgraphError, match=r"input x.* would take 3725\.3 GiB"):
         stillgraph.export(two_filters, (torch.empty(10**12, device="meta"),), path)
+
+
+def passing(rows, count):
+    return (torch.arange(rows) < count).float()[:, None].expand(-1, 100).contiguous()
+
+
+@pytest.mark.parametrize("busy_first", [True, False])
+def test_all_runs_of_a_line_hold_its_capacity(busy_first, path):
+    def sample(first, second):
+        return (passing(50_000, first), passing(50_000, second))[:: 1 if busy_first else -1]
+
+    samples = [sample(500, 10), sample(10, 2000), sample(10, 2001)]
+    result = judge.check(lambda *tables: [wide(x) for x in tables], samples, path, may_flag=[2])
+    assert by_site(result)["mask"].capacity == 2000
+
+
+@pytest.mark.parametrize("proven_first", [True, False])
+def test_a_run_that_cannot_overflow_does_not_vouch_for_one_that_can(proven_first, path):
+    def sample(proven, limited):
+        return (passing(4000, proven), passing(50_000, limited))[:: 1 if proven_first else -1]
+
+    samples = [sample(5, 5), sample(4000, 1024), sample(5, 1025)]
+    result = judge.check(lambda *tables: [wide(x) for x in tables], samples, path, may_flag=[2])
+    assert by_site(result)["mask"].capacity == 1024

@@ -195,3 +195,26 @@ def test_rounds_coordinates_as_the_shift_does(path):
     sample = boxes, torch.tensor([0.9, 0.8, 0.1]), torch.tensor([70, 70, 0])
     assert len(batched_nms(*sample, 0.5)) == 3 != len(nms(*sample[:2], 0.5))
     judge.check(functools.partial(batched_nms, iou_threshold=0.5), [sample], path)
+
+
+def suppress_each(*lists):
+    return [nms(boxes[scores > 0], scores[scores > 0], 0.4) for boxes, scores in lists]
+
+
+def sparse(count, present):
+    return random_boxes(count, 2000.0), (torch.randperm(count) + 1.0) * (torch.arange(count) < present)
+
+
+def test_every_image_of_a_batch_gets_the_slots_of_the_busiest(path):
+    samples = [(sparse(5000, first), sparse(5000, second)) for first, second in ((400, 10), (10, 1600), (10, 1601))]
+    judge.check(suppress_each, samples, path, may_flag=[2])
+
+
+def test_a_short_list_does_not_vouch_for_a_long_one(path):
+    samples = [
+        (sparse(120, 9), sparse(2000, 9), sparse(5000, 9)),
+        (chain(120), sparse(2000, 2000), sparse(5000, 1024)),
+        (sparse(120, 9), sparse(2000, 9), sparse(5000, 1025)),
+        (sparse(120, 9), (chain(2000)[0], chain(2000)[1] - 0.97), sparse(5000, 9)),
+    ]
+    judge.check(suppress_each, samples, path, may_flag=[2, 3])
