@@ -45,14 +45,17 @@ def narrow_integers(roots: Sequence[Node]) -> dict[Node, Node]:
         is_widened = new[x].op == "cast" and new[x].inputs[0].dtype == torch.int32
         return new[x].inputs[0] if is_widened else ops.cast(new[x], torch.int32)
 
+    def as_index(x: Node) -> Node:
+        """Gathers read either width, and a cast from int64 would take a trip to the CPU."""
+        return narrow(x) if _fits(x) and x.op != "topk" else new[x]
+
     for node in order(roots):
-        current().site = node.site
+        current().site, index = node.site, _INDEX_INPUT.get(node.op)
         if node.op in _ANY_WIDTH and all(map(_fits, (node, *node.inputs))):
             dtype = torch.int32 if node.dtype == torch.int64 else node.dtype
-            made = make(node.op, list(map(narrow, node.inputs)), node.shape, dtype, **node.attrs)
-            new[node] = ops.cast(made, node.dtype)
+            inputs = [as_index(x) if place == index else narrow(x) for place, x in enumerate(node.inputs)]
+            new[node] = ops.cast(make(node.op, inputs, node.shape, dtype, **node.attrs), node.dtype)
         else:
-            index = _INDEX_INPUT.get(node.op)
-            inputs = [narrow(x) if place == index and _fits(x) else new[x] for place, x in enumerate(node.inputs)]
+            inputs = [as_index(x) if place == index else new[x] for place, x in enumerate(node.inputs)]
             new[node] = remake(node, inputs, node.shape)
     return new

@@ -145,6 +145,8 @@ TARGETS = {
         (
             Rule("RoiAlign Round", "runs on the CPU", _WEBGPU),
             Rule("Less LessOrEqual Min Where", "runs on the CPU for int64", _WEBGPU, "int64"),
+            Rule("GatherElements", "runs on the CPU for integers", _WEBGPU, _INTEGERS),
+            Rule("Slice", "runs on the CPU for booleans", _WEBGPU, "bool"),
         ),
         narrow_integers=True,
     ),

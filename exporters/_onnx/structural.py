@@ -49,11 +49,18 @@ def _permute(g: Builder, node: Node) -> ir.Value:
     return g.op("Transpose", g[node.inputs[0]], perm=list(node.attrs["axes"]))
 
 
+def _moved(g: Builder, op_type: str, node: Node, *places: ir.Value, **attrs: int) -> ir.Value:
+    """Entries of the node's first input, by way of float32 where the target lacks the kernel."""
+    x = node.inputs[0]
+    dtype = x.dtype if g.takes(op_type, x.dtype) else _carrier(x, node)
+    return g.cast(g.op(op_type, g.typed(x, dtype), *places, **attrs), dtype, x.dtype)
+
+
 @translates("slice")
 def _slice(g: Builder, node: Node) -> ir.Value:
     axis, start, step = node.attrs["axis"], node.attrs["start"], node.attrs["step"]
     end = start + (node.dims[axis] - 1) * step + 1
-    return g.op("Slice", g[node.inputs[0]], *(g.ints([value]) for value in (start, end, axis, step)))
+    return _moved(g, "Slice", node, *(g.ints([value]) for value in (start, end, axis, step)))
 
 
 def padded_by_concat(g: Builder, node: Node) -> ir.Value:
@@ -88,7 +95,7 @@ def _gather(g: Builder, node: Node) -> ir.Value:
     along_axis = node.op == "gather_elements" or x.rank == 1
     if index.op == "topk" and index.inputs == (x,) and index.attrs["axis"] == axis and along_axis and x.is_float:
         return g.cast(_values_and_indices(g, index)[0], _carrier(x, index), x.dtype)
-    return g.op(node.op.title().replace("_", ""), *(g[x] for x in node.inputs), axis=node.attrs["axis"])
+    return _moved(g, node.op.title().replace("_", ""), node, g[index], axis=axis)
 
 
 @translates("scatter")

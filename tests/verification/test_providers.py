@@ -47,6 +47,7 @@ def test_detectors_on_the_gpu(name, path):
         f"\n{name} on {provider}: {placement.share:.1%} of the nodes on the device; on the CPU: {placement.fallen_back}"
     )
     assert report.passed and placement.share > 0.8
+    assert not {"Slice", "GatherElements", "Gemm", "MatMul"} & set(placement.fallen_back)  # NMS stays on the device
 
 
 @pytest.mark.gpu
