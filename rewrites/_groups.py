@@ -10,12 +10,11 @@ import torch
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._bounds import of_dtype
 from stillgraph.rewrites._graph import Node, compute
+from stillgraph.rewrites._ranges import Ranges
 
 _MOST_ENTRIES = 1 << 24
 _DISTINCT_PLACES = ("nonzero", "topk", "nms")
 _KEEP_ORDER = ("reshape", "expand", "permute", "slice", "concat", "add")  # larger inputs give no smaller result
-
-Ranges = tuple[torch.Tensor, torch.Tensor]
 
 
 def group_sizes(groups: Node) -> Counter[int] | None:

@@ -15,6 +15,7 @@ from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._graph import SMALL, Node, constant
 from stillgraph.rewrites._groups import group_sizes
 from stillgraph.rewrites._suppression import pairs_compared
+from stillgraph.rewrites._topk import first_places
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,11 @@ class Lanes:
 
     def deal(self, group: Node, is_real: Node) -> tuple[Node, Node]:
         """Each lane's places in the ranking, best first, and whether each holds one of its boxes."""
-        slots = group.dims[0]
         numbers = torch.arange(max(self.of_group) + 1)[:, None]
         table = constant((torch.tensor(self.of_group) == numbers).float())
         belongs = ops.mul(ops.gather(table, ops.cast(group, torch.int64), 1), ops.cast(is_real, torch.float32))
         belongs = ops.unsqueeze(belongs, 1)
-        earliness = ops.cast(ops.sub(slots, ops.iota(slots)), torch.float32)
-        members = ops.topk(ops.mul(belongs, earliness), self.length, 2, plain=True)
+        members = first_places(belongs, self.length)
         return members, ops.gather_elements(belongs, members, 2)
 
 

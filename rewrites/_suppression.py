@@ -46,6 +46,7 @@ class Suppressor:
         """
         axis, length = members.rank - 1, members.dims[-1]
         columns, step = self._columns(), tile_size(length)
+        of_members = [ops.gather(x, members, 0) for x in columns]
         earlier = kept = None
         survivors, histories = [], []
         for start in range(0, length, step):
@@ -58,7 +59,7 @@ class Suppressor:
             else:
                 earlier = ops.narrow(members, axis, 0, start + size)
             rows = ops.reshape(earlier, (*members.shape[:-2], earlier.shape[-1], 1))
-            of_tile = [ops.narrow(ops.gather(x, members, 0), axis, start, size) for x in columns]
+            of_tile = [ops.narrow(x, axis, start, size) for x in of_members]
             overlaps = self._overlaps([ops.gather(x, rows, 0) for x in columns], of_tile)
             carried = kept.dims[-1] if kept else 0
             if kept:

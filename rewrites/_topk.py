@@ -35,6 +35,14 @@ def sort_key(x: Node, largest: bool) -> Node:
     return ops.where(ops.eq(x, x), key, 0.75 * top * sign)
 
 
+def first_places(marks: Node, k: int) -> Node:
+    """Where the first `k` ones stand on the last axis, which is shorter than `EXACT_IN_FLOAT`."""
+    length = marks.dims[-1]
+    # Runtimes order ties differently, so each one gets a key of its own.
+    earliness = ops.cast(ops.sub(length, ops.iota(length)), torch.float32)
+    return ops.topk(ops.mul(ops.cast(marks, torch.float32), earliness), k, marks.rank - 1, plain=True)
+
+
 def count_among_best(roots: Sequence[Node]) -> dict[Node, Node]:
     used_by = users(roots)
     rankings = {mask: node for node in used_by if (mask := _mask_of(node))}

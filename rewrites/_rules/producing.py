@@ -13,7 +13,7 @@ from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._padding import Padder, fit, rule
 from stillgraph.rewrites._rules.positional import gather_safely
-from stillgraph.rewrites._topk import sort_key, worst_key
+from stillgraph.rewrites._topk import first_places, sort_key, worst_key
 
 _SORTED_COMPACTION = 3840  # for more positions than this, a running count is faster than top-k
 
@@ -38,9 +38,7 @@ def _nonzero(p: Padder, node: Node) -> Node:
     length = mask.dims[0]
     slots = min(p.capacity(node.shape[0]), length)
     if slots < _SORTED_COMPACTION and length < EXACT_IN_FLOAT:
-        # Runtimes order ties differently, so each true entry gets a key of its own.
-        earliness = ops.cast(ops.sub(length, ops.iota(length)), torch.float32)
-        return ops.topk(ops.mul(ops.cast(mask, torch.float32), earliness), slots, 0)
+        return first_places(mask, slots)
     places = ops.clamp_index(ops.where(mask, _ranks(mask), slots), slots)
     return ops.scatter(ops.full([slots + 1], 0, torch.int64), places, ops.iota(length), 0)
 

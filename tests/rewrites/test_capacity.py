@@ -99,21 +99,15 @@ def passing(rows, count):
     return (torch.arange(rows) < count).float()[:, None].expand(-1, 100).contiguous()
 
 
-@pytest.mark.parametrize("busy_first", [True, False])
-def test_all_runs_of_a_line_hold_its_capacity(busy_first, path):
-    def sample(first, second):
-        return (passing(50_000, first), passing(50_000, second))[:: 1 if busy_first else -1]
-
-    samples = [sample(500, 10), sample(10, 2000), sample(10, 2001)]
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    ("rows", "counts", "capacity"),
+    [
+        pytest.param((50_000, 50_000), [(500, 10), (10, 2000), (10, 2001)], 2000, id="the busiest run sets it"),
+        pytest.param((4000, 50_000), [(5, 5), (4000, 1024), (5, 1025)], 1024, id="a proven run does not raise it"),
+    ],
+)
+def test_all_runs_of_a_line_hold_its_capacity(rows, counts, capacity, step, path):
+    samples = [tuple(map(passing, rows, pair))[::step] for pair in counts]
     result = judge.check(lambda *tables: [wide(x) for x in tables], samples, path, may_flag=[2])
-    assert by_site(result)["mask"].capacity == 2000
-
-
-@pytest.mark.parametrize("proven_first", [True, False])
-def test_a_run_that_cannot_overflow_does_not_vouch_for_one_that_can(proven_first, path):
-    def sample(proven, limited):
-        return (passing(4000, proven), passing(50_000, limited))[:: 1 if proven_first else -1]
-
-    samples = [sample(5, 5), sample(4000, 1024), sample(5, 1025)]
-    result = judge.check(lambda *tables: [wide(x) for x in tables], samples, path, may_flag=[2])
-    assert by_site(result)["mask"].capacity == 1024
+    assert by_site(result)["mask"].capacity == capacity

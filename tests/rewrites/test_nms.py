@@ -121,12 +121,12 @@ def test_work_is_linear_in_the_boxes_where_few_survivors_are_used(path):
 LEVELS = (500, 420, 300, 90, 30)
 
 
-def proposals(boxes, scores, kept=None, most=300):
+def proposals(boxes, scores, kept=None):
     """As a region proposal network does it: the best of each level, a filter, and NMS by level."""
     levels = torch.cat([torch.full((count,), level) for level, count in enumerate(LEVELS)])
     starts = np.cumsum([0, *LEVELS]).tolist()
     parts = zip(scores.split(LEVELS), starts, strict=False)
-    best = torch.cat([part.topk(min(most, len(part))).indices + start for part, start in parts])
+    best = torch.cat([part.topk(min(300, len(part))).indices + start for part, start in parts])
     sure = scores[best] > 0.1
     boxes, scores, levels = boxes[best][sure], scores[best][sure], levels[best][sure]
     keep = batched_nms(boxes, scores, levels, 0.5)[:kept]
