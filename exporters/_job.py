@@ -41,5 +41,6 @@ class Job:
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     external_data: bool = False  # a model above 2 GB has it anyway
+    in_onnx_export: bool = False
     image: ImageSpec | None = None
     on_stage: Callable[[str], None] = lambda stage: None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -15,13 +14,16 @@ from stillgraph._errors import RefusalError, UsageError, VerificationError
 from stillgraph._onnx_files import read_model, static_faults
 from stillgraph._providers import LoadError, Session
 from stillgraph._result import Capacity, ExportResult
+from stillgraph._state.watch import unwatched
+from stillgraph._export_flag import export_flag
+from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker
 from stillgraph._verification.eager import eager_case
 from stillgraph._verification.report import Report
 from stillgraph.exporters import _torch_private as private
 from stillgraph.exporters._assembly import assemble
-from stillgraph.exporters._capture import oracle
+from stillgraph.exporters._capture import entries, oracle
 from stillgraph.exporters._diagnosis import Stages, diagnose
 from stillgraph.exporters._job import Job
 from stillgraph.exporters._saving import Staged, staged
@@ -33,7 +35,6 @@ from stillgraph.rewrites._static import StaticProgram, make_static
 
 _ONE_AT_A_TIME = threading.RLock()  # patches are undone in the order in which they were made
 _EXPORTING = ContextVar("stillgraph exporting", default=False)
-_RECURSION_LIMIT = 50_000  # some passes recurse along the graph
 _NOISE_WARNING = (
     "the file was checked on noise alone, which proves little: a detector finds nothing there. Pass real samples"
 )
@@ -46,20 +47,17 @@ def is_exporting() -> bool:
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
     """A fresh start, also for an export that runs inside another."""
-    with _ONE_AT_A_TIME, private.without_modes(), oracle.consulting(None), workspace():
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    with _ONE_AT_A_TIME, unwatched(), private.without_modes(), oracle.consulting(None), entries.recording(None), workspace():
         token = _EXPORTING.set(True)
         try:
             yield
         finally:
             _EXPORTING.reset(token)
-            sys.setrecursionlimit(limit)
 
 
 def run(job: Job) -> ExportResult:
     try:
-        with staged(job.path) as files, _isolated():
+        with staged(job.path) as files, _isolated(), export_flag(job.in_onnx_export):
             result = _export(job, files)
             job.on_stage("save")
             files.publish()
@@ -73,8 +71,8 @@ def run(job: Job) -> ExportResult:
 
 def _export(job: Job, files: Staged) -> ExportResult:
     job.on_stage("run eager")
-    session = CaptureSession(job)
-    example = eager_case(job.model, job.inputs[0].name, session.example, derived=job.inputs[0].is_noise)
+    session, state = CaptureSession(job), CarriedState()
+    example = eager_case(job.model, job.inputs[0].name, session.example, job.inputs[0].is_noise, state)
     if example.raised:
         hint = " It got noise for the shapes that you gave; pass a real input." * example.derived
         raise UsageError(f"The model itself fails on {example.name}: {example.raised}.{hint}") from example.error
@@ -82,7 +80,8 @@ def _export(job: Job, files: Staged) -> ExportResult:
         raise UsageError("The model returns no tensor, so there is nothing to export.")
 
     job.on_stage("capture")
-    captured, fired = session.capture(job.model, session.samples, job.max_paths)
+    captured, fired = session.capture(job.model, session.samples, job.max_paths, example.entered)
+    state.add_from_capture(captured.changed_state)
     real = [sample.evaluator for sample, given in zip(session.samples, job.inputs, strict=True) if not given.is_noise]
     requested = dict(job.capacity)
     while True:
@@ -96,7 +95,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         del assembled
         nodes = _require_static(job, path, warnings)
         stages = Stages(session, captured, static, list(fired), example.input_names, files.folder)
-        report = _verify(job, path, example, stages) if job.verify else None
+        report = _verify(job, path, example, stages, state) if job.verify else None
         if not (more := _more_rounds(job, static, report)):
             break
         requested |= more
@@ -107,8 +106,11 @@ def _export(job: Job, files: Staged) -> ExportResult:
     else:
         Session(path)
         warnings.append("the file was not verified")
-    if captured.numbers_returned:
-        warnings.append("the model returns Python numbers that depend on the data; only tensors become outputs")
+    warnings += [*state.warnings, *captured.warnings]
+    warnings += [
+        f"the NumPy array {name} in the arguments is fixed at export; make it a tensor to make it an input"
+        for name in session.example.frozen_arrays()
+    ]
     warnings += [f"{x.site}: {x.message}; there, exact is false" for x in static.limits if x.kind == "branch"]
     seen = report.needed if report is not None else {}
     return ExportResult(
@@ -120,7 +122,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         capacities=[
             Capacity(x.name, x.capacity, seen.get(x.name), x.origin, str(x.site), x.site.code, x.macs)
             for x in static.limits
-            if x.kind not in ("check", "branch")
+            if x.kind not in ("check", "range", "branch")
         ],
         warnings=warnings,
         report=report,
@@ -137,11 +139,11 @@ def _require_static(job: Job, path: Path, warnings: list[str]) -> int:
     return len(model.graph.node)
 
 
-def _verify(job: Job, path: Path, example: Case, stages: Stages) -> Report:
+def _verify(job: Job, path: Path, example: Case, stages: Stages, state: CarriedState) -> Report:
     def cases() -> Iterator[Case]:
         yield example
         for given in job.inputs[1:]:
-            yield eager_case(job.model, given.name, given.load(), derived=given.is_noise)
+            yield eager_case(job.model, given.name, given.load(), given.is_noise, state)
 
     job.on_stage("verify")
     try:

@@ -11,7 +11,7 @@ from stillgraph._errors import RefusalError
 from stillgraph._verification.eager import eager_case
 from stillgraph.exporters import _hooks
 from stillgraph.exporters._capture import oracle
-from stillgraph.exporters._capture.capture import capture
+from stillgraph.exporters._capture.capture import Entered, capture
 from stillgraph.exporters._capture.frames import site_of
 from stillgraph.exporters._capture.paths import Captured, Sample
 from stillgraph.exporters._job import Input, Job
@@ -40,12 +40,13 @@ class CaptureSession:
         )
 
     def capture(
-        self, model: Callable[..., Any], samples: Sequence[Sample], max_paths: int
+        self, model: Callable[..., Any], samples: Sequence[Sample], max_paths: int, entered: Entered = ()
     ) -> tuple[Captured, Counter[str]]:
         """Also returns the hooks that fired."""
-        space = current()
-        with _hooks.applied(_hooks.registered(), lambda: oracle.is_capturing() and current() is space) as fired:
-            return capture(model, self.example, self.inputs, samples, max_paths), fired
+        space, hooks = current(), _hooks.registered()
+        replacements = {f"the hook {entry.name}": entry.replacement for entry in hooks}
+        with _hooks.applied(hooks, lambda: oracle.is_capturing() and current() is space) as fired:
+            return capture(model, self.example, self.inputs, samples, max_paths, entered, replacements), fired
 
 
 def as_refusal(error: Unsupported) -> RefusalError:

@@ -19,6 +19,9 @@ T = TypeVar("T", bound=torch.Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _C: Any = torch._C
+ASSERTIONS = (torch._assert, torch._check)
+TensorMeta: Any = _C._TensorMeta
+OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 
 
 def wrapper_tensor(cls: type[T], shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> T:
@@ -66,6 +69,11 @@ def without_modes() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
+def active_modes() -> list[Any]:
+    functions = [_C._get_function_stack_at(place) for place in range(_C._len_torch_function_stack())]
+    return [*functions, *(_C._get_dispatch_stack_at(place) for place in range(_C._len_torch_dispatch_stack()))]
+
+
 def adopt_sizes(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Gives a wrapper tensor the sizes of another."""
     torch.Tensor.data.__set__(tensor, other)  # type: ignore[attr-defined]
@@ -84,10 +92,15 @@ def storage_key(tensor: torch.Tensor) -> int:
         return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
+def is_composite(operator: Operator) -> bool:
+    """Whether eager itself runs it as other operators."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), DispatchKey.CompositeImplicitAutograd))
+
+
 def decompositions(operator: Operator) -> list[Callable[..., Any]]:
     """torch's own definitions of an operator in terms of others, the one that eager runs first."""
     found: list[Callable[..., Any]] = []
-    if _C._dispatch_has_kernel_for_dispatch_key(operator.name(), DispatchKey.CompositeImplicitAutograd):
+    if is_composite(operator):
         key = DispatchKey.CompositeImplicitAutograd
         found.append(lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs))
     if operator in _decomp.decomposition_table:

@@ -17,7 +17,7 @@ from stillgraph.rewrites import _ops as ops
 
 Function = Callable[..., Any]
 
-_IMAGE_SIDES: ContextVar[tuple[int, int] | None] = ContextVar("stillgraph image sides", default=None)
+_IMAGE_SIDES: ContextVar[tuple[int, int] | None] = ContextVar("image sides", default=None)
 
 
 @hook("torchvision.ops.nms")

@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Sequence
 import torch
 
 from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._filters import row_inputs
 from stillgraph.rewrites._graph import Node, Size, constant, current, make, order, remake
 from stillgraph.rewrites._kernels import POINTWISE
@@ -36,8 +37,9 @@ class _Batcher:
         self._staying: set[Node] = set()
         self._batched: dict[Copies, Node] = {}
         self._lengths: set[int] = set()
-        self._joined: dict[Copies, Node] = {}
         self._depths: dict[Node, int] = {}
+        memo = Memo()
+        self._join, self._batch = memo.remembering(self._joined), memo.remembering(self._stacked)
 
     def run(self, roots: Sequence[Node], staying: Container[Node]) -> dict[Node, Node]:
         new: dict[Node, Node] = {}
@@ -50,20 +52,16 @@ class _Batcher:
                 self._staying.add(new[node])
         return new
 
-    def _join(self, pieces: Copies) -> Node:
+    def _joined(self, pieces: Copies) -> Node:
         """The pieces end to end."""
-        if pieces not in self._joined:
-            first = pieces[0]
-            shape = ops.replaced(first.shape, 0, sum(piece.dims[0] for piece in pieces))
-            if self._are_one_step(pieces):
-                joined = ops.reshape(self._batch(pieces), shape)
-            elif carriers := self._row_inputs(pieces):
-                columns = enumerate(zip(*(piece.inputs for piece in pieces), strict=True))
-                joined = remake(first, [self._join(c) if place in carriers else c[0] for place, c in columns], shape)
-            else:
-                joined = ops.concat(pieces, 0)
-            self._joined[pieces] = joined
-        return self._joined[pieces]
+        first = pieces[0]
+        shape = ops.replaced(first.shape, 0, sum(piece.dims[0] for piece in pieces))
+        if self._are_one_step(pieces):
+            return ops.reshape(self._batch(pieces), shape)
+        if carriers := self._row_inputs(pieces):
+            columns = enumerate(zip(*(piece.inputs for piece in pieces), strict=True))
+            return remake(first, [self._join(c) if place in carriers else c[0] for place, c in columns], shape)
+        return ops.concat(pieces, 0)
 
     def _row_inputs(self, pieces: Copies) -> list[int] | None:
         """The inputs that hold the rows, if all pieces are the same row-wise operator."""
@@ -89,8 +87,8 @@ class _Batcher:
         return not below.isdisjoint(pieces)
 
     def _depth(self, node: Node) -> int:
-        if node not in self._depths:
-            self._depths[node] = 1 + max([self._depth(x) for x in node.inputs], default=0)
+        for below in order([node], self._depths) if node not in self._depths else ():
+            self._depths[below] = 1 + max([self._depths[x] for x in below.inputs], default=0)
         return self._depths[node]
 
     def _are_one_step(self, copies: Copies) -> bool:
@@ -118,22 +116,21 @@ class _Batcher:
             return False
         return bool(varying) and all(math.prod(x.dims) <= _SMALL_COPY for x in (first, *varying))
 
-    def _batch(self, copies: Copies) -> Node:
-        if copies not in self._batched:
-            shape = (len(copies), *copies[0].shape)
-            if all(copy.is_constant for copy in copies):
-                batch = constant(torch.stack([copy.value for copy in copies]))
-            elif len(set(copies)) == 1:
-                batch = ops.expand(ops.unsqueeze(copies[0], 0), shape)
-            elif loops := self._earlier_loops(copies):
-                batch = ops.concat(loops, 0)
-            elif self._are_one_step(copies):
-                batch = self._step(copies)
-            else:
-                batch = ops.reshape(ops.concat(copies, 0), shape) if copies[0].shape else ops.stack(copies, 0)
-            self._batched[copies] = batch
-            self._lengths.add(len(copies))
-        return self._batched[copies]
+    def _stacked(self, copies: Copies) -> Node:
+        shape = (len(copies), *copies[0].shape)
+        if all(copy.is_constant for copy in copies):
+            batch = constant(torch.stack([copy.value for copy in copies]))
+        elif len(set(copies)) == 1:
+            batch = ops.expand(ops.unsqueeze(copies[0], 0), shape)
+        elif loops := self._earlier_loops(copies):
+            batch = ops.concat(loops, 0)
+        elif self._are_one_step(copies):
+            batch = self._step(copies)
+        else:
+            batch = ops.reshape(ops.concat(copies, 0), shape) if copies[0].shape else ops.stack(copies, 0)
+        self._batched[copies] = batch
+        self._lengths.add(len(copies))
+        return batch
 
     def _earlier_loops(self, copies: Copies) -> list[Node]:
         """For a loop around loops, as over images and their classes: the inner ones, if they are batched."""

@@ -10,6 +10,7 @@ from stillgraph._errors import UsageError
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._bounds import UNBOUNDED
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._evaluate import Evaluator
 from stillgraph.rewrites._graph import Node, Size, order
 from stillgraph.rewrites._sites import Site, Unsupported
@@ -105,7 +106,7 @@ def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, 
     """Slots for each size that a tensor's shape rests on. `captured` leads back to nodes that samples can run."""
     bounds: dict[Node, int] = {}
     tensors: dict[Node, list[Node]] = {}
-    found: dict[Node, dict[Node, int]] = {}
+    found = Memo()
     for node in order(roots):
         for size in node.shape:
             for source, bound in _sources(size, found).items():
@@ -128,24 +129,24 @@ def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, 
 
 
 def sources_of(node: Node) -> set[Node]:
-    return {source for size in node.shape for source in _sources(size, {})}
+    return {source for size in node.shape for source in _sources(size, Memo())}
 
 
-def _sources(size: Size, found: dict[Node, dict[Node, int]]) -> dict[Node, int]:
+def _sources(size: Size, found: Memo) -> dict[Node, int]:
     """The counts that `size` is made of, each with the largest value that matters to it."""
-    if isinstance(size, int):
-        return {}
-    if size not in found:
-        result: dict[Node, int] = {}
-        if size.op in ("count", "size"):
-            result[size] = sizes.high(size)
-        elif not size.shape and all(not x.shape for x in size.inputs):
-            for x in size.inputs[size.op in ("select", "where") :]:
-                for source, bound in _sources(x, found).items():
-                    capped = min(bound, sizes.high(size)) if size.op == "minimum" and x is source else bound
-                    result[source] = max(result.get(source, 0), capped)
-        found[size] = result
-    return found[size]
+    return {} if isinstance(size, int) else found.get(size, lambda: _find_sources(size, found))
+
+
+def _find_sources(size: Node, found: Memo) -> dict[Node, int]:
+    if size.op in ("count", "size"):
+        return {size: sizes.high(size)}
+    result: dict[Node, int] = {}
+    if not size.shape and all(not x.shape for x in size.inputs):
+        for x in size.inputs[1:] if size.op in ("select", "where") else size.inputs:
+            for source, bound in _sources(x, found).items():
+                capped = min(bound, sizes.high(size)) if size.op == "minimum" and x is source else bound
+                result[source] = max(result.get(source, 0), capped)
+    return result
 
 
 def macs_of(node: Node, extent: Callable[[Size], int] = sizes.high) -> int:

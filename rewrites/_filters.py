@@ -14,6 +14,7 @@ import math
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._capacity import CHEAP_SLOTS
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._graph import Node, Program, Size, make, remake, transform
 from stillgraph.rewrites._kernels import POINTWISE
 
@@ -62,7 +63,8 @@ def row_inputs(node: Node) -> list[int] | None:
 class _Fusion:
     def __init__(self) -> None:
         self._ragged: dict[Size, Node] = {}
-        self._rows: dict[tuple[Node, Node, Node], Node | None] = {}
+        memo = Memo()
+        self._take, self._at = memo.remembering(self._taken), memo.remembering(self._find_rows)
 
     def replace(self, node: Node) -> Node:
         if _takes_rows(node):
@@ -93,7 +95,7 @@ class _Fusion:
         inner = outer and self._at(mask, outer, ops.iota(outer.shape[0]))
         return (outer, ops.both(outer, inner)) if outer and inner else None
 
-    def _take(self, x: Node, index: Node) -> Node:
+    def _taken(self, x: Node, index: Node) -> Node:
         if index.op == "rank" and (direct := self._at(x, *index.inputs)):
             return direct
         if x.op == "rank":
@@ -102,13 +104,8 @@ class _Fusion:
             return self._take(x.inputs[0], self._take(x.inputs[1], index))
         return ops.gather(x, index, 0)
 
-    def _at(self, x: Node, mask: Node, places: Node) -> Node | None:
-        """The rows of a filtered `x` that came from `places`, if they can be had without compacting."""
-        if (x, mask, places) not in self._rows:
-            self._rows[x, mask, places] = self._find_rows(x, mask, places)
-        return self._rows[x, mask, places]
-
     def _find_rows(self, x: Node, mask: Node, places: Node) -> Node | None:
+        """The rows of a filtered `x` that came from `places`, if they can be had without compacting."""
         rows = sizes.high(places.shape[0])
         gets_all_slots = x.op == "roi_align" and rows <= CHEAP_SLOTS  # also when compacted
         if rows * math.prod(map(sizes.high, x.shape[1:])) > max(_WIDE_ELEMENTS, 4 * rows) and not gets_all_slots:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 
@@ -9,6 +10,7 @@ import torch
 
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._bounds import of_dtype
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._graph import Node, compute
 from stillgraph.rewrites._ranges import Ranges
 
@@ -18,18 +20,28 @@ _KEEP_ORDER = ("reshape", "expand", "permute", "slice", "concat", "add")  # larg
 
 
 def group_sizes(groups: Node) -> Counter[int] | None:
+    memo = Memo()
+    found: Counter[int] | None = memo.get(("sizes", groups), lambda: _group_sizes(groups, memo))
+    return found
+
+
+def _group_sizes(groups: Node, memo: Memo) -> Counter[int] | None:
+    def of(part: Node) -> Counter[int] | None:
+        found: Counter[int] | None = memo.get(("sizes", part), lambda: _group_sizes(part, memo))
+        return found
+
     if groups.is_float:
         return None
     if groups.bounds[0] == groups.bounds[1]:
         return Counter({groups.bounds[0]: sizes.high(sizes.product(groups.shape))})
     if groups.op == "slice" and groups.rank == 1:
-        return group_sizes(groups.inputs[0])
+        return of(groups.inputs[0])
     if groups.op == "gather" and groups.inputs[0].rank == 1 and groups.inputs[1].op in _DISTINCT_PLACES:
-        return group_sizes(groups.inputs[0]) if groups.rank == 1 else None
+        return of(groups.inputs[0]) if groups.rank == 1 else None
     if groups.op == "concat":
-        pieces = [group_sizes(piece) for piece in groups.inputs]
+        pieces = [of(piece) for piece in groups.inputs]
         return None if None in pieces else sum(filter(None, pieces), Counter())
-    ranges = _entry_ranges(groups, {}) if _is_small(groups) else None
+    ranges = _entry_ranges(groups, memo) if _is_small(groups) else None
     return Counter(ranges[0].flatten().tolist()) if ranges and torch.equal(*ranges) else None
 
 
@@ -37,21 +49,19 @@ def _is_small(node: Node) -> bool:
     return node.is_static and 0 < math.prod(node.dims) <= _MOST_ENTRIES
 
 
-def _entry_ranges(node: Node, known: dict[Node, Ranges]) -> Ranges:
+def _entry_ranges(node: Node, memo: Memo) -> Ranges:
     """The least and the greatest value of each entry."""
-    if node not in known:
-        low, high = (torch.tensor(bound).expand(node.dims) for bound in node.bounds)
-        can_wrap = node.op == "add" and node.bounds == of_dtype(node.dtype)
-        if node.is_constant:
-            low = high = node.value.long()
-        elif node.op in (*_KEEP_ORDER, "gather") and all(map(_is_small, node.inputs)) and not can_wrap:
-            parts = [_entry_ranges(x, known) for x in node.inputs]
-            if node.op != "gather" or torch.equal(*parts[1]):
-                low, high = (compute(node, node.dims, [part[side] for part in parts]).long() for side in (0, 1))
-            elif node.inputs[0].rank == 1 and torch.equal(*parts[0]):
-                low, high = _looked_up(parts[0][0], parts[1], (low, high))
-        known[node] = low, high
-    return known[node]
+    low, high = (torch.tensor(bound).expand(node.dims) for bound in node.bounds)
+    can_wrap = node.op == "add" and node.bounds == of_dtype(node.dtype)
+    if node.is_constant:
+        return node.value.long(), node.value.long()
+    if node.op in (*_KEEP_ORDER, "gather") and all(map(_is_small, node.inputs)) and not can_wrap:
+        parts = [memo.get(x, functools.partial(_entry_ranges, x, memo)) for x in node.inputs]
+        if node.op != "gather" or torch.equal(*parts[1]):
+            low, high = (compute(node, node.dims, [part[side] for part in parts]).long() for side in (0, 1))
+        elif node.inputs[0].rank == 1 and torch.equal(*parts[0]):
+            low, high = _looked_up(parts[0][0], parts[1], (low, high))
+    return low, high
 
 
 def _looked_up(table: torch.Tensor, places: Ranges, otherwise: Ranges) -> Ranges:

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._graph import Node, compute
 
 Ranges = tuple[torch.Tensor, torch.Tensor]
@@ -13,21 +14,18 @@ Ranges = tuple[torch.Tensor, torch.Tensor]
 _MOST_ENTRIES = 1 << 16
 
 
-def column_ranges(table: Node, known: dict[Node, Ranges | None] | None = None) -> Ranges | None:
+def column_ranges(table: Node, known: Memo | None = None) -> Ranges | None:
     """The least and the greatest that any row can hold, each of the shape [1, ...]. NaN is not considered."""
-    known = {} if known is None else known
-    if table not in known:
-        row = [size if isinstance(size, int) else 0 for size in (1, *table.shape[1:])]
-        is_narrow = table.rank > 0 and 0 < math.prod(row) <= _MOST_ENTRIES
-        known[table] = _ranges(table, row, known) if is_narrow else None
-    return known[table]
+    memo, row = known or Memo(), [size if isinstance(size, int) else 0 for size in (1, *table.shape[1:])]
+    is_narrow = table.rank > 0 and 0 < math.prod(row) <= _MOST_ENTRIES
+    return memo.get(table, lambda: _ranges(table, row, memo)) if is_narrow else None
 
 
 def _over_rows(low: torch.Tensor, high: torch.Tensor, row: list[int]) -> Ranges:
     return low.reshape(-1, *row[1:]).amin(0, keepdim=True), high.reshape(-1, *row[1:]).amax(0, keepdim=True)
 
 
-def _ranges(node: Node, row: list[int], known: dict[Node, Ranges | None]) -> Ranges | None:
+def _ranges(node: Node, row: list[int], known: Memo) -> Ranges | None:
     op, axis = node.op, node.attrs.get("axis")
     if op == "clip":
         return torch.full(row, node.attrs["low"], dtype=torch.float64), torch.full(

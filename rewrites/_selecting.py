@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._filters import row_inputs
 from stillgraph.rewrites._graph import Node, remake, transform, users
 
@@ -22,29 +23,26 @@ def _takes_rows(node: Node) -> bool:
 
 def _composed(node: Node) -> Node:
     """Rows of rows, also through a reshape that only merges the axes of the first index."""
-    if not _takes_rows(node):
-        return node
-    table, index = node.inputs
-    inner = table.inputs[0] if table.op == "reshape" else table
-    if _takes_rows(inner) and inner.inputs[0].shape[1:] == table.shape[1:] and math.prod(index.dims) < table.dims[0]:
-        return _composed(ops.gather(inner.inputs[0], ops.gather(ops.flatten(inner.inputs[1]), index, 0), 0))
+    while _takes_rows(node):
+        table, index = node.inputs
+        inner = table.inputs[0] if table.op == "reshape" else table
+        if not _takes_rows(inner) or inner.inputs[0].shape[1:] != table.shape[1:] or math.prod(index.dims) >= table.dims[0]:
+            break
+        node = ops.gather(inner.inputs[0], ops.gather(ops.flatten(inner.inputs[1]), index, 0), 0)
     return node
 
 
 def select_early(roots: Sequence[Node]) -> dict[Node, Node]:
     composed = transform(roots, _composed)
     used_by = users(composed[root] for root in roots)
-    taken: dict[tuple[Node, Node], Node] = {}
 
+    @Memo().remembering
     def rows_of(x: Node, index: Node) -> Node:
-        if (x, index) not in taken:
-            carriers = None if x.op == "roi_align" else row_inputs(x)
-            if carriers is None:
-                taken[x, index] = ops.gather(x, index, 0)
-            else:
-                inputs = [rows_of(part, index) if place in carriers else part for place, part in enumerate(x.inputs)]
-                taken[x, index] = remake(x, inputs, ops.replaced(x.shape, 0, index.shape[0]))
-        return taken[x, index]
+        carriers = None if x.op == "roi_align" else row_inputs(x)
+        if carriers is None:
+            return ops.gather(x, index, 0)
+        inputs = [rows_of(part, index) if place in carriers else part for place, part in enumerate(x.inputs)]
+        return remake(x, inputs, ops.replaced(x.shape, 0, index.shape[0]))
 
     new: dict[Node, Node] = {}
     for node in used_by:

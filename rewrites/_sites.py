@@ -28,9 +28,9 @@ NOWHERE = Site("<unknown>", 0, "<model>")
 
 
 class Reason(NamedTuple):
-    """Eager would raise at `site` ("check"), or take a side that the graph lacks ("branch")."""
+    """Eager would raise at `site` ("check"), compute what the graph cannot ("range"), or take a side it lacks."""
 
-    kind: Literal["check", "branch"]
+    kind: Literal["check", "range", "branch"]
     site: Site
     message: str
 
@@ -42,3 +42,7 @@ class Unsupported(BaseException):
         super().__init__(problem)
         self.problem, self.site = problem, site
         self.way_out = way_out or "Replace the function with a hook: @stillgraph.hook('module.function')."
+
+
+class Refused(Unsupported):
+    """Ends the export on whichever path it is found, where other `Unsupported` code only leaves its path out."""

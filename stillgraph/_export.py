@@ -38,6 +38,7 @@ def export(
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
     external_data: bool = False,
+    in_onnx_export: bool = False,
 ) -> ExportResult:
     """Writes `model(*args, **kwargs)` to `path` as a static ONNX graph, checked against eager.
 
@@ -51,6 +52,7 @@ def export(
         target: "tensorrt", "openvino", "cuda" or "webgpu": choose forms that this runtime takes.
         max_paths: How often the model may be run to capture its branches.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
+        in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model, in the file and in its reference.
 
     Raises:
         StillgraphError: The model is refused, or the file failed its check. `path` is then unchanged.

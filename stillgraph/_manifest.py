@@ -32,13 +32,15 @@ class Limit:
 
     @property
     def is_capacity(self) -> bool:
-        return self.kind not in ("check", "branch")
+        return self.kind not in ("check", "range", "branch")
 
     def explain(self, needed: int) -> str:
         """What went wrong when an input asked for `needed`, and the way out."""
         where = f"{self.site} ({self.source})" if self.source else self.site
         if self.kind == "check":
             return f"eager PyTorch would raise at {where}: {self.message}"
+        if self.kind == "range":
+            return f"the graph cannot follow eager PyTorch at {where}: {self.message}"
         if self.kind == "branch":
             return f"the input takes a missing branch at {where}: {self.message}"
         amount = f"more than {self.capacity}" if self.kind == "rounds" else needed

@@ -13,9 +13,10 @@ import torch
 
 from stillgraph import _sample_files
 from stillgraph._errors import UsageError
-from stillgraph._model_state import modules_of
+from stillgraph._state.modules import modules_of
 from stillgraph._trees import Call, describe, unique_names
 from stillgraph.exporters._job import Input
+from stillgraph.exporters._torch_private import pytree
 from stillgraph.rewrites._padding import MAX_TENSOR_BYTES
 
 Model = Callable[..., Any]
@@ -102,7 +103,7 @@ def require_room(name: str, tensor: torch.Tensor) -> None:
 
 def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, name: str = "the example") -> Input:
     call = Call.of(args, kwargs)
-    if any(isinstance(leaf, np.ndarray) for leaf in call.leaves):
+    if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves((args, dict(kwargs or {})))):
         raise UsageError(
             "An argument is a NumPy array, which would be frozen into the graph. Pass torch.from_numpy(array)."
         )

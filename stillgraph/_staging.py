@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stillgraph._errors import UsageError
+
+PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
@@ -16,6 +18,8 @@ def staging(target: Path) -> Iterator[Path]:
     """A scratch folder on the target's file system. A failure to write in it is told as the target's."""
     if target.is_dir():
         raise UsageError(f"{target} is a folder. Name a file.")
+    if target.exists() and not target.is_file():
+        raise UsageError(f"{target} is a pipe, a device or a socket, and writing would replace it. Name a plain file.")
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".stillgraph-", dir=target.resolve().parent)
@@ -43,3 +47,16 @@ def write_text(target: Path, text: str) -> None:
         with writing(target):
             (folder / "text").write_text(text, encoding="utf-8", errors="backslashreplace")
         publish(folder / "text", target)
+
+
+def require_distinct(written: Iterable[PathLike | None], read: Iterable[object]) -> None:
+    """An output must not replace an input, or another output. What in `read` is no path is passed over."""
+    taken = [Path(path) for path in read if isinstance(path, (str, os.PathLike)) and os.fspath(path)]
+    for path in map(Path, filter(None, written)):
+        if any(_is_same_file(path, other) for other in taken):
+            raise UsageError(f"{path} is named twice, and writing it would destroy the other. Choose another name.")
+        taken.append(path)
+
+
+def _is_same_file(a: Path, b: Path) -> bool:
+    return os.path.samefile(a, b) if os.path.exists(a) and os.path.exists(b) else a.resolve() == b.resolve()

@@ -19,9 +19,8 @@ import torch
 from stillgraph import _export, _samples
 from stillgraph._errors import UsageError
 from stillgraph._result import ExportResult
-from stillgraph._trees import Call
+from stillgraph._trees import Call, named_tensors
 from stillgraph.exporters import _hooks, _pipeline
-from stillgraph.exporters._torch_private import pytree
 
 _OWN_OPTIONS = set(inspect.signature(_export.export).parameters) - {"model", "args", "path", "kwargs"}
 _NO_STATIC_MEANING = {
@@ -157,7 +156,7 @@ class _TorchExport:
 
         def flattened(value: Any, spec: Any) -> list[Any]:
             if isinstance(value, torch.Tensor) or spec is None:
-                return [spec for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+                return [spec for _ in named_tensors(value)]
             pairs = (
                 [(v, spec.get(k)) for k, v in value.items()]
                 if isinstance(value, Mapping)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from stillgraph._errors import UsageError
 from stillgraph._onnx_files import PathLike
 from stillgraph._providers import resolve_all
+from stillgraph._staging import require_distinct
 from stillgraph._verification import reference
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker, Observer, Rules
@@ -28,6 +30,7 @@ def verify(
     derive: bool = True,
     require_coverage: bool = False,
     save_reference: PathLike | None = None,
+    in_onnx_export: bool = False,
 ) -> Report:
     """Compares the ONNX file at `path`, ours or anyone's, with the eager `model`.
 
@@ -39,12 +42,19 @@ def verify(
         derive: Also try blank, noisy, flipped and rescaled versions of the first sample.
         require_coverage: Fail when all outputs were empty, or a side of a branch was never taken.
         save_reference: Where to store the inputs and eager's outputs, for a machine without the model.
+        in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model.
 
     Returns:
         A report, which is true only if its verdict is "pass". A mismatch does not raise.
     """
     checker = Checker(path, resolve_all(providers), Rules(tolerance, strict, require_coverage))
-    return run(checker, model, samples, kwargs=kwargs, derive=derive, save_reference=save_reference)
+    if save_reference is not None:
+        sources = [samples] if isinstance(samples, (str, os.PathLike)) else samples if isinstance(samples, (list, tuple)) else []
+        require_distinct([save_reference], [path, model, *sources])
+    report = run(checker, model, samples, kwargs=kwargs, derive=derive, save_reference=save_reference, in_onnx_export=in_onnx_export)
+    for warning in report.warnings:
+        warnings.warn(f"stillgraph, {report.file}: {warning}", stacklevel=2)
+    return report
 
 
 def run(
@@ -57,21 +67,24 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     fit: str | None = None,
     observe: Observer | None = None,
+    in_onnx_export: bool = False,
 ) -> Report:
-    cases: Iterable[Case]
+    def checked(cases: Iterable[Case]) -> Report:
+        return checker.check_all(cases if save_reference is None else reference.saving(cases, Path(save_reference)), observe)
+
     if isinstance(model, (str, os.PathLike)):
         if not isinstance(samples, (list, tuple)) or samples:
             raise UsageError("A saved reference holds its own samples, and has no answer for others. Pass none.")
-        cases = (case for case in reference.read(model) if derive or not case.derived)
-    else:
-        from stillgraph import _samples
-        from stillgraph._verification.eager import eager_cases
+        return checked(case for case in reference.read(model) if derive or not case.derived)
 
-        plain, how = _samples.checked_model(model), fit or checker.fit
-        calls = (
-            (name, _samples.as_call(plain, s, kwargs, checker.inputs, how)) for name, s in _samples.listed(samples)
-        )
-        cases = eager_cases(plain, calls, derive)
-    if save_reference is not None:
-        cases = reference.saving(cases, Path(save_reference))
-    return checker.check_all(cases, observe)
+    from stillgraph import _samples
+    from stillgraph._export_flag import export_flag
+    from stillgraph._verification.carrying import CarriedState
+    from stillgraph._verification.eager import eager_cases
+
+    plain, how, state = _samples.checked_model(model), fit or checker.fit, CarriedState()
+    calls = ((name, _samples.as_call(plain, s, kwargs, checker.inputs, how)) for name, s in _samples.listed(samples))
+    with export_flag(in_onnx_export):
+        report = checked(eager_cases(plain, calls, derive, state))
+    report.warnings = state.warnings
+    return report

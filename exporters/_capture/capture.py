@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
-from stillgraph._model_state import preserved
+from stillgraph._state import carried
+from stillgraph._state.heap import Heap
+from stillgraph._state.modules import in_eval_mode
+from stillgraph._state.watch import Watcher
 from stillgraph._trees import Call
-from stillgraph.exporters._capture import builtins, redirect, runs
-from stillgraph.exporters._capture.paths import Captured, Explorer, Sample
+from stillgraph.exporters._capture import builtins, redirect
+from stillgraph.exporters._capture.awareness import ExportAwareness
+from stillgraph.exporters._capture.draws import Draws
+from stillgraph.exporters._capture.paths import Captured, Explorer, JoinedTooMuch, Sample
+from stillgraph.exporters._capture.points import End
+from stillgraph.exporters._capture.runs import Guide, Run, Unrepeatable
 from stillgraph.rewrites._graph import Node
+
+Entered = Sequence[tuple[CodeType, dict[str, Any]]]  # functions' code, each with its globals
 
 
 def capture(
@@ -18,15 +28,76 @@ def capture(
     inputs: list[Node],
     samples: Sequence[Sample],
     max_paths: int,
+    entered: Entered,
+    hooks: Mapping[str, Any],
 ) -> Captured:
-    with preserved(model) as reset, redirect.redirecting(builtins.REPLACEMENTS):
+    """`entered` is the code that an eager run entered. Rewriting it at once spares a run."""
+    with in_eval_mode(model):
+        heap = Heap({**call.roots(model), **hooks}, is_eager=False)
+        try:
+            with redirect.redirecting(builtins.REWRITES, heap) as redirector:
+                runner = _Runner(model, call, inputs, heap, redirector)
+                runner.prepare(entered)
+                return runner.explored(samples, max_paths)
+        finally:
+            heap.restore()
 
-        def run(policy: runs.Policy) -> list[runs.Stretch]:
-            reset()
-            return runs.run(model, call, inputs, policy)
 
+class _Runner:
+    def __init__(
+        self, model: Callable[..., Any], call: Call, inputs: list[Node], heap: Heap, redirector: redirect.Redirector
+    ) -> None:
+        self._model, self._call, self._inputs = model, call, inputs
+        self._heap, self._redirector = heap, redirector
+        self._watcher, self._draws = Watcher(heap), Draws(heap)
+        self._awareness = ExportAwareness(self._watcher)
+        self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._draws.on_native_call
+        self._changed: dict[str, bool] = {}
+
+    def prepare(self, entered: Entered) -> None:
+        for code, variables in entered:
+            self._heap.enter(code, variables)
+        for code, variables in entered:
+            if id(code) in self._heap.functions and self._redirector.wants(code, variables):
+                self._redirector.note(code)
+        self._redirector.apply()
+
+    def _on_new_code(self, frame: FrameType) -> None:
+        self._draws.look()
+        self._awareness.on_new_code(frame)
+        if self._redirector.wants(frame.f_code, frame.f_globals):
+            self._watcher.on_entry[id(frame.f_code)] = lambda frame: self._redirector.note(frame.f_code)
+
+    def _run(self, guide: Guide) -> End:
+        self._heap.restore()
+        run = Run(guide, self._watcher, self._draws)
+        end = run.to_end(self._model, self._call, self._inputs)
+        if end.error is None:
+            self._note_changes(run.overwritten_storages())
+        return end
+
+    def _note_changes(self, storages: list[int]) -> None:
+        heap = self._heap
+        written = {heap.storage_paths[key]: None for key in storages if key in heap.storage_paths}
+        for path, value in {**carried.changes(heap), **written}.items():
+            if (name := carried.variable_of(path)) in heap.read:
+                is_carried = carried.holds_stand_in(value) and name in heap.read_first
+                self._changed[path] = self._changed.get(path, False) or is_carried
+
+    def explored(self, samples: Sequence[Sample], max_paths: int) -> Captured:
+        may_join = True
         while True:
+            objects = len(self._heap)
             try:
-                return Explorer(run, max_paths).explore(inputs, samples)
+                captured = Explorer(self._run, max_paths, may_join).explore(self._inputs, samples)
             except redirect.Restart:
                 continue
+            except JoinedTooMuch:
+                may_join = False
+            except Unrepeatable:
+                if len(self._heap) == objects:  # else states were only described in another way
+                    raise
+            else:
+                captured.warnings += self._awareness.warnings
+                captured.changed_state = self._changed
+                return captured

@@ -7,9 +7,10 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, Literal
 
+import numpy
 import torch
 
 import stillgraph
@@ -22,17 +23,38 @@ _OURS = tuple(
     for folder in (os.path.dirname(stillgraph.__file__), _EXPORTERS, f"{_EXPORTERS}/../rewrites")
 )
 _FRAMEWORK = tuple(os.path.join(_PACKAGES, *name.split("."), "") for name in ("torch", "torchvision.ops"))
+_NUMPY = os.path.dirname(numpy.__file__) + os.sep
+
+Owner = Literal["ours", "torch", "python", "package", "user"]
 
 
 @functools.cache
-def owner(file: str) -> Literal["ours", "torch", "python", "package", "user"]:
+def owner(file: str) -> Owner:
     if os.path.realpath(file).startswith(_OURS):
         return "ours"
     if file.startswith(_FRAMEWORK):
         return "torch"
+    if file.startswith(_NUMPY):
+        return "python"
     if "site-packages" in file or "dist-packages" in file:
         return "package"
     return "python" if file.startswith((sysconfig.get_path("stdlib"), "<frozen")) else "user"
+
+
+def module_owner(module: ModuleType | None) -> Owner:
+    file = vars(module).get("__file__") if module else None
+    if isinstance(file, str):
+        return owner(file)
+    package = module.__name__.partition(".")[0] if module else ""
+    return "python" if package in (*sys.stdlib_module_names, "torch", "numpy") else "user"
+
+
+def code_owner(code: CodeType, variables: dict[str, Any]) -> Owner:
+    """Code that was made from a string, as a dataclass's methods are, belongs to the module of its globals."""
+    if code.co_filename != "<string>":
+        return owner(code.co_filename)
+    name = str(variables.get("__name__"))
+    return "python" if name.startswith("namedtuple_") else module_owner(sys.modules.get(name))
 
 
 def call_model(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,10 +64,13 @@ def call_model(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 
 def model_frames() -> Iterator[FrameType]:
     """The frames of the running model, innermost first, without ours."""
-    frame: FrameType | None = sys._getframe(1)
+    return (frame for frame in outward(sys._getframe(1)) if owner(frame.f_code.co_filename) != "ours")
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, as far as they belong to the running model."""
     while frame is not None and frame.f_code is not call_model.__code__:
-        if owner(frame.f_code.co_filename) != "ours":
-            yield frame
+        yield frame
         frame = frame.f_back
 
 
@@ -64,8 +89,12 @@ def _site(places: Iterator[tuple[FrameType, int]]) -> Site:
     return found or fallback or NOWHERE
 
 
+def site_from(innermost: FrameType | None) -> Site:
+    return _site((frame, frame.f_lineno) for frame in outward(innermost))
+
+
 def current_site() -> Site:
-    return _site((frame, frame.f_lineno) for frame in model_frames())
+    return site_from(sys._getframe(1))
 
 
 def site_of(error: BaseException) -> Site:

@@ -5,29 +5,22 @@ Before: `select(c, head(a), head(b))`. After: `head(select(c, a, b))`.
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._graph import Node, Size, current, remake, scalar
-from stillgraph.rewrites._sites import Reason
+from stillgraph.rewrites._sites import Reason, Site
 
 
 @dataclass
 class Outcome:
     outputs: list[Node] | None  # None where eager raises, or the path is not in the graph
     failures: dict[Reason, Node]
-
-    @property
-    def nodes(self) -> list[Node]:
-        return [*(self.outputs or ()), *self.failures.values()]
-
-    def mapped(self, new: Mapping[Node, Node]) -> Outcome:
-        outputs = None if self.outputs is None else [new[output] for output in self.outputs]
-        return Outcome(outputs, {reason: new[failed] for reason, failed in self.failures.items()})
 
     def after(self, failures: list[tuple[Reason, Node]]) -> Outcome:
         joined = dict(self.failures)
@@ -41,20 +34,6 @@ def failure(reason: Reason) -> Outcome:
     return Outcome(None, {reason: scalar(True, torch.bool)})
 
 
-def merge(condition: Node, a: Outcome, b: Outcome, before: Container[Node]) -> Outcome:
-    """`a` where `condition` holds, else `b`. `before` has the nodes from before the branch."""
-    merger, passed = _Merger(condition, before), scalar(False, torch.bool)
-    if a.outputs is None or b.outputs is None:
-        outputs = b.outputs if a.outputs is None else a.outputs
-    else:
-        outputs = [merger.join(x, y) for x, y in zip(a.outputs, b.outputs, strict=True)]
-    failures = {
-        reason: merger.join(a.failures.get(reason, passed), b.failures.get(reason, passed))
-        for reason in {**a.failures, **b.failures}
-    }
-    return Outcome(outputs, failures)
-
-
 def _interchangeable(a: Node, b: Node) -> bool:
     if a is b:
         return True
@@ -66,20 +45,33 @@ def _interchangeable(a: Node, b: Node) -> bool:
     return a.dtype == b.dtype and a.rank == b.rank and all(same_kind)
 
 
-class _Merger:
-    def __init__(self, condition: Node, before: Container[Node]) -> None:
-        self._condition, self._before, self._site = condition, before, current().site
-        self._joined: dict[tuple[Node, Node], Node] = {}
+class Merger:
+    """Gives `a` where the condition holds, else `b`."""
 
-    def join(self, a: Node, b: Node) -> Node:
+    def __init__(self, condition: Node, site: Site, is_earlier: Callable[[Node], bool]) -> None:
+        """`is_earlier` tells the nodes from before the branch, which stay as they are."""
+        self._condition, self._site, self._is_earlier = condition, site, is_earlier
+        self.join = Memo().remembering(self._join)
+
+    def outcome(self, a: Outcome, b: Outcome) -> Outcome:
+        passed = scalar(False, torch.bool)
+        if a.outputs is None or b.outputs is None:
+            outputs = b.outputs if a.outputs is None else a.outputs
+        else:
+            outputs = [self.join(x, y) for x, y in zip(a.outputs, b.outputs, strict=True)]
+        failures = {
+            reason: self.join(a.failures.get(reason, passed), b.failures.get(reason, passed))
+            for reason in {**a.failures, **b.failures}
+        }
+        return Outcome(outputs, failures)
+
+    def _join(self, a: Node, b: Node) -> Node:
         if a is b:
             return a
-        if (a, b) not in self._joined:
-            self._joined[a, b] = self._shared(a, b) if self._are_one_step(a, b) else self._selected(a, b)
-        return self._joined[a, b]
+        return self._shared(a, b) if self._are_one_step(a, b) else self._selected(a, b)
 
     def _are_one_step(self, a: Node, b: Node) -> bool:
-        if a.is_constant or a in self._before or b in self._before:
+        if a.is_constant or self._is_earlier(a) or self._is_earlier(b):
             return False
         if (a.op, a.attrs, len(a.inputs)) != (b.op, b.attrs, len(b.inputs)) or a.op == "input":
             return False

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Literal
 
+from stillgraph._state.watch import unwatched
 from stillgraph.exporters._capture.frames import current_site
 from stillgraph.exporters._torch_private import untraced
 from stillgraph.rewrites import _ops as ops
@@ -14,7 +16,6 @@ from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._graph import Node, Size, as_size, current
 from stillgraph.rewrites._sites import Reason, Unsupported
 
-Fact = tuple[Node, bool]
 MAX_VALUES = 256  # of a number that Python needs as a plain int: each value is a path
 
 
@@ -22,8 +23,7 @@ MAX_VALUES = 256  # of a number that Python needs as a plain int: each value is 
 class Oracle:
     choose: Callable[[Node], bool]  # picks a side of a condition that is still open
     facts: dict[Node, bool] = field(default_factory=dict)
-    relied: set[Fact] = field(default_factory=set)  # facts that spared a question or a check
-    _ranges: dict[Node, tuple[int, int, tuple[Fact, ...]]] = field(default_factory=dict)
+    _ranges: dict[Node, tuple[int, int]] = field(default_factory=dict)
 
     def known(self, condition: Node) -> bool | None:
         if condition.bounds[0] == condition.bounds[1]:
@@ -32,13 +32,11 @@ class Oracle:
             answer = self.known(condition.inputs[0])
             return None if answer is None else not answer
         if condition in self.facts:
-            self.relied.add((condition, self.facts[condition]))
             return self.facts[condition]
         subject, least, most = _as_range(condition)
         if subject in self._ranges:
-            low, high, facts = self._ranges[subject]
+            low, high = self._ranges[subject]
             if least <= low <= high <= most or high < least or most < low:
-                self.relied.update(facts)
                 return least <= low <= most
         return None
 
@@ -48,18 +46,26 @@ class Oracle:
             return answer
         if condition.op == "not":
             return not self.decide(condition.inputs[0])
-        answer = self.facts[condition] = self.choose(condition)
+        answer = self.choose(condition)
+        self._learn(condition, answer)
+        return answer
+
+    def _learn(self, condition: Node, answer: bool) -> None:
+        self.facts[condition] = answer
         subject, least, most = _as_range(condition)
-        low, high, facts = self._ranges.get(subject, (*subject.bounds, ()))
+        low, high = self._ranges.get(subject, subject.bounds)
         if answer:
-            low, high = max(low, least), min(high, most)
+            self._ranges[subject] = max(low, least), min(high, most)
         else:
-            low, high = (
+            self._ranges[subject] = (
                 most + 1 if least <= low <= most else low,
                 least - 1 if least <= high <= most else high,
             )
-        self._ranges[subject] = (low, high, (*facts, (condition, answer)))
-        return answer
+
+    def know_only(self, facts: Mapping[Node, bool]) -> None:
+        self.facts, self._ranges = {}, {}
+        for condition, answer in facts.items():
+            self._learn(condition, answer)
 
 
 def _as_range(condition: Node) -> tuple[Node, int, int]:
@@ -105,7 +111,7 @@ def building() -> Iterator[None]:
     current().site = current_site()
     token = _BUILDING.set(True)
     try:
-        with untraced():
+        with untraced(), unwatched():
             yield
     finally:
         _BUILDING.reset(token)
@@ -131,10 +137,16 @@ def concrete(size: Size) -> int:
     return next((value for value in range(low, high) if decide(sizes.equal(size, value))), high)
 
 
-def require(holds: Node, failure: str) -> None:
-    """Eager raises unless the scalar `holds` is true; the graph clears `exact` instead."""
+def require(holds: Node, failure: str, kind: Literal["check", "range"] = "check") -> None:
+    """Unless the scalar `holds` is true, eager raises or leaves the graph's range. The graph clears `exact` then."""
     known = _oracle().known(holds)
     if known is None:
-        current().failures.append((Reason("check", current().site, failure), ops.invert(holds)))
+        current().failures.append((Reason(kind, current().site, failure), ops.invert(holds)))
+    elif not known and kind == "range":
+        raise Unsupported(f"The graph cannot follow eager here: {failure}.")
     elif not known:
-        raise RuntimeError(failure)
+        raise AlwaysFails(failure)
+
+
+class AlwaysFails(RuntimeError):
+    """A check that fails whatever the data."""

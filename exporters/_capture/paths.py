@@ -1,25 +1,29 @@
 """Explores the paths through a model, and folds them into one program.
 
-The samples' paths come first. Then each fork's other side is run, from the last fork backward.
-A fork whose state matches a solved one borrows that one's result, so n independent branches cost
-about n runs and not 2^n. A path beyond the budget clears `exact`.
+The example's path is run first, then each side that no run has taken, the earliest first. A run that arrives in
+a known state joins it: the values of both become one choice, and the run goes on with that in place of all that
+was known from there. So n independent branches cost about n runs and not 2^n. A side beyond the budget clears
+`exact`.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import contextlib
+import heapq
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 
 from stillgraph._errors import first_line
-from stillgraph.exporters._capture import frames, state
-from stillgraph.exporters._capture.merge import Outcome, failure, merge
-from stillgraph.exporters._capture.oracle import Fact
-from stillgraph.exporters._capture.runs import End, Fork, Policy, Stretch, signature
+from stillgraph._trees import Outline
+from stillgraph.exporters._capture import frames, points
+from stillgraph.exporters._capture.merge import Outcome, failure
+from stillgraph.exporters._capture.points import End, Fork, Meeting, Point, Stretch
+from stillgraph.exporters._capture.redirect import Rerun
+from stillgraph.exporters._capture.runs import Guide
 from stillgraph.rewrites._evaluate import Evaluator
-from stillgraph.rewrites._graph import Node, Program, current, transform
-from stillgraph.rewrites._ops import TRANSPARENT
-from stillgraph.rewrites._sites import Reason, Unsupported
+from stillgraph.rewrites._graph import Node, Program
+from stillgraph.rewrites._sites import NOWHERE, Reason, Site, Unsupported
 
 
 @dataclass
@@ -32,148 +36,148 @@ class Sample:
 class Captured:
     program: Program
     names: list[str]
-    runs: int
-    numbers_returned: bool
+    warnings: list[str]
+    # What some path changes and the model reads; true where it plainly takes data from one call to the next.
+    changed_state: dict[str, bool] = field(default_factory=dict)
+
+
+class JoinedTooMuch(Exception):
+    """A sample's path fails after a join. A value that was known on each path alone may have been lost."""
 
 
 class Explorer:
-    def __init__(self, run: Callable[[Policy], list[Stretch]], budget: int) -> None:
-        self._run_model, self._budget, self._runs = run, budget, 0
-        self._root: Stretch | None = None
-        self._first: End | None = None
-        self._solved: dict[Hashable, list[Fork]] = {}
-        self._last_answers: dict[Hashable, bool] = {}
-        self._before: Counter[Node] = Counter()
-        self._facts: dict[Node, bool] = {}
+    def __init__(self, run: Callable[[Guide], End], budget: int, may_join: bool) -> None:
+        self._run_model, self._budget, self._may_join = run, budget, may_join
+        self._runs, self._has_joined = 0, False
+        self._start = Point()
+        self._meetings: dict[Hashable, list[Meeting]] = {}
+        self._open: list[tuple[int, int, Point]] = []
+        self._serials = itertools.count()
+        self._last_sides: dict[Hashable, bool] = {}
+        self._warnings: dict[str, None] = {}
 
-    def explore(self, inputs: list[Node], samples: Iterable[Sample]) -> Captured:
-        for sample in samples:
-            end = self._follow(sample.evaluator())
-            if end.error is not None and sample.runs_in_eager():
-                raise _as_refusal(end.error)
-            self._first = self._first or end
-        assert self._root and self._first
-        result = self._solve_stretch(self._root)
+    def explore(self, inputs: list[Node], samples: Sequence[Sample]) -> Captured:
+        example = self._follow(samples[0])
+        assert example.outline
+        if self._may_join:  # a join drops paths, so the other samples' are secured after the last one
+            self._run_open_sides(self._budget - min(len(samples) - 1, self._budget // 2))
+            self._may_join = False
+        if self._next_open() or any(end.error for end in points.following(self._start) if isinstance(end, End)):
+            for sample in samples:
+                self._follow(sample)
+        self._run_open_sides(self._budget)
+        result = self._folded(example)
         assert result.outputs is not None
         program = Program(inputs, result.outputs, result.failures)
-        return Captured(program, self._first.names, self._runs, self._first.numbers_returned)
+        return Captured(program, example.outline.names, list(self._warnings))
 
-    def _follow(self, sample: Evaluator) -> End:
-        def answer(fork: Fork) -> bool:
-            return bool(sample(fork.condition)[0])
+    def _follow(self, sample: Sample) -> End:
+        evaluator, point = sample.evaluator(), self._start
 
-        stretch = self._root
-        while stretch is not None and isinstance(stretch.end, Fork):
-            stretch = stretch.end.sides.get(answer(stretch.end))
-        if stretch is not None and isinstance(stretch.end, End):
-            return stretch.end
+        def side_of(fork: Fork) -> bool:
+            return bool(evaluator(fork.condition)[0])
 
-        def policy(fork: Fork, take_state: Callable[[], state.State]) -> bool:
-            fork.state = take_state()
-            return answer(fork)
+        while stretch := point.sides.get(side_of(point) if isinstance(point, Fork) else True):
+            point = stretch.target
+        end = point if isinstance(point, End) else None
+        while end is None:
+            end = self._run(side_of)
+        if end.error is not None and sample.runs_in_eager():
+            raise JoinedTooMuch if self._has_joined else _as_refusal(end.error)
+        return end
 
-        return self._run(policy)
+    def _run_open_sides(self, budget: int) -> None:
+        while self._runs < budget and (point := self._next_open()):
+            self._run(self._policy_toward(point))
 
-    def _run(self, policy: Policy) -> End:
-        """Runs the model and adds what is new of its path to the tree."""
-        self._runs += 1
-        stretches = self._run_model(policy)
-        self._root = known = self._root or stretches[0]
-        for stretch in stretches:
-            if not isinstance(fork := stretch.end, Fork):
-                break
-            ((answer, following),) = fork.sides.items()
-            self._last_answers[fork.place] = answer
-            if not isinstance(known.end, Fork) or known.end.condition is not fork.condition:
-                raise Unsupported(
-                    "The model asked another question here when it was run again on the same path.",
-                    "It keeps state outside its modules, or draws random numbers: remove that, or hook it.",
-                    fork.site,
-                )
-            known = known.end.sides.setdefault(answer, following)
-        assert isinstance(stretches[-1].end, End)
-        return stretches[-1].end
+    def _policy_toward(self, point: Point) -> Callable[[Fork], bool]:
+        """Past `point` it takes the sides that were taken last, and a loop at `point` keeps going."""
+        way, usual = points.way_to(point), dict(self._last_sides)
+        if isinstance(point, Fork):
+            way[point] = usual[point.place] = True not in point.sides
+        return lambda fork: way.get(fork, usual.get(fork.place, False))
 
-    def _run_script(self, script: Sequence[bool], place: Hashable = None) -> None:
-        """Follows `script`, then a solved fork's path once it meets one. A loop at `place` keeps going."""
-        plan, answers = list(script), {**self._last_answers, place: script[-1]}
+    def _next_open(self) -> Point | None:
+        while self._open:
+            point = self._open[0][2]
+            if point.arrivals and len(point.sides) < (2 if isinstance(point, Fork) else 1):
+                return point
+            heapq.heappop(self._open)
+        return None
 
-        def policy(fork: Fork, take_state: Callable[[], state.State]) -> bool:
-            turn = len(fork.script)
-            if turn >= len(plan):
-                fork.state = take_state()
-                twin = next(self._twins(fork), None)
-                plan.extend(twin[2] if twin else [answers.get(fork.place, False)])
-            return plan[turn]
+    def _run(self, policy: Callable[[Fork], bool]) -> End | None:
+        def choose(fork: Fork) -> bool:
+            side = self._last_sides[fork.place] = policy(fork)
+            return side
 
-        self._run(policy)
+        with contextlib.suppress(Rerun):
+            end = self._run_model(Guide(self._start, choose, self._add, self._meeting_for))
+            self._runs += 1
+            return end
+        return None
 
-    def _solve_stretch(self, stretch: Stretch) -> Outcome:
-        if isinstance(stretch.end, End):
-            return self._accepted(stretch.end).after(stretch.failures)
-        self._before.update(stretch.built)
-        result = self._borrow(stretch) or self._solve_fork(stretch.end)
-        self._before -= Counter(stretch.built)
-        return result.after(stretch.failures)
+    def _add(self, stretch: Stretch) -> None:
+        points.arrive(stretch)
+        target, reopened = stretch.target, [stretch.target]
+        if isinstance(target, Meeting) and len(target.arrivals) > 1:
+            self._has_joined, reopened = True, list(points.drop_future(target))
+        for point in reopened:
+            if point.arrivals and not isinstance(point, End):
+                heapq.heappush(self._open, (point.depth, next(self._serials), point))
 
-    def _accepted(self, end: End) -> Outcome:
-        assert self._first
-        if end.error is None and signature(end) != signature(self._first):
-            problem = "this path returns other outputs (in number, dtype or rank) than the example's"
-            end.outcome, end.names = failure(Reason("branch", current().site, problem)), []
-            end.error = Unsupported(problem)
+    def _meeting_for(self, key: Hashable, source: Point) -> Meeting:
+        """The earliest one in this state that is not on the way to `source`, else a new one."""
+        known = self._meetings[key] = [meeting for meeting in self._meetings.get(key, ()) if meeting.arrivals]
+        if known and self._may_join:
+            behind = set(points.leading_to(source))
+            if others := [meeting for meeting in known if meeting not in behind]:
+                return min(others, key=lambda meeting: meeting.depth)
+        known.append(Meeting(key))
+        return known[-1]
+
+    def _folded(self, example: End) -> Outcome:
+        everything = points.following(self._start)
+        mergers, results = points.Mergers(everything), dict[Point, Outcome]()
+        obstacles = [point.obstacle for point in everything if isinstance(point, Fork) and point.obstacle]
+
+        def after(point: Point, side: bool) -> Outcome:
+            if stretch := point.sides.get(side):
+                return results[stretch.target].after(stretch.failures)
+            problem = f"its other side is not in the graph, for max_paths={self._budget} was used up"
+            cause = f" (paths cannot join, since {obstacles[-1]})" if obstacles else ""
+            return failure(Reason("branch", _last_branch(point), problem + cause))
+
+        for point in everything:
+            if isinstance(point, End):
+                results[point] = self._accepted(point, example)
+            elif isinstance(point, Fork):
+                results[point] = mergers.at(point).outcome(after(point, True), after(point, False))
+            else:
+                results[point] = after(point, True)
+        return results[self._start]
+
+    def _accepted(self, end: End, example: End) -> Outcome:
+        if end.outline is None:
+            return end.outcome
+        assert example.outline
+        if _signature(end, end.outline) != _signature(example, example.outline):
+            problem = "this path returns other outputs (in number, place, dtype or rank) than the example's"
+            return failure(Reason("branch", _last_branch(end), problem))
+        if end.outline.has_data_numbers:
+            self._warnings["the model returns Python numbers that depend on the data; only tensors become outputs"] = None
+        if difference := example.outline.other_difference(end.outline):
+            self._warnings[f"{difference}, as a branch decides; only tensors become outputs, so the file does not tell"] = None
         return end.outcome
 
-    def _solve_fork(self, fork: Fork) -> Outcome:
-        results = {}
-        for side in [*fork.sides, *({True, False} - set(fork.sides))]:
-            following = fork.sides.get(side)
-            if following and isinstance(following.end, Fork) and following.end.state is None:
-                del fork.sides[side]  # run only to test a match that then failed
-            if side not in fork.sides and self._runs < self._budget:
-                self._run_script((*fork.script, side), fork.place)
-            self._facts[fork.condition], current().site = side, fork.site
-            if side in fork.sides:
-                results[side] = self._solve_stretch(fork.sides[side])
-            else:
-                problem = f"its other side is not in the graph, for max_paths={self._budget} was used up"
-                results[side] = failure(Reason("branch", fork.site, problem))
-        del self._facts[fork.condition]
-        current().site = fork.site
-        fork.result = merge(fork.condition, results[True], results[False], self._before)
-        if fork.state and fork.result.outputs is not None:
-            self._solved.setdefault(fork.state.key, []).append(fork)
-        return fork.result
 
-    def _twins(self, fork: Fork) -> Iterator[tuple[Fork, dict[Node, Node], list[bool]]]:
-        """Solved forks in a matching state, each with the partners of its values and one whole path."""
-        for twin in self._solved.get(fork.state.key, ()) if fork.state else ():
-            assert twin.state and fork.state
-            partners = state.correspondence(twin.state, fork.state)
-            if partners is not None and (answers := _path_to_outputs(twin)):
-                yield twin, partners, answers
+def _signature(end: End, outline: Outline) -> list[object]:
+    return [outline.tensor_paths, [(x.dtype, x.rank) for x in end.outcome.outputs or ()]]
 
-    def _borrow(self, stretch: Stretch) -> Outcome | None:
-        fork = stretch.end
-        assert isinstance(fork, Fork)
-        for twin, partners, answers in self._twins(fork):
-            future = _future(twin)
-            changed = {a for a, b in partners.items() if a is not b and a.op not in TRANSPARENT}
-            if any(changed & later.built for later in future):
-                continue  # it computes such a value anew, and that use must not be replaced
-            if _trace(fork, answers) is None and self._runs < self._budget:
-                self._run_script((*fork.script, *answers))
-            # The stack of an expression is out of sight, so one whole path has to agree as well.
-            theirs, ours = _trace(twin, answers), _trace(fork, answers)
-            assert theirs is not None and twin.result is not None
-            asked = {later.end.condition for later in future if isinstance(later.end, Fork)} | {twin.condition}
-            relied: set[Fact] = {fact for later in future for fact in later.relied if fact[0] not in asked}
-            new = transform([*theirs, *twin.result.nodes, *(c for c, _ in relied)], given=partners)
-            if ours == [new[x] for x in theirs] and all(self._facts.get(new[c]) is side for c, side in relied):
-                made = {b for a, b in new.items() if a not in partners}
-                fork.borrowed = Stretch([], made, {(new[c], side) for c, side in relied}, End(twin.result))
-                return twin.result.mapped(new)
-        return None
+
+def _last_branch(point: Point) -> Site:
+    while not isinstance(point, Fork) and point.arrivals:
+        point = point.arrivals[0].source
+    return point.site if isinstance(point, Fork) else NOWHERE
 
 
 def _as_refusal(error: BaseException) -> BaseException:
@@ -185,37 +189,3 @@ def _as_refusal(error: BaseException) -> BaseException:
     )
     refusal.__cause__ = error
     return refusal
-
-
-def _future(fork: Fork) -> list[Stretch]:
-    found, todo = [], [fork]
-    while todo:
-        fork = todo.pop()
-        stretches = [fork.borrowed] if fork.borrowed else list(fork.sides.values())
-        found += stretches
-        todo += [stretch.end for stretch in stretches if isinstance(stretch.end, Fork)]
-    return found
-
-
-def _path_to_outputs(fork: Fork) -> list[bool] | None:
-    for side, stretch in fork.sides.items():
-        if isinstance(stretch.end, End):
-            if stretch.end.error is None:
-                return [side]
-        elif rest := _path_to_outputs(stretch.end):
-            return [side, *rest]
-    return None
-
-
-def _trace(fork: Fork, answers: Sequence[bool]) -> list[Node] | None:
-    """All that is asked, checked and returned along `answers`; None if that path has not been run."""
-    nodes: list[Node] = []
-    end: Fork | End = fork
-    for answer in answers:
-        if isinstance(end, End):
-            return nodes
-        if answer not in end.sides:
-            return None
-        nodes += [end.condition, *(failed for _, failed in end.sides[answer].failures)]
-        end = end.sides[answer].end
-    return [*nodes, *end.outcome.nodes] if isinstance(end, End) else nodes

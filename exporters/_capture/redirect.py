@@ -1,8 +1,8 @@
-"""Lets `len`, `int`, `float`, `min`, `max` and `math` return numbers that depend on the data.
+"""Rewrites the bytecode of the model's functions, where Python gives a stand-in no say.
 
-Python insists that these give plain numbers. Patching `builtins` would break `type(x) is int` and
-reach all threads, so only the calls inside a function that needs it are pointed elsewhere, and
-the capture starts again. On plain values the replacements do what the originals do.
+`len`, `int` and `float` must return plain numbers, `is` cannot be overloaded, and a handler catches errors that
+only a stand-in caused. Patching `builtins` would reach all threads and all of torch, so each function that the
+model enters is rewritten instead, and the run is made again. On plain values the new code does what the old did.
 """
 
 from __future__ import annotations
@@ -12,75 +12,171 @@ import contextlib
 import dis
 import gc
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from bytecode import BinaryOp, Bytecode, Instr
+
+from stillgraph._state.heap import Heap
+from stillgraph._state.watch import unwatched
+from stillgraph.exporters._capture.flow import flow_of
 from stillgraph.exporters._capture.frames import model_frames
+from stillgraph.rewrites._sites import Refused, Site
+
+
+class Rerun(BaseException):
+    """This run entered a function that has been rewritten since. No earlier run did."""
 
 
 class Restart(BaseException):
-    """A function was redirected while it ran."""
+    """All runs so far may have gone otherwise."""
 
 
-@dataclass
-class _Redirects:
-    replacements: Mapping[int, Any]  # by the id of the original
-    undo: contextlib.ExitStack
-    tried: set[CodeType] = field(default_factory=set)
+@dataclass(frozen=True)
+class Filter:
+    """`filter @ value` calls it: the one form of call that is the same in every version's bytecode."""
+
+    function: Callable[[Any], Any]
+
+    def __matmul__(self, value: Any) -> Any:
+        return self.function(value)
 
 
-_REDIRECTS: ContextVar[_Redirects] = ContextVar("stillgraph redirects")
+@dataclass(frozen=True)
+class Rewrites:
+    globals: Mapping[int, Any]  # replacements, by the id of the original
+    identity: Filter  # gets the pair of operands of `is`
+    caught: Filter  # gets each exception that a handler gets
 
 
-@contextlib.contextmanager
-def redirecting(replacements: Mapping[Any, Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        by_id = {id(original): replacement for original, replacement in replacements.items()}
-        undo.callback(_REDIRECTS.reset, _REDIRECTS.set(_Redirects(by_id, undo)))
-        yield
+class Redirector:
+    def __init__(self, rewrites: Rewrites, heap: Heap, undo: contextlib.ExitStack) -> None:
+        self._rewrites, self._heap, self._undo = rewrites, heap, undo
+        self._new: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the old code
+        self._pending: dict[int, CodeType] = {}
+
+    def wants(self, code: CodeType, variables: dict[str, Any]) -> bool:
+        return self._rewritten(code, variables) is not code
+
+    def note(self, code: CodeType) -> None:
+        """It runs as it was, so this run does not count."""
+        if self._new[id(code)][1] is not code:
+            self._pending[id(code)] = code
+
+    def apply(self) -> bool:
+        """Gives the functions of all noted code their new code. Tells whether there was any."""
+        pending, self._pending = self._pending, {}
+        if not pending:
+            return False
+        inner = {id(part) for code in pending.values() for part in _with_inner(code)[1:]}
+        found = {key: [f for f in self._heap.functions.get(key, ()) if f.__code__ is code] for key, code in pending.items()}
+        unseen = [code for key, code in pending.items() if not found[key] and key not in inner]
+        for function in gc.get_referrers(*unseen) if unseen else ():
+            if type(function) is FunctionType and id(function.__code__) in found:
+                found[id(function.__code__)].append(function)
+        for key, code in pending.items():
+            for function in found[key]:
+                self._undo.callback(setattr, function, "__code__", code)
+                function.__code__ = self._new[key][1]
+            if not found[key] and key not in inner:
+                self._give_up(code)
+        return True
+
+    def _give_up(self, code: CodeType) -> None:
+        """On code that no function holds, as that of `eval`."""
+        if any(_tests_identity(code, place) for place in range(len(flow_of(code).steps))):
+            raise Refused(
+                "This code uses `is`, and is made anew in each call, so the export cannot follow it.",
+                "Make it a function, or replace its caller with a hook.",
+                Site(code.co_filename, code.co_firstlineno, code.co_name),
+            )
+        self._new[id(code)] = code, code
+
+    def _rewritten(self, code: CodeType, variables: dict[str, Any]) -> CodeType:
+        if id(code) not in self._new:
+            new = self._translated(code, variables)
+            self._new[id(code)], self._new[id(new)] = (code, new), (new, new)
+        return self._new[id(code)][1]
+
+    def _replacement(self, step: dis.Instruction, variables: dict[str, Any]) -> Any:
+        if step.opname != "LOAD_GLOBAL":
+            return None
+        original = variables.get(step.argval, getattr(builtins, step.argval, None))
+        is_called = bool((step.arg or 0) & 1)
+        return self._rewrites.globals.get(id(original)) if is_called or isinstance(original, ModuleType) else None
+
+    def _translated(self, code: CodeType, variables: dict[str, Any]) -> CodeType:
+        consts = [self._rewritten(c, variables) if isinstance(c, CodeType) else c for c in code.co_consts]
+        if any(new is not old for new, old in zip(consts, code.co_consts, strict=True)):
+            code = code.replace(co_consts=tuple(consts))
+        steps = flow_of(code).steps
+        places = [place for place, step in enumerate(steps) if step.opname != "EXTENDED_ARG"]
+        edits = [self._edit(code, place, variables) for place in places]
+        if not any(edits):
+            return code
+        listing, remaining = Bytecode.from_code(code), iter(edits)
+        items = []
+        for item in listing:
+            edit = next(remaining) if isinstance(item, Instr) else None
+            items += [Instr(*new, location=item.location) for new in edit] if edit else [item]  # type: ignore[union-attr]
+        listing[:] = items
+        return listing.to_code()
+
+    def _edit(self, code: CodeType, place: int, variables: dict[str, Any]) -> list[tuple[Any, ...]]:
+        step = flow_of(code).steps[place]
+        if (replacement := self._replacement(step, variables)) is not None:
+            load: list[tuple[Any, ...]] = [("LOAD_CONST", replacement)]
+            null = [("PUSH_NULL",)] if (step.arg or 0) & 1 else []
+            return [*load, *null] if sys.version_info >= (3, 13) else [*null, *load]
+        if _tests_identity(code, place):
+            return [("BUILD_TUPLE", 2), *_filtered(self._rewrites.identity), *([("UNARY_NOT",)] if step.arg else [])]
+        return [("PUSH_EXC_INFO",), *_filtered(self._rewrites.caught)] if step.opname == "PUSH_EXC_INFO" else []
 
 
-def request(names: Collection[str] = ()) -> None:
-    """Restarts the capture if the running function has calls to redirect (one of `names`, if given)."""
-    state, frames = _REDIRECTS.get(), list(model_frames())
-    code = frames[0].f_code if frames else None
-    if code is None or code in state.tried or (names and not set(names) & set(code.co_names)):
-        return
-    state.tried.add(code)
-    if _redirected(code, frames[0].f_globals, state) == code:
-        return
-    # A comprehension or inner function is made anew from the code of the function around it.
-    codes = {frame.f_code for frame in frames if code in _with_inner(frame.f_code)}
-    for function in gc.get_referrers(*codes):
-        if type(function) is FunctionType and function.__code__ in codes:
-            state.undo.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = _redirected(function.__code__, function.__globals__, state)
-            state.tried.update(_with_inner(function.__code__))
-    raise Restart
+def _filtered(function: Filter) -> list[tuple[Any, ...]]:
+    return [("LOAD_CONST", function), ("SWAP", 2), ("BINARY_OP", BinaryOp.MATRIX_MULTIPLY)]
+
+
+def _tests_identity(code: CodeType, place: int) -> bool:
+    steps = flow_of(code).steps
+    return steps[place].opname == "IS_OP" and (steps[place - 1].opname, steps[place - 1].argval) != ("LOAD_CONST", None)
 
 
 def _with_inner(code: CodeType) -> list[CodeType]:
     return [code, *(c for const in code.co_consts if isinstance(const, CodeType) for c in _with_inner(const))]
 
 
-def _redirected(code: CodeType, namespace: dict[str, Any], state: _Redirects) -> CodeType:
-    consts = [_redirected(c, namespace, state) if isinstance(c, CodeType) else c for c in code.co_consts]
-    raw, steps = bytearray(code.co_code), list(dis.get_instructions(code))
-    for before, step, after in zip([steps[0], *steps], steps, steps[1:], strict=False):
-        if step.opname != "LOAD_GLOBAL":
-            continue
-        original = namespace.get(step.argval, getattr(builtins, step.argval, None))
-        is_called = bool((step.arg or 0) & 1)
-        if id(original) not in state.replacements or not (is_called or isinstance(original, ModuleType)):
-            continue
-        load = [("EXTENDED_ARG", len(consts) >> 8), ("LOAD_CONST", len(consts) & 255)]
-        null = [("PUSH_NULL", 0)] * is_called
-        new = load + null if sys.version_info >= (3, 13) else null + load
-        start = before.offset if before.opname == "EXTENDED_ARG" else step.offset
-        new += [("NOP", 0)] * ((after.offset - start) // 2 - len(new))  # over the inline caches
-        raw[start : after.offset] = bytes(byte for name, arg in new for byte in (dis.opmap[name], arg))
-        consts.append(state.replacements[id(original)])
-    return code.replace(co_code=bytes(raw), co_consts=tuple(consts))
+_REDIRECTOR: ContextVar[Redirector] = ContextVar("stillgraph redirector")
+
+
+@contextlib.contextmanager
+def redirecting(rewrites: Rewrites, heap: Heap) -> Iterator[Redirector]:
+    with contextlib.ExitStack() as undo:
+        redirector = Redirector(rewrites, heap, undo)
+        undo.callback(_REDIRECTOR.reset, _REDIRECTOR.set(redirector))
+        yield redirector
+
+
+def apply_pending() -> None:
+    if _REDIRECTOR.get().apply():
+        raise Rerun
+
+
+def request(names: Collection[str] = ()) -> None:
+    """For torch's and Python's own functions, which are rewritten only when they need it (for one of `names`)."""
+    apply_pending()
+    redirector, frames = _REDIRECTOR.get(), list(model_frames())
+    if not frames or (names and set(names).isdisjoint(frames[0].f_code.co_names)):
+        return
+    with unwatched():
+        if redirector.wants(frames[0].f_code, frames[0].f_globals):
+            # A comprehension or inner function is made anew from the code of the function around it.
+            for frame in frames:
+                is_around = any(part is frames[0].f_code for part in _with_inner(frame.f_code))
+                if is_around and redirector.wants(frame.f_code, frame.f_globals):
+                    redirector.note(frame.f_code)
+            redirector.apply()
+            raise Restart

@@ -2,129 +2,189 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stillgraph._errors import first_line
-from stillgraph._trees import Call, named_tensors
-from stillgraph.exporters._capture import frames, numbers, oracle, state
-from stillgraph.exporters._capture.memory import layout_of
+from stillgraph._state.watch import Watcher
+from stillgraph._trees import Call, Outline
+from stillgraph.exporters._capture import entries, frames, oracle, points, redirect, state
+from stillgraph.exporters._capture.callers import Unknown, held_by_callers
+from stillgraph.exporters._capture.draws import Draws
+from stillgraph.exporters._capture.layouts import layout_of
 from stillgraph.exporters._capture.merge import Outcome, failure
-from stillgraph.exporters._capture.oracle import Fact, Oracle
+from stillgraph.exporters._capture.oracle import Oracle
+from stillgraph.exporters._capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters._capture.tensor import Traced
 from stillgraph.exporters._capture.tracer import Tracer
-from stillgraph.exporters._torch_private import pytree
 from stillgraph.rewrites._graph import Node, current
-from stillgraph.rewrites._sites import Reason, Site, Unsupported
+from stillgraph.rewrites._sites import Reason, Refused, Unsupported
 
 MAX_TURNS = 1024  # how often one run may ask at the same place
 
 
-class EndlessLoop(Unsupported):
-    """Refused on whichever path it is found."""
+class Unrepeatable(Refused):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model did something else here when it was run again on the same path.",
+            "It keeps state that cannot be put back, or reads a clock: remove that, or hook it.",
+            current().site,
+        )
 
 
-@dataclass(eq=False)
-class Stretch:
-    """What happens between one open question and the next, or the end."""
+@dataclass(frozen=True)
+class Guide:
+    """Leads a run through the known paths, and takes what is new."""
 
-    failures: list[tuple[Reason, Node]]
-    built: set[Node]
-    relied: set[Fact]
-    end: Fork | End
-
-
-@dataclass(eq=False)
-class Fork:
-    condition: Node
-    site: Site
-    place: Hashable  # the whole call stack
-    script: tuple[bool, ...]  # the answers that lead here
-    state: state.State | None
-    sides: dict[bool, Stretch] = field(default_factory=dict)
-    result: Outcome | None = None
-    borrowed: Stretch | None = None  # stands for its whole future, where it took another fork's result
+    start: Point
+    choose: Callable[[Fork], bool]
+    add: Callable[[Stretch], None]
+    meeting_for: Callable[[Hashable, Point], Meeting]
 
 
-@dataclass(eq=False)
-class End:
-    outcome: Outcome
-    names: list[str] = field(default_factory=list)
-    error: BaseException | None = None
-    numbers_returned: bool = False
+class Run:
+    def __init__(self, guide: Guide, watcher: Watcher, draws: Draws) -> None:
+        self._guide, self._watcher, self._draws = guide, watcher, draws
+        self._point, self._side = guide.start, True
+        self._tracer, self._oracle = Tracer(watcher.heap), Oracle(self._choose)
+        self._entries = entries.Entries(self._on_enter)
+        self._turns: Counter[Hashable] = Counter()
 
+    def to_end(self, model: Callable[..., Any], call: Call, inputs: list[Node]) -> End:
+        current().built, current().failures = [], []
+        with oracle.consulting(self._oracle), entries.recording(self._entries), _default_dtype_kept():
+            stand_ins = [Traced.holding(x, t.device, layout_of(t)) for x, t in zip(inputs, call.tensors, strict=True)]
+            try:
+                end = contextvars.copy_context().run(self._returned, model, *call.with_tensors(stand_ins))
+            except (Exception, Unsupported) as error:
+                end = _raised(self._entries.refusal or error)
+            self._check()
+        if known := self._point.sides.get(self._side):
+            if not isinstance(known.target, End):
+                raise Unrepeatable
+            return known.target
+        self._pass(end)
+        return end
 
-# Gets a new fork and a way to take its state; gives the side to take.
-Policy = Callable[[Fork, Callable[[], state.State]], bool]
+    def overwritten_storages(self) -> list[int]:
+        return self._tracer.real.overwritten_storages()
 
+    def _returned(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> End:
+        with self._tracer.tracing(), self._watcher.watching():
+            returned = frames.call_model(model, args, kwargs)
+        self._entries.check()
+        with oracle.building():
+            outline, tensors = Outline.of(returned)
+            return End(Outcome([self._tracer.real.node(tensor) for tensor in tensors], {}), outline)
 
-def run(model: Callable[..., Any], call: Call, inputs: list[Node], policy: Policy) -> list[Stretch]:
-    """The stretches of one path. Each fork's only side is the next stretch."""
-    space, tracer, history = current(), Tracer(), state.History()
-    space.built, space.failures = [], []
-    stretches: list[Stretch] = []
-    answers: list[bool] = []
-    turns: Counter[Hashable] = Counter()
+    def _check(self) -> None:
+        """Before anything of this run is kept."""
+        redirect.apply_pending()
+        if self._watcher.heap.is_stale:
+            raise redirect.Restart
+        self._draws.check()
 
-    def close(end: Fork | End) -> None:
-        stretch = Stretch(space.failures, set(space.built), asker.relied, end)
-        if stretches and isinstance(previous := stretches[-1].end, Fork):
-            previous.sides[answers[-1]] = stretch
-        stretches.append(stretch)
-        space.built, space.failures, asker.relied = [], [], set()
+    def _on_enter(self) -> int:
+        self._draws.check()
+        return self._effects
 
-    def choose(condition: Node) -> bool:
-        place = tuple([(frame.f_code, frame.f_lasti) for frame in frames.model_frames()])
-        turns[place] += 1
-        if turns[place] > MAX_TURNS:
-            raise EndlessLoop(
+    @property
+    def _effects(self) -> int:
+        return self._tracer.writes + self._watcher.calls
+
+    def _pass(self, target: Point, values: tuple[Node, ...] = ()) -> None:
+        """Goes on to `target`, and tells the guide if the way there is new."""
+        space = current()
+        if self._side not in self._point.sides:
+            facts = dict(self._oracle.facts) if isinstance(target, Meeting) else {}
+            self._guide.add(Stretch(self._point, self._side, target, set(space.built), space.failures, values, facts))
+        space.built, space.failures = [], []
+        self._point, self._side = target, True
+
+    def _choose(self, condition: Node) -> bool:
+        self._entries.check()
+        self._check()
+        site, entry = current().site, self._entries.current
+        place = tuple([(id(frame.f_code), frame.f_lineno) for frame in frames.model_frames()])
+        stamps = self._watcher.heap.stamps((self._point, self._side))
+        obstacle = ""
+        if entry and not entry.has_asked:
+            entry.has_asked = True
+            try:
+                self._meet(entry, stamps)
+            except Unknown as unknown:
+                obstacle = str(unknown)
+        self._count_turn(place)
+        known = self._point.sides.get(self._side)
+        fork = known.target if known else Fork(condition, site, place, obstacle)
+        if not isinstance(fork, Fork) or fork.condition is not condition:
+            raise Unrepeatable
+        self._pass(fork)
+        self._side = self._guide.choose(fork)
+        current().site = site
+        return self._side
+
+    def _count_turn(self, place: Hashable) -> None:
+        self._turns[place] += 1
+        if self._turns[place] > MAX_TURNS:
+            raise Refused(
                 f"This loop depends on the data and has no bound, or one above {MAX_TURNS} turns.",
                 "Bound it, as in `for _ in range(16): ... break`, or replace the function with a hook.",
-                space.site,
+                current().site,
             )
-        fork = Fork(condition, space.site, place, tuple(answers), None)
-        answer = policy(fork, lambda: state.snapshot(condition, (place, turns[place]), tracer.real, history))
-        history.note((place, answer))
-        close(fork)
-        answers.append(answer)
-        return answer
 
-    asker = Oracle(choose)
-    with oracle.consulting(asker):
-        stand_ins = [Traced.holding(x, t.device, layout_of(t)) for x, t in zip(inputs, call.tensors, strict=True)]
-        try:
-            with tracer.tracing():
-                returned = frames.call_model(model, *call.with_tensors(stand_ins))
-                if tracer.refusal:
-                    raise tracer.refusal
-                with oracle.building():
-                    close(_returned(returned, tracer))
-        except EndlessLoop:
-            raise
-        except (Exception, Unsupported) as error:
-            close(_raised(error))
-    return stretches
+    def _meet(self, entry: entries.Entry, stamps: list[tuple[int, Hashable]]) -> None:
+        """Passes the meeting before a fork. Where paths have joined there, the call starts again on their values."""
+        known = self._point.sides.get(self._side)
+        if known and not isinstance(known.target, Meeting):
+            return
+        if known and len(known.target.arrivals) == 1:
+            self._pass(known.target)
+            return
+        if entry.effects != self._effects:
+            raise Unknown("the branch is inside a call that has changed something already")
+        held = (*held_by_callers(entry.frame), entry.call[0].__code__, *entry.call[1:])
+        found = state.snapshot(held, self._watcher.heap, self._tracer.real, self._tracer.modes)
+        key = found.key, tuple(stamps)
+        meeting = known.target if known else self._guide.meeting_for(key, self._point)
+        assert isinstance(meeting, Meeting)
+        if meeting.key != key:
+            raise Unrepeatable
+        self._pass(meeting, found.values)
+        if len(meeting.arrivals) > 1:
+            values, facts = meeting.joined = meeting.joined or _joined(meeting)
+            found.assign(values)
+            self._oracle.know_only(facts)
+            raise entries.Retry
 
 
-def _returned(returned: Any, tracer: Tracer) -> End:
-    named = named_tensors(returned)
-    outcome = Outcome([tracer.real.node(tensor) for _, tensor in named], {})
-    has_numbers = any(isinstance(leaf, numbers.SYMBOLIC) for leaf in pytree.tree_leaves(returned))
-    return End(outcome, [name for name, _ in named], numbers_returned=has_numbers)
+def _joined(meeting: Meeting) -> tuple[list[Node], dict[Node, bool]]:
+    first, *others = (arrival.facts for arrival in meeting.arrivals)
+    facts = {fact: side for fact, side in first.items() if all(other.get(fact) is side for other in others)}
+    return points.joined_values(meeting), facts
+
+
+@contextlib.contextmanager
+def _default_dtype_kept() -> Iterator[None]:
+    dtype = torch.get_default_dtype()
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def _raised(error: BaseException) -> End:
+    if isinstance(error, Refused):
+        raise error
     if isinstance(error, Unsupported):
         error.site = error.site or frames.site_of(error)
         reason = Reason("branch", error.site, f"this path is not in the graph. {error.problem}")
     else:
         reason = Reason("check", frames.site_of(error), f"the model raises {first_line(error)}")
     return End(failure(reason), error=error)
-
-
-def signature(end: End) -> list[tuple[str, torch.dtype, int]]:
-    return [(name, x.dtype, x.rank) for name, x in zip(end.names, end.outcome.outputs or (), strict=True)]

@@ -1,163 +1,196 @@
 """The state of a running model at a branch, to tell when two paths have met again.
 
-Two states have the same future if all their live Python values are equal, and their tensors differ
-only in values that the graph treats as opaque.
+A state is a key and some values. The key describes all that Python can see: the frames, what they lead to, and
+what the run changed of the objects that were there before it. The values are the nodes behind its stand-ins.
+Two paths with equal keys differ in nothing but those, so one run can go on for both.
 """
 
 from __future__ import annotations
 
-import gc
-import operator
-from collections import deque
-from collections.abc import Hashable
+import contextvars
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from stillgraph.exporters._capture import numbers
-from stillgraph.exporters._capture.bytecode import dependencies
-from stillgraph.exporters._capture.frames import model_frames, owner
+from stillgraph._state import parts
+from stillgraph._state.heap import Heap
+from stillgraph._state.records import geometry_of
+from stillgraph.exporters._capture import numbers, views
+from stillgraph.exporters._capture.callers import Unknown
 from stillgraph.exporters._capture.memory import RealTensors
+from stillgraph.exporters._capture.sharing import is_shared_with_numpy, overlaps
 from stillgraph.exporters._capture.tensor import Traced
-from stillgraph.rewrites._graph import Node
-from stillgraph.rewrites._ops import TRANSPARENT
-
-_PLAIN = {int, bool, str, bytes, type(None), range, torch.dtype, torch.device}
-_GLOBAL_STATE = {int, float, bool, str, list, dict, set}
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"_buffers", "_modules"}
+from stillgraph.exporters._capture.views import Storage
+from stillgraph.exporters._torch_private import active_modes, storage_key
+from stillgraph.rewrites._graph import Node, Shape
 
 
 @dataclass(frozen=True)
 class State:
-    key: tuple[Hashable, ...]  # all but the graph's values
+    key: tuple[Hashable, ...]
     values: tuple[Node, ...]
+    _setters: tuple[Callable[[Node], None], ...]
+
+    def assign(self, values: Sequence[Node]) -> None:
+        """Puts other nodes behind the running model's stand-ins."""
+        for old, new, setter in zip(self.values, values, self._setters, strict=True):
+            if new is not old:
+                setter(new)
 
 
-class History:
-    """The answers that were given while each running frame was on the stack, by where it stood."""
+class _Same:
+    """Stands in a key for an object that equals only itself, and keeps its id from being used again."""
 
-    def __init__(self) -> None:
-        self._answers: dict[FrameType, list[tuple[int, Hashable]]] = {}
+    __slots__ = ("value",)
 
-    def note(self, answer: Hashable) -> None:
-        self._answers = {frame: self._answers.get(frame, []) for frame in model_frames()}
-        for frame, answers in self._answers.items():
-            answers.append((frame.f_lasti, answer))
+    def __init__(self, value: object) -> None:
+        self.value = value
 
-    def behind(self, frame: FrameType, offsets: frozenset[int] | None) -> tuple[Hashable, ...]:
-        return tuple([answer for at, answer in self._answers.get(frame, ()) if offsets is None or at in offsets])
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and other.value is self.value
+
+
+def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[object]) -> State:
+    """`held` is what the frames hold, and `ours` are the capture's own objects among it. May raise `Unknown`."""
+    if heap.opaque:
+        raise Unknown(f"the model can reach {heap.opaque[0]}, whose state cannot be seen")
+    description = _Description(heap, real, ours)
+    description.add((*held, _settings(), sys.exception()))
+    for record in heap.changed():
+        description.add((id(record), tuple(record.change() or ())))
+    description.add(tuple(real.overwritten()))
+    return description.finished()
+
+
+def _settings() -> tuple[Any, ...]:
+    context = [(variable, value) for variable, value in contextvars.copy_context().items() if not _is_ours(variable)]
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    return *sorted(context, key=lambda entry: id(entry[0])), *autocast, *modes, *active_modes()
+
+
+def _is_ours(variable: contextvars.ContextVar[Any]) -> bool:
+    return variable.name.startswith("stillgraph ")
 
 
 class _Description:
-    def __init__(self, real: RealTensors) -> None:
-        self.key: list[Any] = []
-        self.values: list[Node] = []
-        self._real = real
-        self._seen: dict[int, tuple[int, object]] = {}
+    def __init__(self, heap: Heap, real: RealTensors, ours: Sequence[object]) -> None:
+        self._heap, self._real = heap, real
+        self._key: list[Hashable] = []
+        self._values: list[Node] = []
+        self._setters: list[Callable[[Node], None]] = []
+        # Numbering objects as they are met tells which of them are one object.
+        self._met = {id(value): (number, value) for number, value in enumerate(ours)}
+        self._tensors: list[torch.Tensor] = []
+        self._arrays = list(heap.arrays)
 
-    def _is_new(self, value: object) -> bool:
-        """Also notes which values are one object."""
-        known = len(self._seen)
-        self.key.append(self._seen.setdefault(id(value), (known, value))[0])
-        return len(self._seen) > known
+    def add(self, value: Any) -> None:
+        todo = [value]
+        while todo:
+            todo += reversed(self._described(todo.pop()))
 
-    def add(self, value: Any, depth: int = 0) -> None:
+    def _described(self, value: Any) -> Sequence[Any]:
+        """Adds what is the object's own, and gives what it holds."""
         kind = type(value)
-        if kind in _PLAIN:
-            self.key += (kind, value)
-        elif kind is float:
-            self.key.append(repr(value))
-        elif issubclass(kind, numbers.SYMBOLIC):
-            self.key.append(kind)
-            self.values.append(numbers.value_of(value))
-        elif isinstance(value, torch.Tensor):
-            self._add_tensor(value)
-        elif isinstance(value, (type, ModuleType)) or depth > 24:
-            self.key.append(id(value))
-        elif kind is tuple or self._is_new(value):
-            parts = _parts(value)
-            self.key += (kind, len(parts))
-            for part in parts:
-                self.add(part, depth + 1)
+        if parts.is_value(value):
+            self._key += (id(kind), repr(value) if kind in (float, complex, range) else value)
+        elif kind is tuple:
+            self._key += ("tuple", len(value))
+            return tuple(value)
+        elif id(value) in self._met:
+            self._key += ("again", self._met[id(value)][0])
+        elif value in self._heap and issubclass(kind, torch.Tensor) and self._real.is_rebound(value):
+            self._met[id(value)] = len(self._met), value
+            self._key.append(_Same(value))
+            self._tensors.append(value)
+        elif value in self._heap or kind is Node or issubclass(kind, (type, ModuleType)) or parts.is_inert(value):
+            self._key.append(_Same(value))
+        else:
+            self._met[id(value)] = len(self._met), value
+            return self._contents(value)
+        return ()
 
-    def _add_tensor(self, tensor: torch.Tensor) -> None:
-        if not self._real.is_traced(tensor):
-            if self._real.is_born(tensor):
-                self.key.append("constant")
-                self.values.append(self._real.node(tensor))
-            else:
-                self.key.append(id(tensor))
+    def _contents(self, value: Any) -> Sequence[Any]:
+        kind = type(value)
+        if issubclass(kind, numbers.SYMBOLIC):
+            self._key.append(id(kind))
+            self._add_value(numbers.value_of(value), lambda node: numbers.replace_value(value, node))
+            return ()
+        if issubclass(kind, torch.Tensor):
+            self._tensors.append(value)
+            return ("tensor", torch.Tensor if kind is Traced else kind, value.device, value.requires_grad, vars(value))
+        found = parts.parts_of(value)
+        if found is None:
+            raise Unknown(f"the model holds a {kind.__qualname__}, whose state cannot be seen")
+        if issubclass(kind, np.ndarray):
+            self._arrays.append(value)
+        if kind is FunctionType:
+            found += [value.__code__, id(value.__globals__)]
+        return (len(found), *found)
+
+    def _add_value(self, value: Node, setter: Callable[[Node], None]) -> None:
+        self._key += (value.dtype, _fixed_sizes(value.shape))
+        self._values.append(value)
+        self._setters.append(setter)
+
+    def finished(self) -> State:
+        """Tensors come last: how one is described depends on which others share its memory."""
+        groups: dict[object, list[tuple[int, torch.Tensor]]] = {}
+        for number, tensor in enumerate(self._tensors):
+            memory = self._real.lift(tensor).stands_for.memory if self._real.is_traced(tensor) else storage_key(tensor)
+            groups.setdefault(memory, []).append((number, tensor))
+        storages = [memory for memory in groups if isinstance(memory, Storage)]
+        for memory in storages:
+            storages += [twin for twin, _ in memory.living_twins() if twin not in storages]
+        for memory in storages:
+            members = groups.pop(memory, [])
+            self._key.append(tuple([number for number, _ in members]))
+            self._add_traced(memory, [tensor for _, tensor in members], storages)
+        for members in groups.values():
+            self._key.append(tuple([number for number, _ in members]))
+            self._add_real([tensor for _, tensor in members])
+        return State(tuple(self._key), tuple(self._values), tuple(self._setters))
+
+    def _add_traced(self, memory: Storage, tensors: list[torch.Tensor], storages: list[Storage]) -> None:
+        chains = [self._real.lift(tensor).stands_for.chain for tensor in tensors]
+        twins = tuple([(storages.index(twin), shared) for twin, shared in memory.living_twins()])
+        if memory.mirror is not None and overlaps(memory.mirror, self._arrays):
+            raise Unknown("a tensor shares its memory with a NumPy array")
+        if len(tensors) == 1 and not twins and memory.is_private and views.is_whole(chains[0], memory):
+            self._add_sole(tensors[0], memory.layout)
             return
-        traced: Traced = self._real.lift(tensor)
-        self._is_new(traced.memory)
-        self.key.append(traced.memory.layout)
-        self.values += (traced.memory.value, traced.chain)
+        self._key += ("shared", memory.origin, memory.is_overlapped, twins, *chains)
+        if memory.origin is not None and not memory.was_written:
+            return
+        self._add_value(memory.value, memory.replace)
+
+    def _add_sole(self, tensor: torch.Tensor, layout: views.Layout) -> None:
+        """The only tensor on its memory. It can take any value, of any size."""
+        self._key += ("sole", layout)
+        device = tensor.device
+        self._add_value(self._real.node(tensor), lambda x: self._real.rebind(tensor, Traced.holding(x, device, layout)))
+
+    def _add_real(self, tensors: list[torch.Tensor]) -> None:
+        first = tensors[0]
+        if first.layout != torch.strided or first.is_complex() or first.is_quantized or first.is_meta:
+            raise Unknown("the model holds a complex, quantised, sparse or meta tensor")
+        if is_shared_with_numpy(first) and overlaps(first, self._arrays):
+            raise Unknown("a tensor shares its memory with a NumPy array")
+        if not self._real.is_born(first):  # no run writes to it
+            self._key += (_Same(first.untyped_storage()), *map(geometry_of, tensors))
+        elif len(tensors) == 1 and first.is_contiguous() and first.nbytes == first.untyped_storage().nbytes():
+            self._add_sole(first, None)
+        else:
+            self._key += [(geometry_of(tensor)[1:], self._real.node(tensor)) for tensor in tensors]
 
 
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, torch.nn.Module):
-        return [part for name, part in vars(value).items() if name not in _MODULE_FIELDS]
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    if isinstance(value, (list, tuple, set, frozenset, deque)):
-        return list(value)
-    if isinstance(value, (np.ndarray, np.generic)):
-        return [value.shape, value.tobytes()]
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, FunctionType):
-        return [id(value.__code__), *(value.__defaults__ or ()), *(value.__closure__ or ())]
-    if isinstance(value, CellType):
-        return gc.get_referents(value)
-    if isinstance(value, GeneratorType):
-        return [value.gi_frame.f_lasti, *value.gi_frame.f_locals.values()] if value.gi_frame else []
-    if hasattr(value, "__next__"):  # what it runs over, and how much is left
-        return [operator.length_hint(value), *gc.get_referents(value)]
-    if isinstance(value, slice):
-        return [value.start, value.stop, value.step]
-    slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
-    return [*getattr(value, "__dict__", {}).values(), *slots]
-
-
-def snapshot(condition: Node, place: Hashable, real: RealTensors, history: History) -> State:
-    description = _Description(real)
-    for frame in model_frames():
-        variables, needs = frame.f_locals, dependencies(frame.f_code, frame.f_lasti)
-        description.key.append(history.behind(frame, needs.offsets))
-        for name in needs.names:
-            description.add(variables.get(name))
-        if owner(frame.f_code.co_filename) == "user":
-            for name in frame.f_code.co_names:
-                if type(value := frame.f_globals.get(name)) in _GLOBAL_STATE:
-                    description.add(value)
-    return State((place, *description.key), (condition, *description.values))
-
-
-def correspondence(known: State, new: State) -> dict[Node, Node] | None:
-    """For each value of `known` its partner in `new`, if one's future can stand for the other's."""
-    partners: dict[Node, Node] = {}
-    todo = list(zip(known.values, new.values, strict=True))
-    while todo:
-        a, b = todo.pop()
-        if a in partners:
-            if partners[a] is not b:
-                return None
-            continue
-        partners[a] = b
-        if a.dtype != b.dtype or _fixed_sizes(a) != _fixed_sizes(b):
-            return None
-        if not a.is_float and not a.bounds[0] <= b.bounds[0] <= b.bounds[1] <= a.bounds[1]:
-            return None
-        if a.op in TRANSPARENT:
-            if a is not b and (a.is_constant or (a.op, a.attrs, len(a.inputs)) != (b.op, b.attrs, len(b.inputs))):
-                return None
-            todo += zip(a.inputs, b.inputs, strict=True)
-        todo += zip(a.needs[len(a.inputs) :], b.needs[len(b.inputs) :], strict=True)
-    return partners
-
-
-def _fixed_sizes(node: Node) -> list[int | None]:
-    return [size if isinstance(size, int) else None for size in node.shape]
+def _fixed_sizes(shape: Shape) -> tuple[int | None, ...]:
+    return tuple([size if isinstance(size, int) else None for size in shape])

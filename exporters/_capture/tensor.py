@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 
-from stillgraph.exporters._capture import numbers, oracle, redirect, subscripts, views
-from stillgraph.exporters._capture.views import Storage
-from stillgraph.exporters._torch_private import NO_TORCH_FUNCTION, wrapper_tensor
+from stillgraph.exporters._capture import layouts, numbers, oracle, redirect, subscripts, text, views
+from stillgraph.exporters._capture.disguise import Disguised, apparent_class
+from stillgraph.exporters._capture.entries import entry
+from stillgraph.exporters._capture.views import Layout, Storage, View
+from stillgraph.exporters._torch_private import NO_TORCH_FUNCTION, TensorMeta, adopt_sizes, wrapper_tensor
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._graph import Node
@@ -20,30 +21,33 @@ from stillgraph.rewrites._sites import Unsupported
 aten: Any = torch.ops.aten
 
 
-class Traced(torch.Tensor):
-    memory: Storage
-    chain: Node
-    _read: tuple[Node, Node] | None
+class _TracedClass(Disguised, TensorMeta):  # type: ignore[misc]
+    pass
 
+
+class Traced(torch.Tensor, metaclass=_TracedClass):
+    __slots__ = ("stands_for",)  # its `__dict__` is the model's
+    stands_for: View
+
+    plain = torch.Tensor
+    __class__ = apparent_class
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def over(memory: Storage, chain: Node, device: torch.device) -> Traced:
         shape = [numbers.number_of(size) for size in chain.shape]
         tensor = wrapper_tensor(Traced, shape, chain.dtype, device)
-        tensor.memory, tensor.chain, tensor._read = memory, chain, None
+        tensor.stands_for = View(memory, chain)
         return tensor
 
     @staticmethod
-    def holding(value: Node, device: torch.device, layout: tuple[int, ...] | None = None) -> Traced:
+    def holding(value: Node, device: torch.device, layout: Layout = None) -> Traced:
         memory = Storage(value, layout)
         return Traced.over(memory, views.hole(memory), device)
 
-    @property
-    def node(self) -> Node:
-        if self._read is None or self._read[0] is not self.memory.value:
-            self._read = self.memory.value, views.read(self.chain, self.memory.value)
-        return self._read[1]
+    def become(self, other: Traced) -> None:
+        adopt_sizes(self, other)
+        self.stands_for = View(other.stands_for.memory, other.stands_for.chain)
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
@@ -51,95 +55,164 @@ class Traced(torch.Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size([numbers.number_of(size) for size in self.chain.shape])
+        return torch.Size([numbers.number_of(size) for size in self.stands_for.chain.shape])
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> Any:
         with oracle.building():
-            return numbers.number_of(sizes.product(self.chain.shape))
+            return numbers.number_of(sizes.product(self.stands_for.chain.shape))
 
     nelement = numel
 
+    @entry
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
         with oracle.building():
-            return views.shadow(self.chain, self.memory).is_contiguous(memory_format=memory_format)
+            if self._shadow().is_contiguous(memory_format=memory_format):
+                return True
+            # An axis of one entry may have any stride, and a tensor of none is contiguous anyway.
+            shape = self.stands_for.chain.shape
+            if oracle.decide(sizes.equal(sizes.product(shape), 0)):
+                return True
+            single = {size for size in shape if isinstance(size, Node) and oracle.decide(sizes.equal(size, 1))}
+            tensor = layouts.shadow(self.stands_for, lambda own: layouts.large([1 if n in single else n for n in own]))
+            return tensor.is_contiguous(memory_format=memory_format)
+
+    def _shadow(self) -> torch.Tensor:
+        if self.stands_for.memory.layout == "unknown":
+            raise Unsupported("The model asks for this tensor's layout in memory, which is not known here.")
+        return layouts.shadow(self.stands_for)
+
+    @entry
+    def stride(self, dim: int | None = None) -> Any:
+        with oracle.building():
+            view = self.stands_for
+            if view.chain.is_static and view.memory.value.is_static:
+                strides: tuple[Any, ...] = self._shadow().stride()
+            elif views.is_plain(view.chain, view.memory):
+                extents = [sizes.maximum(size, 1) for size in view.chain.shape]
+                strides = tuple(numbers.number_of(sizes.product(extents[axis + 1 :])) for axis in range(len(extents)))
+            else:
+                raise Unsupported("The model asks for strides that depend on the data.", "Call contiguous() first.")
+        return strides if dim is None else strides[dim]
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
         return aten.contiguous.default(self, memory_format=memory_format)
 
+    @entry
     def __getitem__(self, key: Any) -> Any:
         return subscripts.get(self, key)
 
+    @entry
     def __setitem__(self, key: Any, value: Any) -> None:
         subscripts.put(self, key, value)
 
+    @entry
     def __len__(self) -> int:
-        if not self.chain.shape:
+        if not self.stands_for.chain.shape:
             raise TypeError("len() of a 0-d tensor")
-        if isinstance(self.chain.shape[0], Node):
+        if isinstance(self.stands_for.chain.shape[0], Node):
             redirect.request()
         return int(self.shape[0].__index__())
 
     def __iter__(self) -> Iterator[Any]:
-        if not self.chain.shape:
+        if not self.stands_for.chain.shape:
             raise TypeError("iteration over a 0-d tensor")
-        return self._rows()
+        return _rows(self[:])
 
-    def _rows(self) -> Iterator[Any]:
-        with oracle.building():
-            mask, places = subscripts.listed_positions(self.node)
-        if mask is not None:  # one question for each position, and its answer is a plain number
-            for place in places:
-                with oracle.building():
-                    present = oracle.decide(ops.pick(mask, 0, place))
-                if present:
-                    yield torch.full(self.shape[1:], place, device=self.device)
-            return
-        for row in itertools.count():
-            with oracle.building():
-                if not oracle.decide(sizes.less(row, self.chain.shape[0])):
-                    return
-            yield self[row]
-
+    @entry
     def item(self) -> Any:
-        number = aten._local_scalar_dense.default(self)  # torch hands back its own, plain class
-        return numbers.number_of(numbers.value_of(number)) if isinstance(number, numbers.SYMBOLIC) else number
+        return numbers.adopted(aten._local_scalar_dense.default(self))
 
     def tolist(self) -> Any:
-        return [row.tolist() for row in self] if self.chain.shape else self.item()
+        return [row.tolist() for row in self] if self.stands_for.chain.shape else self.item()
 
+    @entry
     def __bool__(self) -> bool:
         return bool(aten.is_nonzero.default(self))
 
+    @entry
     def __int__(self) -> int:
         return int(self.item())
 
+    @entry
     def __float__(self) -> float:
         return float(self.item())
 
+    @entry
     def __index__(self) -> int:
-        if self.chain.is_float or any(size != 1 for size in self.chain.shape):
+        if self.stands_for.chain.is_float or self.numel() != 1:
             raise TypeError("only integer tensors of a single element can be converted to an index")
         return operator.index(self.long().item())  # type: ignore[arg-type]
 
+    @entry
     def numpy(self, *_: Any, **__: Any) -> Any:
+        memory, chain = self.stands_for.memory, self.stands_for.chain
         with oracle.building():
-            if self.node.is_constant:
-                return self.node.value.numpy().copy()
+            if memory.value.is_constant and views.is_plain(chain, memory) and chain.is_static:
+                memory.mirror = memory.value.value.contiguous().clone() if memory.mirror is None else memory.mirror
+                array = memory.mirror.view(chain.dims).numpy()
+                array.flags.writeable = memory.origin is None
+                return array
         raise Unsupported(
             "This tensor leaves torch for NumPy, where no export can follow it.",
             "Write these lines with torch's functions, or replace the function with a hook that does.",
         )
 
-    __array__ = __dlpack__ = numpy
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return self.numpy().astype(dtype or self.numpy().dtype, copy=bool(copy))
+
+    def __copy__(self) -> Any:
+        return self.detach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.clone()
+        copied = memo.setdefault(id(self.stands_for.memory), Storage(self.stands_for.memory.current()))
+        copied.layout = self.stands_for.memory.layout  # views of one storage are copied as views of one
+        with oracle.building():
+            return Traced.over(copied, self.stands_for.chain, self.device)
 
+    @entry
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"tensor(<depends on the data>, size={tuple(self.shape)}, dtype={self.chain.dtype})"
+        text.require_only_logged()
+        with oracle.building():
+            return f"tensor({text.PLACEHOLDER}, size={tuple(self.shape)}, dtype={self.stands_for.chain.dtype})"
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return repr(self) if self.stands_for.chain.shape else format(self.item(), spec)
+
+    @entry
+    def _about_memory(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported("The model asks where this tensor lies in memory, and a graph has no such thing.")
+
+    data_ptr = untyped_storage = storage = storage_offset = is_set_to = __dlpack__ = __reduce_ex__ = _about_memory
+    _base = _version = property(_about_memory)  # type: ignore[assignment]
+
+
+Traced.__module__, Traced.__qualname__ = torch.Tensor.__module__, torch.Tensor.__qualname__
+
+
+def _rows(tensor: Traced) -> Iterator[Any]:
+    with oracle.building():
+        mask, places = subscripts.listed_positions(tensor.stands_for.node)
+    if mask is not None:  # one question for each position, and its answer is a plain number
+        for place in places:
+            if _is_set(mask, place):
+                yield torch.full(tensor.shape[1:], place, device=tensor.device)
+        return
+    row = 0
+    while _has_row(tensor, row):
+        yield tensor[row]
+        row += 1
+
+
+@entry
+def _is_set(mask: Node, place: int) -> bool:
+    with oracle.building():
+        return oracle.decide(ops.pick(mask, 0, place))
+
+
+@entry
+def _has_row(tensor: Traced, row: int) -> bool:
+    with oracle.building():
+        return oracle.decide(sizes.less(row, tensor.stands_for.chain.shape[0]))

@@ -8,7 +8,8 @@ and writing undoes it step by step.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable
+from typing import Literal, TypeAlias
 
 import torch
 
@@ -16,29 +17,76 @@ from stillgraph.exporters._capture.oracle import require
 from stillgraph.exporters._lowering.indexing import put_rows
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
-from stillgraph.rewrites._graph import Node, Size, as_size, make
+from stillgraph.rewrites._graph import Node, Size, as_size, constant, make
+from stillgraph.rewrites._sites import Unsupported
+
+Layout: TypeAlias = "tuple[int, ...] | Literal['unknown'] | None"
+"""The axes from outermost to innermost in eager's memory; None if they are in order."""
 
 
 class Storage:
-    def __init__(self, value: Node, layout: tuple[int, ...] | None = None) -> None:
-        self.value = value
+    def __init__(self, value: Node, layout: Layout = None) -> None:
+        self.value, self.layout = value, layout
         self.was_written = False
-        self.layout = layout  # axes from outermost to innermost in eager's memory; None if in order
+        self.origin: Hashable = None  # of memory that was there before the run
+        self.is_overlapped = False  # by another storage, which would miss a write
+        self.mirror: torch.Tensor | None = None  # has the value, and NumPy may write to it
         # Copies that eager does not make when the condition holds, so that it would write to both.
-        self.twins: list[tuple[weakref.ref[Storage], Node]] = []
+        self._twins: list[tuple[weakref.ref[Storage], Node]] = []
+
+    @property
+    def is_private(self) -> bool:
+        return self.origin is None and not self.is_overlapped
+
+    def current(self) -> Node:
+        if self.mirror is not None:
+            self.value = constant(self.mirror.clone())
+        return self.value
+
+    def replace(self, value: Node) -> None:
+        self.value, self.mirror = value, None
+
+    def pair_with(self, copy: Storage, shared: Node) -> None:
+        self._twins.append((weakref.ref(copy), shared))
+        copy._twins.append((weakref.ref(self), shared))
+
+    def living_twins(self) -> list[tuple[Storage, Node]]:
+        return [(twin, shared) for reference, shared in self._twins if (twin := reference()) is not None]
 
     def write(self, view: Node, value: Node) -> None:
-        for twin, shared in self.twins:
-            if twin() is not None:
-                require(ops.invert(shared), "at this size eager writes through a view, where it else has a copy")
-        self.value, self.was_written = _written(_chain(view), self.value, value), True
+        if self.is_overlapped:
+            raise Unsupported("This tensor shares its memory with another one, and the model writes to it.")
+        for _, shared in self.living_twins():
+            if shared.is_constant and shared.bounds[0]:
+                raise Unsupported(
+                    "Whether this writes to a view or to a copy depends on a layout in memory that is not known.",
+                    "Make it a copy with clone(), or a view of a contiguous() tensor.",
+                )
+            require(ops.invert(shared), "at this size eager writes through a view, where it else has a copy")
+        self.replace(_written(steps_of(view), self.current(), value))
+        self.was_written = True
+
+
+class View:
+    """What a stand-in stands for."""
+
+    def __init__(self, memory: Storage, chain: Node) -> None:
+        self.memory, self.chain = memory, chain
+        self._read: tuple[Node, Node] | None = None
+
+    @property
+    def node(self) -> Node:
+        value = self.memory.current()
+        if self._read is None or self._read[0] is not value:
+            self._read = value, read(self.chain, value)
+        return self._read[1]
 
 
 def hole(storage: Storage) -> Node:
     return make("hole", [], storage.value.shape, storage.value.dtype, layout=storage.layout)
 
 
-def _chain(view: Node) -> list[Node] | None:
+def steps_of(view: Node) -> list[Node] | None:
     """The steps from the hole on; None for an empty view, which has become a constant."""
     steps = []
     while view.op != "hole":
@@ -61,7 +109,7 @@ def _step(step: Node, x: Node) -> Node:
 
 
 def read(view: Node, value: Node) -> Node:
-    steps = _chain(view)
+    steps = steps_of(view)
     if steps is None:
         return view
     for step in steps:
@@ -107,45 +155,41 @@ def put_slice(base: Node, value: Node, axis: int, start: Size, step: int) -> Nod
     return ops.where(ops.along(inside, axis, base.rank), ops.gather(value, place, axis), base)
 
 
-def stand_in(shape: Sequence[Size]) -> list[int]:
-    """Sizes for a large input, at which eager's strides are worked out."""
-    return [size if isinstance(size, int) else max(min(sizes.high(size), 1 << 12), 2) for size in shape]
-
-
 def is_plain(view: Node, storage: Storage) -> bool:
-    return storage.layout is None and all(step.op == "reshape" for step in _chain(view) or ())
+    """Whether it is all of a contiguous storage, in that order."""
+    steps = steps_of(view)
+    return steps is None or (storage.layout is None and all(step.op == "reshape" for step in steps))
 
 
-def shadow(view: Node, storage: Storage) -> torch.Tensor:
-    """A tensor without data that has eager's strides for this view."""
-    extents = stand_in(storage.value.shape)
-    tensor = torch.empty_permuted(extents, storage.layout or tuple(range(len(extents))), device="meta")
-    for step in _chain(view) or ():
-        attrs, extents = step.attrs, stand_in(step.shape)
-        strides = list(tensor.stride())
+def is_whole(view: Node, storage: Storage) -> bool:
+    return view.op == "hole" or is_plain(view, storage)
+
+
+def are_apart(a: Node, b: Node) -> bool:
+    """Whether two views of one storage plainly have no entry in common."""
+    first, second = _spans(a), _spans(b)
+    return any(set(first[axis]).isdisjoint(second[axis]) for axis in first.keys() & second.keys())
+
+
+def _spans(view: Node) -> dict[int, range]:
+    """For those axes of the storage where it is known, the places that the view stays within."""
+    steps = steps_of(view)
+    if not steps:
+        return {}
+    whole = steps[0].inputs[0]
+    spans = {axis: range(size) for axis, size in enumerate(whole.shape) if isinstance(size, int)}
+    axes: list[int | None] = [axis if axis in spans else None for axis in range(whole.rank)]
+    for step in steps:
+        axis = step.attrs.get("axis", 0)
+        own = axes[axis] if axes else None
         if step.op == "permute":
-            strides = [strides[axis] for axis in attrs["axes"]]
-        elif step.op == "slice":
-            strides[attrs["axis"]] *= attrs["step"]
+            axes = [axes[place] for place in step.attrs["axes"]]
+        elif step.op == "slice" and own is not None:
+            spans[own] = spans[own][step.attrs["start"] :: step.attrs["step"]][: sizes.high(step.shape[axis])]
         elif step.op == "gather":
-            strides[attrs["axis"] : attrs["axis"] + 1] = [strides[attrs["axis"]]] * step.inputs[1].rank
-        elif step.op == "expand":
-            strides = [0] * (step.rank - tensor.dim()) + [
-                s * (n != 1) for s, n in zip(strides, tensor.shape, strict=True)
-            ]
-        else:
-            viewed = viewed_as(tensor, extents)
-            strides = list((torch.empty(extents, device="meta") if viewed is None else viewed).stride())
-        tensor = torch.empty_strided(extents, strides, device="meta")
-    return tensor
-
-
-def viewed_as(tensor: torch.Tensor, extents: list[int]) -> torch.Tensor | None:
-    """`tensor.view(extents)`, or None where `reshape` would copy."""
-    longest = max(range(len(extents)), key=extents.__getitem__, default=0)
-    for attempt in (extents, [*extents[:longest], -1, *extents[longest + 1 :]]):
-        try:
-            return torch.empty_strided(extents, tensor.view(attempt).stride(), device="meta")
-        except (RuntimeError, ValueError):
-            continue
-    return None
+            if own is not None:
+                spans[own] = spans[own][max(step.inputs[1].bounds[0], 0) : step.inputs[1].bounds[1] + 1]
+            axes[axis : axis + 1] = [None] * step.inputs[1].rank
+        elif step.op != "slice":
+            break
+    return spans

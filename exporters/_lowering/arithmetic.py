@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 import torch
 
-from stillgraph.exporters._capture.oracle import decide, require
+from stillgraph.exporters._capture.oracle import MAX_VALUES, decide, require
 from stillgraph.exporters._lowering.common import is_nan
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
@@ -59,12 +62,27 @@ def whole_power(x: Node, exponent: int) -> Node:
     return ops.mul(ops.mul(half, half), x) if exponent % 2 else ops.mul(half, half)
 
 
+def integer_power(base: Node, exponent: Node) -> Node:
+    """By squaring, for an exponent that is not negative. Runtimes go through floats, which lose bits."""
+    result = ops.full(ops.broadcast_shape([base.shape, exponent.shape]), 1, base.dtype)
+    for _ in range(max(exponent.bounds[1], 0).bit_length()):
+        result = ops.where(ops.eq(ops.mod(exponent, 2), 1), ops.mul(result, base), result)
+        base, exponent = ops.mul(base, base), ops.div(exponent, 2)
+    return result
+
+
 def is_infinite(x: Node) -> Node:
     return ops.eq(ops.pointwise("abs", x), torch.inf)
 
 
 def is_finite(x: Node) -> Node:
     return ops.lt(ops.pointwise("abs", x), torch.inf)
+
+
+def _round_to(x: Node, digits: Node) -> Node:
+    factor = ops.pointwise("pow", 10.0, digits)
+    scaled = ops.mul(x, factor)
+    return ops.where(ops.lt(ops.pointwise("abs", scaled), 2.0**52), ops.div(ops.pointwise("round", scaled), factor), x)
 
 
 _ON_SIZES: dict[str, Callable[..., Size]] = {
@@ -99,12 +117,46 @@ _ON_FLOATS: dict[str, Callable[..., Node]] = {
     "isnan": is_nan,
     "isinf": is_infinite,
     "isfinite": is_finite,
+    "is_integer": lambda a: ops.both(is_finite(a), ops.eq(ops.pointwise("floor", a), a)),
+    "round_to": _round_to,
     "pos": lambda a: a,
     "float": lambda a: a,
 }
 _AS_PRIMITIVE = {"neg", "abs", "floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "pow"}
 _LOGICAL = {"and", "or", "xor"}
-OPERATIONS = {*_ON_SIZES, *_ON_FLOATS, *_AS_PRIMITIVE, *_LOGICAL, "ne", "gt", "ge", "not", "ite"}
+_GROWING = {"add", "sub", "mul", "neg", "abs", "pow", "lshift"}
+OPERATIONS = {*_ON_SIZES, *_ON_FLOATS, *_AS_PRIMITIVE, *_LOGICAL, "ne", "gt", "ge", "not", "ite", "lshift", "rshift"}
+_SURELY_INT64 = 0.999 * 2.0**63  # leaves room for the rounding of a float32 estimate
+
+
+def fits_int64(low: int, high: int) -> bool:
+    return low >= -(2**63) and high < 2**63
+
+
+def _may_overflow(name: str, operands: Sequence[Node]) -> bool:
+    if name not in _GROWING or any(x.is_float for x in operands):
+        return False
+    a, b = operands[0].bounds, operands[-1].bounds
+    if name in ("pow", "lshift"):
+        largest = max(map(abs, a))
+        return (largest > 1 or name == "lshift") and (
+            b[1] > 63 or (largest ** max(b[1], 0) if name == "pow" else largest << max(b[1], 0)) >= 2**63
+        )
+    function = getattr(operator, name)
+    corners = [function(*corner) for corner in itertools.product(*(x.bounds for x in operands))]
+    return not fits_int64(min(corners), max(corners))
+
+
+def needs_plain_ints(name: str, operands: Sequence[Node]) -> bool:
+    """Whether the result may leave int64, and the operands have few enough values to try each."""
+    return _may_overflow(name, operands) and math.prod(x.bounds[1] - x.bounds[0] + 1 for x in operands) <= MAX_VALUES
+
+
+def _require_int64(name: str, operands: Sequence[Node]) -> None:
+    """Python's integers grow as they need, and the graph's wrap round."""
+    a, *rest = (ops.cast(x, torch.float32) for x in operands)
+    estimate = ops.mul(a, ops.pointwise("pow", 2.0, *rest)) if name == "lshift" else ops.pointwise(name, a, *rest)
+    require(ops.lt(ops.pointwise("abs", estimate), _SURELY_INT64), "a Python int is too large for int64", "range")
 
 
 def apply(name: str, *operands: Node) -> Node:
@@ -120,26 +172,54 @@ def apply(name: str, *operands: Node) -> Node:
     if name in ("truediv", "floordiv", "mod"):
         require_nonzero(operands[1])
     if not any(x.is_float for x in operands):
-        whole = [ops.cast(x, torch.int64) for x in operands]
-        if name in _LOGICAL:
-            return ops.pointwise(f"bitwise_{name}", *whole)
-        if name == "pow" and whole[1].is_constant and 0 <= whole[1].bounds[0] <= 8:
-            return sizes.node(sizes.product([whole[0]] * whole[1].bounds[0]))
-        if name == "pow" and decide(sizes.less_equal(0, whole[1])):
-            return ops.pointwise("pow", *whole)
-        if name in _ON_SIZES:
-            return sizes.node(_ON_SIZES[name](*map(as_size, whole)))
+        result = _on_integers(name, [ops.cast(x, torch.int64) for x in operands])
+        if result is not None:
+            return result
+    elif name in (*_LOGICAL, "lshift", "rshift"):
+        raise TypeError(f"unsupported operand type(s) for {name}: 'float'")
     return _on_floats(name, [ops.cast(x, torch.float64) for x in operands])
+
+
+def _on_integers(name: str, operands: list[Node]) -> Node | None:
+    """None where the result is a float."""
+    first, last = operands[0], operands[-1]
+    if name == "pow" and not decide(sizes.less_equal(0, last)):
+        return None
+    if name in ("lshift", "rshift"):
+        require(sizes.less_equal(0, last), "a shift by a negative count")
+    if _may_overflow(name, operands):
+        _require_int64(name, operands)
+    if name in _LOGICAL:
+        return ops.pointwise(f"bitwise_{name}", *operands)
+    if name in ("lshift", "rshift"):
+        factor = integer_power(sizes.node(2), ops.minimum(ops.maximum(last, 0), 62))
+        return ops.mul(first, factor) if name == "lshift" else floor_divide(first, factor)
+    if name == "pow":
+        is_short = last.is_constant and last.bounds[0] <= 8 and _largest_coefficient(first) ** last.bounds[0] < 2**62
+        return sizes.node(sizes.product([first] * last.bounds[0])) if is_short else integer_power(first, last)
+    if name in ("add", "sub", "mul") and _largest_coefficient(first) * _largest_coefficient(last) >= 2**62:
+        return ops.pointwise(name, first, last)
+    return sizes.node(_ON_SIZES[name](*map(as_size, operands))) if name in _ON_SIZES else None
+
+
+def _largest_coefficient(size: Node) -> int:
+    return max(map(abs, sizes.terms_of(size).values()), default=0)
 
 
 def _on_floats(name: str, operands: list[Node]) -> Node:
     x = operands[0]
     if name in ("sqrt", "log", "log2"):
         require(ops.invert((ops.lt if name == "sqrt" else ops.le)(x, 0)), "a math domain error")
+    if name in ("sin", "cos"):
+        require(ops.invert(is_infinite(x)), "a math domain error")
     if name == "pow":
-        require(ops.invert(ops.both(ops.eq(x, 0), ops.lt(operands[1], 0))), "a division by zero")
+        is_fraction = ops.both(is_finite(x), ops.lt(ops.pointwise("floor", operands[1]), operands[1]))
+        require(ops.invert(ops.both(ops.lt(x, 0), is_fraction)), "a power is a complex number", "range")
     result = _ON_FLOATS[name](*operands) if name in _ON_FLOATS else ops.pointwise(name, *operands)
+    if name in ("pow", "exp"):
+        overflows = functools.reduce(ops.both, map(is_finite, operands), is_infinite(result))
+        require(ops.invert(overflows), "a division by zero, or a result out of range")
     if name in ("floor", "ceil", "trunc", "round"):
-        require(ops.lt(ops.pointwise("abs", x), 2.0**63), "NaN or infinity is made an int")
+        require(ops.lt(ops.pointwise("abs", x), 2.0**63), "NaN, infinity or a number beyond int64 is made an int")
         return ops.cast(x if name == "trunc" else result, torch.int64)
     return result

@@ -107,10 +107,16 @@ def as_extent(size: Size) -> Size:
 
 
 def _rests_on_counts(size: Node) -> bool:
-    if size.op in ("count", "nms_count", "size", "constant"):
-        return True
-    arithmetic = size.op in ("polynomial", "minimum", "maximum", "div", "mod", "where")
-    return arithmetic and all(map(_rests_on_counts, size.inputs[size.op == "where" :]))
+    todo, seen = [size], {size}
+    while todo:
+        node = todo.pop()
+        if node.op in ("polynomial", "minimum", "maximum", "div", "mod", "where", "select"):
+            operands = node.inputs[1:] if node.op in ("where", "select") else node.inputs
+            todo += [x for x in operands if x not in seen]
+            seen.update(operands)
+        elif node.op not in ("count", "nms_count", "size", "constant"):
+            return False
+    return True
 
 
 def require_equal(a: Size, b: Size, failure: str) -> None:

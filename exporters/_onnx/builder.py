@@ -12,6 +12,7 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
 from stillgraph._targets import Target
+from stillgraph.rewrites._deep import Memo
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._sites import NOWHERE, Unsupported
 
@@ -32,7 +33,8 @@ class Builder:
         self.opset, self._target = opset, target
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
-        self.values: dict[Node, ir.Value] = {}
+        self._memo = Memo()
+        self.values: dict[Node, ir.Value] = self._memo.known
         self.unmet: list[tuple[int, str, Node | None]] = []  # what needs a later opset
         self._known: dict[Any, Any] = {}
         self._numbers: Counter[str] = Counter()
@@ -40,11 +42,15 @@ class Builder:
 
     def __getitem__(self, node: Node) -> ir.Value:
         """The value of `node`, translated on first use."""
-        if node not in self.values:
-            outer, self._current = self._current, node
-            self.values[node] = TRANSLATIONS[node.op](self, node)
+        value: ir.Value = self._memo.get(node, lambda: self._translated(node))
+        return value
+
+    def _translated(self, node: Node) -> ir.Value:
+        outer, self._current = self._current, node
+        try:
+            return TRANSLATIONS[node.op](self, node)
+        finally:
             self._current = outer
-        return self.values[node]
 
     def takes(self, op_type: str, dtype: torch.dtype) -> bool:
         return self._target.takes(op_type, str(dtype).removeprefix("torch."))

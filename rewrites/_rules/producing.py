@@ -48,20 +48,35 @@ def _rank(p: Padder, node: Node) -> Node:
     return ops.maximum(gather_safely(_ranks(p[node.inputs[0]]), p[node.inputs[1]], 0), 0)
 
 
+def _leaves(node: Node, joins: tuple[str, ...]) -> list[Node]:
+    found, todo = {node: None}, [node]
+    while todo:
+        inputs = todo[-1].inputs if todo[-1].op in joins else ()
+        todo[-1:] = [x for x in inputs if x not in found]
+        found.update(dict.fromkeys(inputs))
+    return [x for x in found if x.op not in joins]
+
+
 def _is_above_threshold(x: Node, mask: Node) -> bool:
-    if mask.op == "and":
-        return any(_is_above_threshold(x, part) for part in mask.inputs)
-    if mask.op not in ("lt", "le") or mask.inputs[1] is not x or not mask.inputs[0].is_constant:
-        return False
-    return x.dtype == torch.float32 and bool((mask.inputs[0].value > worst_key(x.dtype) / 2).all())
+    return x.dtype == torch.float32 and any(
+        part.op in ("lt", "le")
+        and part.inputs[1] is x
+        and part.inputs[0].is_constant
+        and bool((part.inputs[0].value > worst_key(x.dtype) / 2).all())
+        for part in _leaves(mask, ("and",))
+    )
 
 
 def _passed_threshold(x: Node) -> bool:
     """Whether every real entry was taken from among those above a threshold."""
-    if x.op == "gather" and x.inputs[1].op == "topk" and len(x.inputs[1].inputs) == 2:
-        ranked, mask = x.inputs[1].inputs
-        return ranked is x.inputs[0] and _is_above_threshold(ranked, mask)
-    return x.op in ("concat", "widen") and all(map(_passed_threshold, x.inputs))
+    return all(
+        piece.op == "gather"
+        and (best := piece.inputs[1]).op == "topk"
+        and len(best.inputs) == 2
+        and best.inputs[0] is piece.inputs[0]
+        and _is_above_threshold(*best.inputs)
+        for piece in _leaves(x, ("concat", "widen"))
+    )
 
 
 @rule("topk")

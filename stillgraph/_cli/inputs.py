@@ -12,7 +12,7 @@ import torch
 from stillgraph import _images, _sample_files, _samples
 from stillgraph._errors import UsageError
 from stillgraph._images import ImageSpec
-from stillgraph._model_state import modules_of
+from stillgraph._state.modules import modules_of
 
 _DTYPES = "float32 float16 float64 int64 int32 int16 int8 uint8 bool".split()
 

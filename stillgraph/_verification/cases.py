@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from stillgraph._manifest import Array
 
@@ -28,4 +29,5 @@ class Case:
     tables: list[int] = field(default_factory=list)  # outputs with one number share a container
     raised: str | None = None
     error: Exception | None = None
+    entered: list[Any] = field(default_factory=list)  # the code that eager ran, each with its globals
     replays: Callable[[], Iterable[Replay]] = list

@@ -11,8 +11,11 @@ import torch
 
 from stillgraph._errors import UsageError, first_line
 from stillgraph._manifest import Array
-from stillgraph._model_state import preserved
+from stillgraph._state.heap import Heap
+from stillgraph._state.modules import in_eval_mode
+from stillgraph._state.watch import Watcher
 from stillgraph._trees import Call, containers, named_tensors, unique_names
+from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case, Replay
 from stillgraph._verification.evidence import MARGINS, NearDecisions
 from stillgraph.exporters._capture.frames import call_model, site_of
@@ -41,18 +44,33 @@ def _full_precision(call: Call) -> Iterator[None]:
         yield
 
 
-def _run(model: Model, call: Call, mode: Any = None) -> tuple[list[tuple[str, Array]], list[int]]:
+@contextlib.contextmanager
+def _watched(model: Model, call: Call) -> Iterator[Watcher]:
+    """Afterwards all that the model can reach is as it was."""
+    with in_eval_mode(model), torch.no_grad(), _full_precision(call):
+        watcher = Watcher(Heap(call.roots(model), is_eager=True))
+        try:
+            yield watcher
+        finally:
+            watcher.heap.restore()
+
+
+def _run(model: Model, watcher: Watcher, call: Call, mode: Any = None) -> tuple[list[tuple[str, Array]], list[int]]:
     args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
-    with preserved(model), torch.no_grad(), _full_precision(call):
-        with mode or contextlib.nullcontext():
-            result = call_model(model, args, kwargs)
-        return [(name, to_array(tensor)) for name, tensor in named_tensors(result)], containers(result)
+    with mode or contextlib.nullcontext(), watcher.watching():
+        result = call_model(model, args, kwargs)
+    return [(name, to_array(tensor)) for name, tensor in named_tensors(result)], containers(result)
 
 
-def eager_case(model: Model, name: str, call: Call, derived: bool = False) -> Case:
+def eager_case(model: Model, name: str, call: Call, derived: bool = False, state: CarriedState | None = None) -> Case:
+    """`state` learns what the call leaves for the next one."""
     case = Case(name, [to_array(tensor) for tensor in call.tensors], call.names(model), derived)
     try:
-        named, case.tables = _run(model, call)
+        with _watched(model, call) as watcher:
+            named, case.tables = result = _run(model, watcher, call)
+            case.entered = list(watcher.heap.entered.values())
+            if state is not None:
+                state.examine(watcher.heap, functools.partial(_run, model, watcher), call, result)
     except UsageError:
         raise
     except Exception as error:
@@ -69,7 +87,8 @@ def _replays(model: Model, call: Call, coarseness: int) -> Iterator[Replay]:
 
     def outputs(call: Call, mode: NearDecisions | None) -> list[Array] | None:
         try:
-            return [array for _, array in _run(model, call, mode)[0]]
+            with _watched(model, call) as watcher:
+                return [array for _, array in _run(model, watcher, call, mode)[0]]
         except Exception:
             return None
 
@@ -109,13 +128,13 @@ DERIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def eager_cases(model: Model, samples: Iterable[tuple[str, Call]], derive: bool) -> Iterator[Case]:
+def eager_cases(model: Model, samples: Iterable[tuple[str, Call]], derive: bool, state: CarriedState) -> Iterator[Case]:
     """One case at a time, so that memory does not grow with the samples. Derived ones come last."""
     first: Sequence[tuple[str, Call]] = ()
     for name, call in samples:
         first = first or [(name, call)]
-        yield eager_case(model, name, call)
+        yield eager_case(model, name, call, state=state)
     for name, call in first:
         if derive and any(tensor.is_floating_point() for tensor in call.tensors):
             for kind, change in DERIVATIONS.items():
-                yield eager_case(model, f"{name}, {kind}", _changed(call, change), derived=True)
+                yield eager_case(model, f"{name}, {kind}", _changed(call, change), derived=True, state=state)

@@ -65,6 +65,7 @@ class Report:
     gaps: list[str] = field(default_factory=list)  # what the samples left unproven
     limits: list[Limit] = field(default_factory=list)
     providers: dict[str, Placement | None] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # about the model, whatever the verdict
 
     @property
     def passed(self) -> bool:

@@ -1,0 +1,127 @@
+"""The calls by which a model enters the capture: torch's functions, and the methods of the stand-ins.
+
+Paths join at the start of such a call, since all that our own frames compute is from the values before the join.
+When a join is found further in, the call is made again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar, cast
+
+from stillgraph._errors import first_line
+from stillgraph.exporters._capture.frames import site_of
+from stillgraph.rewrites._sites import Unsupported
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Retry(BaseException):
+    """The stand-ins have new values."""
+
+
+@dataclass
+class Entry:
+    frame: FrameType
+    call: tuple[Any, ...]
+    effects: int  # as many as the run had had at its start
+    has_asked: bool = False
+
+
+@dataclass
+class Entries:
+    """Of one run."""
+
+    on_enter: Callable[[], int]  # gives the number of effects so far
+    current: Entry | None = None
+    refusal: Unsupported | None = None  # kept, in case the model or a C function swallows it
+    caught: Exception | None = None  # one that a stand-in caused, and that reached a handler of the model
+
+    def check(self) -> None:
+        """If the model goes on after either, it runs what eager does not."""
+        if self.refusal:
+            raise self.refusal
+        if self.caught:
+            raise Unsupported(
+                f"The model catches an error that eager may not raise in this form ({first_line(self.caught)}).",
+                "Test for the case with `if`, or replace the function with a hook.",
+                site_of(self.caught),
+            )
+
+
+_ENTRIES: ContextVar[Entries | None] = ContextVar("stillgraph entries", default=None)
+
+
+@contextlib.contextmanager
+def recording(entries: Entries | None) -> Iterator[None]:
+    token = _ENTRIES.set(entries)
+    try:
+        yield
+    finally:
+        _ENTRIES.reset(token)
+
+
+def entry(function: F) -> F:
+    @functools.wraps(function)
+    def entered(*args: Any, **kwargs: Any) -> Any:
+        entries = _ENTRIES.get()
+        if entries is None or entries.current:
+            return function(*args, **kwargs)
+        try:
+            entries.current = Entry(sys._getframe(), (function, args, kwargs), entries.on_enter())
+            while True:
+                try:
+                    return function(*args, **kwargs)
+                except Retry:
+                    continue
+        except Unsupported as refusal:
+            entries.refusal = entries.refusal or refusal
+            raise
+        finally:
+            entries.current = None
+
+    return cast(F, entered)
+
+
+@contextlib.contextmanager
+def keeping_refusal() -> Iterator[None]:
+    """For an operator that reaches us by no entry, as from TorchScript."""
+    try:
+        yield
+    except Unsupported as refusal:
+        if entries := _ENTRIES.get():
+            entries.refusal = entries.refusal or refusal
+        raise
+
+
+@contextlib.contextmanager
+def forgiving() -> Iterator[None]:
+    """For an attempt of our own, after whose refusal another is made."""
+    entries = _ENTRIES.get()
+    before = entries and entries.refusal
+    try:
+        yield
+    finally:
+        if entries:
+            entries.refusal = before
+
+
+def note_caught(error: Exception) -> None:
+    entries = _ENTRIES.get()
+    if entries is not None:
+        entries.caught = entries.caught or error
+
+
+def mark_unconfirmed(error: Exception) -> None:
+    """We raise it where eager raises too, but perhaps another kind."""
+    vars(error)["unconfirmed by eager"] = True
+
+
+def is_unconfirmed(error: Exception) -> bool:
+    return "unconfirmed by eager" in vars(error)

@@ -1,0 +1,106 @@
+"""How a function's bytecode can go on from where it stands: its next steps, stack depths and live variables."""
+
+from __future__ import annotations
+
+import bisect
+import dis
+import functools
+from types import CodeType
+
+_NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
+_NO_NEXT |= {"JUMP_BACKWARD_NO_INTERRUPT"}
+_SEES_ALL_VARIABLES = {"locals", "vars", "eval", "exec", "dir"}
+_PRECALL = "PRECALL" in dis.opmap  # Python 3.11 splits a call in two steps, and counts its effect in halves
+CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
+
+
+def effect(step: dis.Instruction, jump: bool = False) -> int:
+    if step.opname == "RETURN_GENERATOR":
+        return 1
+    if _PRECALL and step.opname in ("PRECALL", "CALL"):
+        return -step.argval - 1 if step.opname == "CALL" else 0
+    return dis.stack_effect(step.opcode, step.arg, jump=jump)
+
+
+def variables_of(step: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13 on, one step may name two."""
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+class Flow:
+    """A place is an index into `steps`."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.steps = code, list(dis.get_instructions(code))
+        self._offsets = [step.offset for step in self.steps]
+        self._handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+        self._live: dict[int, frozenset[str]] = {}
+
+    def place_at(self, offset: int) -> int:
+        """A running frame may stand inside an instruction's cache, or in the first half of a call."""
+        place = bisect.bisect(self._offsets, offset) - 1
+        while self.steps[place].opname in ("PRECALL", "EXTENDED_ARG"):
+            place += 1
+        return place
+
+    def _exactly_at(self, offset: int) -> int:
+        return bisect.bisect_left(self._offsets, offset)
+
+    def following(self, place: int) -> list[tuple[int, bool]]:
+        """The next places, each with whether a jump leads there."""
+        step = self.steps[place]
+        found = [(self._exactly_at(step.argval), True)] if step.opcode in dis.hasjrel else []
+        if step.opname not in _NO_NEXT and place + 1 < len(self.steps):
+            found.append((place + 1, False))
+        return found
+
+    def handlers(self, place: int) -> list[tuple[int, int]]:
+        """Where an exception leads from here, with the depth of the stack there."""
+        offset = self.steps[place].offset
+        covering = (entry for entry in self._handlers if entry.start <= offset < entry.end)
+        return [(self._exactly_at(entry.target), entry.depth + entry.lasti + 1) for entry in covering]
+
+    @functools.cached_property
+    def depths(self) -> dict[int, int]:
+        """The stack's depth before each step. Empty if the steps do not add up, so that nothing rests on them."""
+        depths: dict[int, int] = {}
+        todo = [(0, 0)]
+        while todo:
+            place, depth = todo.pop()
+            if depths.get(place, depth) != depth or not 0 <= depth <= self.code.co_stacksize:
+                return {}
+            if place not in depths:
+                depths[place] = depth
+                todo += [(after, depth + effect(self.steps[place], jump)) for after, jump in self.following(place)]
+                todo += self.handlers(place)
+        return depths
+
+    def live_after(self, place: int) -> frozenset[str]:
+        """The variables that the code may read before it assigns them. Cells are always live."""
+        if place not in self._live:
+            starts = [after for after, _ in (*self.following(place), *self.handlers(place))]
+            sees_all = not _SEES_ALL_VARIABLES.isdisjoint(self.code.co_names)
+            plain = (name for name in self.code.co_varnames if sees_all or self._is_read(name, starts))
+            self._live[place] = frozenset((*plain, *self.code.co_cellvars, *self.code.co_freevars))
+        return self._live[place]
+
+    def _is_read(self, name: str, starts: list[int]) -> bool:
+        todo, seen = list(starts), set()
+        while todo:
+            step = self.steps[place := todo.pop()]
+            if "FAST" in step.opname and name in variables_of(step):
+                is_stored_first = step.opname.startswith("STORE") and variables_of(step)[0] == name
+                if not is_stored_first and step.opname != "STORE_FAST_STORE_FAST":
+                    return True
+            elif place not in seen:
+                seen.add(place)
+                todo += [after for after, _ in (*self.following(place), *self.handlers(place))]
+        return False
+
+    def is_assigned(self, name: str) -> bool:
+        return any(step.opname.startswith("STORE_FAST") and name in variables_of(step) for step in self.steps)
+
+
+@functools.lru_cache(maxsize=4096)
+def flow_of(code: CodeType) -> Flow:
+    return Flow(code)

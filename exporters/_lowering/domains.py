@@ -1,0 +1,29 @@
+"""What eager's kernels check of their arguments' values, where torch's decompositions and exporter do not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from stillgraph.exporters._capture.oracle import require
+from stillgraph.exporters._torch_private import Operator, schema
+from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._graph import Node
+
+Argument = Callable[[int], Node]
+
+
+def _require_all(holds: Node, failure: str) -> None:
+    require(ops.invert(ops.any_of(ops.invert(holds))), failure)
+
+
+def _probabilities(argument: Argument) -> None:
+    for x in (argument(0), argument(1)):
+        _require_all(ops.both(ops.le(0, x), ops.le(x, 1)), "a probability is not between 0 and 1")
+
+
+_CHECKS: dict[str, Callable[[Argument], None]] = {"aten::binary_cross_entropy": _probabilities}
+
+
+def add_domain_checks(func: Operator, argument: Argument) -> None:
+    if check := _CHECKS.get(schema(func).name):
+        check(argument)

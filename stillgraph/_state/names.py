@@ -1,0 +1,50 @@
+"""The names that a piece of code uses, read from its bytecode."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from dataclasses import dataclass
+from types import CodeType
+
+_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"}
+_LOADS |= {"LOAD_SUPER_ATTR", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FROM_DICT_OR_GLOBALS"}
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
+_REFLECTION = {"globals", "locals", "vars", "eval", "exec", "f_locals", "f_globals"}
+
+
+@dataclass(frozen=True)
+class Names:
+    mentioned: frozenset[str]
+    read: frozenset[str]  # for more than `name += 1` or `name.append(...)`
+    read_first: frozenset[str]  # and assigned further on
+    imported: tuple[tuple[str, int], ...]  # each with its number of leading dots
+
+    @property
+    def uses_reflection(self) -> bool:
+        return not self.read.isdisjoint(_REFLECTION)
+
+
+def _only_tallies(steps: list[dis.Instruction]) -> bool:
+    """`steps` starts at the load of a name."""
+    if steps[1].opname in ("LOAD_METHOD", "LOAD_ATTR"):
+        return bool(steps[1].argval == "append")
+    load, amount, add, *rest = (step for step in steps if step.opname != "SWAP")
+    is_stored = any(step.opname.startswith("STORE_") and step.argval == load.argval for step in rest[:1])
+    return amount.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and add.argrepr == "+=" and is_stored
+
+
+@functools.lru_cache(maxsize=4096)
+def names_of(code: CodeType) -> Names:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    texts = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}  # for getattr
+    read = {
+        step.argval
+        for place, step in enumerate(steps)
+        if step.opname in _LOADS and not (place + 5 <= len(steps) and _only_tallies(steps[place : place + 5]))
+    }
+    imported = [(step.argval, steps[place - 2].argval) for place, step in enumerate(steps) if step.opname == "IMPORT_NAME"]
+    uses = [step for step in steps if step.opname in _LOADS or step.opname in _STORES]
+    first = {step.argval: step for step in reversed(uses)}
+    read_first = {step.argval for step in uses if step.opname in _STORES and first[step.argval].opname in _LOADS}
+    return Names(frozenset({*code.co_names, *texts}), frozenset(read | texts), frozenset(read_first & read), tuple(imported))
