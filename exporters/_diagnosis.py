@@ -67,7 +67,9 @@ class _Recorder(TorchFunctionMode):
             place = current_site(), getattr(func, "__name__", str(func))
             self._calls[place] += 1
             with oracle.building() if oracle.is_capturing() else contextlib.nullcontext():
-                self.results[*place, self._calls[place]] = result.stands_for.node if isinstance(result, Traced) else result.clone()
+                self.results[*place, self._calls[place]] = (
+                    result.stands_for.node if isinstance(result, Traced) else result.clone()
+                )
         return result
 
 

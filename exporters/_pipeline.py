@@ -47,7 +47,14 @@ def is_exporting() -> bool:
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
     """A fresh start, also for an export that runs inside another."""
-    with _ONE_AT_A_TIME, unwatched(), private.without_modes(), oracle.consulting(None), entries.recording(None), workspace():
+    with (
+        _ONE_AT_A_TIME,
+        unwatched(),
+        private.without_modes(),
+        oracle.consulting(None),
+        entries.recording(None),
+        workspace(),
+    ):
         token = _EXPORTING.set(True)
         try:
             yield

@@ -26,7 +26,11 @@ def _composed(node: Node) -> Node:
     while _takes_rows(node):
         table, index = node.inputs
         inner = table.inputs[0] if table.op == "reshape" else table
-        if not _takes_rows(inner) or inner.inputs[0].shape[1:] != table.shape[1:] or math.prod(index.dims) >= table.dims[0]:
+        if (
+            not _takes_rows(inner)
+            or inner.inputs[0].shape[1:] != table.shape[1:]
+            or math.prod(index.dims) >= table.dims[0]
+        ):
             break
         node = ops.gather(inner.inputs[0], ops.gather(ops.flatten(inner.inputs[1]), index, 0), 0)
     return node

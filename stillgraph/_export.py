@@ -12,6 +12,8 @@ from stillgraph._errors import UsageError
 from stillgraph._images import ImageSpec
 from stillgraph._onnx_files import PathLike
 from stillgraph._result import ExportResult
+from stillgraph._sample_files import files_among
+from stillgraph._staging import require_distinct
 from stillgraph._verification.checker import Rules
 from stillgraph.exporters import _pipeline
 from stillgraph.exporters._job import Job
@@ -98,6 +100,7 @@ def make_job(
         raise UsageError(f"max_paths is a whole number above 0; got {settings['max_paths']!r}.")
     if not isinstance(path, (str, Path)) and not hasattr(path, "__fspath__"):
         raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
+    require_distinct([path], files_among(samples))
     checked: dict[str, Any] = {
         "capacity": _capacities(capacity),
         "providers": _providers.resolve_all(providers),

@@ -14,6 +14,7 @@ from stillgraph._manifest import Array
 from stillgraph._onnx_files import existing_file
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
+_BITS_PER_SAMPLE = 258  # a TIFF tag
 _WHITE = (255, 255, 255, 255)
 
 
@@ -50,22 +51,37 @@ def read_photo(photo: Any) -> Array:
     if isinstance(photo, np.ndarray):
         if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (3,), (4,)):
             raise UsageError(f"A photo as an array is uint8 [height, width, 3]; got {photo.dtype}{list(photo.shape)}.")
-        return _as_rgb(Image.fromarray(photo))
+        return _as_rgb(Image.fromarray(photo), "This array")
     if not isinstance(photo, (str, os.PathLike)):
-        return _as_rgb(photo)
+        return _as_rgb(photo, getattr(photo, "filename", None) or "This image")
     path = existing_file(photo, "an image")
     try:
         with Image.open(path) as image:
-            return _as_rgb(image)
+            return _as_rgb(image, path)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UsageError(f"{path} is not a whole JPEG, PNG or WebP image ({first_line(error)}).") from error
 
 
-def _as_rgb(image: Image.Image) -> Array:
-    image = ImageOps.exif_transpose(image)
+def _white_level(image: Image.Image, name: object) -> int:
+    """Of grey with more than 8 bits."""
+    if image.mode.startswith("I;16"):
+        return int(2 ** getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))[0] - 1)
+    if image.mode == "I" and image.format in ("PNG", "PPM"):
+        return 65535
+    low, high = np.min(image), np.max(image)
+    if image.mode == "F" and image.format is None and 0 <= low <= high <= 1:  # made in memory, for this call
+        return 1
+    raise UsageError(
+        f"{name} has {'float' if image.mode == 'F' else 'signed or 32-bit integer'} pixels, here from {low:g} to "
+        f"{high:g}, and does not say which value is white. Save it with 8 or 16 bits, or pass a scaled .npy array."
+    )
+
+
+def _as_rgb(image: Image.Image, name: object) -> Array:
     if image.mode.startswith("I") or image.mode == "F":  # converting would clip 16-bit grey at 255
-        grey = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
-        return np.repeat(grey[..., None], 3, axis=2)
+        white = _white_level(image, name)
+        return np.repeat(np.asarray(ImageOps.exif_transpose(image), np.float32)[..., None] / white, 3, axis=2)
+    image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:  # as a viewer shows it; the colour of a clear pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"), np.float32) / np.float32(255)

@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from stillgraph._errors import UsageError, first_line
+from stillgraph._external_data import data_files, load_weights
 
 PathLike = str | os.PathLike[str]
 
@@ -40,12 +41,22 @@ def read_model(path: PathLike, weights: bool = False) -> onnx.ModelProto:
     """With `weights`, external data is loaded too."""
     path = existing_file(path, "an ONNX file")
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=weights)
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if weights:
+            load_weights(model, path)
     except (DecodeError, OSError, ValueError, onnx.checker.ValidationError) as error:
         raise UsageError(f"{path} is not a whole ONNX file ({first_line(error)}).") from error
     if not model.graph.output or not model.opset_import:
         raise UsageError(f"{path} is not a whole ONNX file: it has no graph with outputs and an opset.")
     return model
+
+
+def files_of(path: PathLike) -> list[Path]:
+    """The file and those with its weights, as far as it can be read."""
+    try:
+        return [Path(path), *data_files(read_model(path), Path(path)).values()]
+    except UsageError:
+        return [Path(path)]
 
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, str]:

@@ -18,6 +18,7 @@ import onnxruntime as ort
 from onnx import TensorProto, defs, helper
 
 from stillgraph._errors import UsageError, first_line
+from stillgraph._external_data import checked_data_files, entries_of, external_tensors, set_entries
 from stillgraph._manifest import Array, Manifest
 from stillgraph._onnx_files import PathLike, existing_file, read_model
 
@@ -96,11 +97,10 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self.provider != "cpu":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        source = _with_outputs(self.path, inner, options) if inner else str(self.path)
+        source = _source(self.path, inner, options)
         try:
             self.runtime = self._open(source, options)
         except Exception as error:  # onnxruntime's errors have no common base
-            read_model(self.path)
             raise LoadError(
                 f"onnxruntime cannot load {self.path.name} on {self.provider} ({first_line(error)})."
             ) from error
@@ -155,13 +155,20 @@ def _dtype(onnx_type: str) -> str:
     return _DTYPES.get(name, name)
 
 
-def _with_outputs(path: Path, names: Sequence[str], options: Any) -> bytes:
+def _source(path: Path, names: Sequence[str], options: Any) -> str | bytes:
+    """The path, or the model with `names` as further outputs and with the links to its weights resolved."""
     model = read_model(path)
+    files = checked_data_files(model, path)
+    if not names and all(file == path.parent.resolve() / location for location, file in files.items()):
+        return str(path)
+    folder = Path(os.path.commonpath([file.parent for file in files.values()] or [path.parent]))
+    for tensor in external_tensors(model):
+        set_entries(tensor, location=files[entries_of(tensor)["location"]].relative_to(folder).as_posix())
     made = {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
     for name in names:
         if name in made:
             model.graph.output.add().name = name
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     serialised: bytes = model.SerializeToString()
     return serialised
 

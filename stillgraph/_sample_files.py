@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,12 @@ def files_in(source: PathLike) -> list[Path]:
     if not found:
         raise UsageError(f"The folder {source} holds no sample. Each is {_KINDS}.")
     return found
+
+
+def files_among(samples: Any) -> list[Path]:
+    """Of `export`'s or `verify`'s samples. A generator is not looked into, since that would use it up."""
+    sources = samples if isinstance(samples, (list, tuple)) else [samples]
+    return [file for source in sources if isinstance(source, (str, os.PathLike)) for file in files_in(source)]
 
 
 def read_arrays(path: Path, names: Sequence[str] = ()) -> list[Array]:

@@ -13,13 +13,19 @@ from stillgraph._errors import UsageError
 PathLike = str | os.PathLike[str]
 
 
+def require_plain_file(target: Path) -> None:
+    """Or nothing yet."""
+    if target.is_dir():
+        raise UsageError(f"{target} is a folder. Name a file.")
+    is_descriptor = os.path.abspath(target).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    if is_descriptor or (target.exists() and not target.is_file()):
+        raise UsageError(f"{target} is a pipe, a device or a socket, and writing would replace it. Name a plain file.")
+
+
 @contextlib.contextmanager
 def staging(target: Path) -> Iterator[Path]:
     """A scratch folder on the target's file system. A failure to write in it is told as the target's."""
-    if target.is_dir():
-        raise UsageError(f"{target} is a folder. Name a file.")
-    if target.exists() and not target.is_file():
-        raise UsageError(f"{target} is a pipe, a device or a socket, and writing would replace it. Name a plain file.")
+    require_plain_file(target)
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".stillgraph-", dir=target.resolve().parent)
@@ -59,4 +65,6 @@ def require_distinct(written: Iterable[PathLike | None], read: Iterable[object])
 
 
 def _is_same_file(a: Path, b: Path) -> bool:
-    return os.path.samefile(a, b) if os.path.exists(a) and os.path.exists(b) else a.resolve() == b.resolve()
+    if os.path.exists(a) != os.path.exists(b):
+        return False
+    return os.path.samefile(a, b) if os.path.exists(a) else a.resolve() == b.resolve()

@@ -52,7 +52,9 @@ def _fields(value: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(value, (enum.Enum, torch.SymInt, torch.SymFloat, torch.SymBool)):
         return None
-    items = dict(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else ())
+    items = dict(
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else ()
+    )
     slots = {slot.__name__: parts.slot_value(slot, value) for slot in _slots_in_order(kind)}
     attributes = {
         _Attribute(name): held
@@ -64,7 +66,9 @@ def _fields(value: Any) -> dict[Any, Any] | None:
 
 def _slots_in_order(kind: type) -> list[Any]:
     written = [name for base in reversed(kind.__mro__) for name in vars(base).get("__slots__", ())]
-    return sorted(parts.slots_of(kind), key=lambda slot: written.index(slot.__name__) if slot.__name__ in written else -1)
+    return sorted(
+        parts.slots_of(kind), key=lambda slot: written.index(slot.__name__) if slot.__name__ in written else -1
+    )
 
 
 def _blank_like(value: Any) -> Any:

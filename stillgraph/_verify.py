@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from stillgraph._errors import UsageError
-from stillgraph._onnx_files import PathLike
+from stillgraph._onnx_files import PathLike, files_of
 from stillgraph._providers import resolve_all
+from stillgraph._sample_files import files_among
 from stillgraph._staging import require_distinct
 from stillgraph._verification import reference
 from stillgraph._verification.cases import Case
@@ -49,9 +50,16 @@ def verify(
     """
     checker = Checker(path, resolve_all(providers), Rules(tolerance, strict, require_coverage))
     if save_reference is not None:
-        sources = [samples] if isinstance(samples, (str, os.PathLike)) else samples if isinstance(samples, (list, tuple)) else []
-        require_distinct([save_reference], [path, model, *sources])
-    report = run(checker, model, samples, kwargs=kwargs, derive=derive, save_reference=save_reference, in_onnx_export=in_onnx_export)
+        require_distinct([save_reference], [*files_of(path), model, *files_among(samples)])
+    report = run(
+        checker,
+        model,
+        samples,
+        kwargs=kwargs,
+        derive=derive,
+        save_reference=save_reference,
+        in_onnx_export=in_onnx_export,
+    )
     for warning in report.warnings:
         warnings.warn(f"stillgraph, {report.file}: {warning}", stacklevel=2)
     return report
@@ -70,7 +78,9 @@ def run(
     in_onnx_export: bool = False,
 ) -> Report:
     def checked(cases: Iterable[Case]) -> Report:
-        return checker.check_all(cases if save_reference is None else reference.saving(cases, Path(save_reference)), observe)
+        return checker.check_all(
+            cases if save_reference is None else reference.saving(cases, Path(save_reference)), observe
+        )
 
     if isinstance(model, (str, os.PathLike)):
         if not isinstance(samples, (list, tuple)) or samples:

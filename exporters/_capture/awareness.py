@@ -30,7 +30,10 @@ class ExportAwareness:
 
     def on_new_code(self, frame: FrameType) -> None:
         for function in _subclasses(torch.autograd.Function) if frame.f_code.co_name == "forward" else ():
-            if hasattr(function, "symbolic") and getattr(inspect.unwrap(function.forward), "__code__", None) is frame.f_code:
+            if (
+                hasattr(function, "symbolic")
+                and getattr(inspect.unwrap(function.forward), "__code__", None) is frame.f_code
+            ):
                 self._found[
                     f"{site_from(frame.f_back)} calls {function.__name__}, whose `symbolic` is not used: "
                     "the file computes its `forward`, as eager does"

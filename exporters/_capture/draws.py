@@ -25,7 +25,9 @@ def _position(generator: Any) -> object:
         return None
     if isinstance(generator, random.Random):
         return generator.getstate()
-    return _plain(generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.state)
+    return _plain(
+        generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.state
+    )
 
 
 def _plain(value: Any) -> object:

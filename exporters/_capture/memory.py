@@ -92,7 +92,9 @@ class RealTensors:
             memory = traced.stands_for.memory
             memory.origin = None if self.is_born(tensor) else place
             memory.mirror = tensor if is_mirrored else None
-            memory.is_overlapped = any(step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True))
+            memory.is_overlapped = any(
+                step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)
+            )
             for other, rival in roots.values():
                 if _span(other).start < _span(tensor).stop and _span(tensor).start < _span(other).stop:
                     if rival.stands_for.memory.was_written:
@@ -106,7 +108,10 @@ class RealTensors:
         if isinstance(tensor, Traced):
             tensor.become(source)
         elif source.stands_for.chain.shape == tuple(tensor.shape) and source.dtype == tensor.dtype:
-            self._rebound[id(tensor)] = tensor, Traced.over(source.stands_for.memory, source.stands_for.chain, tensor.device)
+            self._rebound[id(tensor)] = (
+                tensor,
+                Traced.over(source.stands_for.memory, source.stands_for.chain, tensor.device),
+            )
         else:
             raise Unsupported(
                 "This gives a tensor that did not depend on the data other sizes or another dtype, in place.",

@@ -164,9 +164,13 @@ class Explorer:
             problem = "this path returns other outputs (in number, place, dtype or rank) than the example's"
             return failure(Reason("branch", _last_branch(end), problem))
         if end.outline.has_data_numbers:
-            self._warnings["the model returns Python numbers that depend on the data; only tensors become outputs"] = None
+            self._warnings["the model returns Python numbers that depend on the data; only tensors become outputs"] = (
+                None
+            )
         if difference := example.outline.other_difference(end.outline):
-            self._warnings[f"{difference}, as a branch decides; only tensors become outputs, so the file does not tell"] = None
+            self._warnings[
+                f"{difference}, as a branch decides; only tensors become outputs, so the file does not tell"
+            ] = None
         return end.outcome
 
 

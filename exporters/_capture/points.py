@@ -11,7 +11,6 @@ from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._sites import Reason, Site
 
 
-
 @dataclass(eq=False)
 class Stretch:
     """What a run does between two points."""

@@ -109,7 +109,9 @@ class _Question:
         return _Blank(tensor.dtype, tuple(like.shape), None if like.is_contiguous() else like.stride())
 
 
-def ask(func: Operator, args: Sequence[Any], kwargs: dict[str, Any], real: RealTensors, in_doubt: bool = False) -> Answer:
+def ask(
+    func: Operator, args: Sequence[Any], kwargs: dict[str, Any], real: RealTensors, in_doubt: bool = False
+) -> Answer:
     """A costly operator on contiguous floats is asked only `in_doubt`."""
     namespace, name = schema(func).name.split("::")
     if namespace != "aten":  # another library's kernel may read out of bounds on made-up indices

@@ -72,7 +72,9 @@ class Redirector:
         if not pending:
             return False
         inner = {id(part) for code in pending.values() for part in _with_inner(code)[1:]}
-        found = {key: [f for f in self._heap.functions.get(key, ()) if f.__code__ is code] for key, code in pending.items()}
+        found = {
+            key: [f for f in self._heap.functions.get(key, ()) if f.__code__ is code] for key, code in pending.items()
+        }
         unseen = [code for key, code in pending.items() if not found[key] and key not in inner]
         for function in gc.get_referrers(*unseen) if unseen else ():
             if type(function) is FunctionType and id(function.__code__) in found:

@@ -197,7 +197,9 @@ def _on_operands(step: dis.Instruction, change: int, stack: list[Any]) -> None:
         return
     if name in ("PUSH_EXC_INFO", "WITH_EXCEPT_START", "CHECK_EXC_MATCH", "FOR_ITER"):
         top = stack[-1] if name == "FOR_ITER" else _OTHER
-        stack[len(stack) - (name == "CHECK_EXC_MATCH") + min(change, 0) :] = [top] * (max(change, 0) + (name == "CHECK_EXC_MATCH"))
+        stack[len(stack) - (name == "CHECK_EXC_MATCH") + min(change, 0) :] = [top] * (
+            max(change, 0) + (name == "CHECK_EXC_MATCH")
+        )
         return
     makes_nothing = name.startswith(("STORE_", "DELETE_", "POP_", "RETURN_", "MAP_ADD", "SET_", "DICT_", *_DROPPING))
     if name == "RETURN_GENERATOR" or (name.startswith("BUILD_") and change > 0):

@@ -221,7 +221,9 @@ def _wrapped(result: Any, device: torch.device, answer: probes.Answer) -> Any:
             return type(value)([wrap(item) for item in value])
         if isinstance(value, Node):
             layout = answer.layout(next(places))
-            has_order = sum(size != 1 for size in value.shape) > 1 and (layout == "unknown" or len(layout or ()) == value.rank)
+            has_order = sum(size != 1 for size in value.shape) > 1 and (
+                layout == "unknown" or len(layout or ()) == value.rank
+            )
             return Traced.holding(value, device, layout if has_order else None)
         return numbers.number_of(value.node) if isinstance(value, Number) else value
 

@@ -36,7 +36,9 @@ def view_or_copy(base: View, chain: Node, func: Operator, kwargs: dict[str, Any]
         if name == "view" and is_fixed and layouts.reshape_copies(base, chain.shape):
             raise RuntimeError("view size is not compatible with input tensor's size and stride")
         if name in _MAY_COPY and (copies := _copies(name, base, chain, wanted)) is not False:
-            copy = Traced.holding(views.read(chain, base.memory.current()), original.device, layouts.CHANNELS_LAST.get(wanted))
+            copy = Traced.holding(
+                views.read(chain, base.memory.current()), original.device, layouts.CHANNELS_LAST.get(wanted)
+            )
             conditions = [sizes.equal(size, 1) for size in base.chain.shape if isinstance(size, Node)]
             for shared in conditions if copies else [scalar(True, torch.bool)]:
                 base.memory.pair_with(copy.stands_for.memory, shared)
@@ -78,7 +80,9 @@ def in_place(tracer: Tracer, func: Operator, args: tuple[Any, ...], kwargs: dict
         read = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
         for target, source in zip(targets, pytree.tree_leaves(result), strict=True):
             if not torch.can_cast(source.dtype, target.dtype):
-                raise RuntimeError(f"result type {source.dtype} can't be cast to the desired output type {target.dtype}")
+                raise RuntimeError(
+                    f"result type {source.dtype} can't be cast to the desired output type {target.dtype}"
+                )
             if outs and _is_resized(tracer, target, source):
                 continue
             _write(tracer, target, tracer.real.node(source), [tensor for tensor in read if tensor is not target])
@@ -126,10 +130,14 @@ def _write(tracer: Tracer, target: torch.Tensor, value: Node, read: list[torch.T
     at_risk = [
         (other, other.node)
         for other in others
-        if other.memory is view.memory and other.chain is not view.chain and not views.are_apart(other.chain, view.chain)
+        if other.memory is view.memory
+        and other.chain is not view.chain
+        and not views.are_apart(other.chain, view.chain)
     ]
     view.memory.write(view.chain, expand_to(ops.cast(value, target.dtype), view.chain.shape))
     for other, before in at_risk:  # eager raises, or its result depends on the order in which it writes
         same = ops.eq(before, other.node)
         same = ops.either(same, ops.both(is_nan(before), is_nan(other.node))) if before.is_float else same
-        oracle.require(ops.invert(ops.any_of(ops.invert(same))), "an operator overwrites what it reads; clone() that", "range")
+        oracle.require(
+            ops.invert(ops.any_of(ops.invert(same))), "an operator overwrites what it reads; clone() that", "range"
+        )

@@ -6,6 +6,7 @@ Before: `f(x)` on n rows. After: `f(x)` on all slots.
 from __future__ import annotations
 
 from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites._bounds import of_dtype
 from stillgraph.rewrites._graph import Node, remake
 from stillgraph.rewrites._kernels import POINTWISE
 from stillgraph.rewrites._padding import Padder, fit, rule
@@ -32,6 +33,9 @@ def _pointwise(p: Padder, node: Node) -> Node:
     if node.op in ("div", "mod", "fmod") and not node.is_float:  # a zero divisor would fault
         divisor = p.aligned(node.inputs[1], node, p.filled(node.inputs[1], 1))
         inputs[1] = divisor if divisor.bounds[0] > 0 else ops.where(ops.eq(divisor, 0), 1, divisor)
+        least = of_dtype(node.dtype)[0]
+        if inputs[0].bounds[0] == least and divisor.bounds[0] < 0:  # so would the least integer by -1
+            inputs[1] = ops.where(ops.both(ops.eq(inputs[0], least), ops.eq(divisor, -1)), 1, inputs[1])
     return remake(node, inputs, ops.broadcast_shape([x.shape for x in inputs]))
 
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from stillgraph._cli import options
 from stillgraph._errors import UsageError
+from stillgraph._staging import require_distinct
 
 
 def _capacities(given: list[str]) -> dict[str, int]:
@@ -35,6 +36,7 @@ def export(
     samples: options.Samples = None,
     arg: options.Args = None,
     weights: options.Weights = None,
+    weights_key: options.WeightsKey = None,
     like: options.Like = None,
     size: Annotated[
         str | None, Option(metavar="HxW", help="The size that photos are fitted to (the first one's).")
@@ -52,20 +54,15 @@ def export(
     simplify: Annotated[bool, Option(help="Run onnx-simplifier.")] = True,
     verify: Annotated[bool, Option(help="Check the file against eager.")] = True,
     external_data: Annotated[bool, Option("--external-data", help="Put the weights in a second file.")] = False,
+    in_onnx_export: options.InOnnxExport = False,
     debug: options.Debug = False,
 ) -> None:
     """Export a model as a static ONNX graph, checked against eager PyTorch."""
     started, capacities, fit = time.monotonic(), _capacities(capacity or []), options.checked_fit(fit)
     if not inputs and not samples and not size:
         raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
-    read: list[str | Path] = [
-        *(inputs or []),
-        *(samples or []),
-        *(hooks or []),
-        weights or "",
-        model.rpartition(":")[0],
-    ]
-    options.require_distinct([output], [Path(path) for path in read if path])
+    read = [*(inputs or []), *(hooks or []), weights, model.rpartition(":")[0]]
+    require_distinct([output], read)
 
     def on_stage(stage: str) -> None:
         print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
@@ -73,16 +70,19 @@ def export(
     from stillgraph import _sample_files
 
     files = [file for source in samples or [] for file in _sample_files.files_in(source)]
+    require_distinct([output], files)
     on_stage("build the model")
     from stillgraph import _export
     from stillgraph._cli import inputs as example
     from stillgraph._cli import models
-    from stillgraph.exporters import _pipeline
+    from stillgraph.exporters import _pipeline, _saving
 
     extent = example.parse_size(size) if size else None
-    built = models.build_model(model, arg or [], weights, like)
+    built = models.build_model(model, arg or [], weights, like, weights_key)
     for path in hooks or []:
         models.import_file(path)
+    options.require_no_source([output])
+    require_distinct([_saving.data_path(output)], read)
     if not inputs:
         inputs = [str(files.pop(0))] if files else ["x".join(map(str, (1, 3, *(extent or ()))))]
     args, image = example.example_arguments(built, inputs, extent, fit)
@@ -102,6 +102,7 @@ def export(
         simplify=simplify,
         verify=verify,
         external_data=external_data,
+        in_onnx_export=in_onnx_export,
         on_stage=on_stage,
     )
     print(_pipeline.run(job))

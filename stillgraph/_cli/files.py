@@ -15,9 +15,11 @@ def inspect(
     debug: options.Debug = False,
 ) -> None:
     """Tell whether an ONNX file is static, and show its operators, MACs and manifest."""
-    from stillgraph import _inspect, _staging, _targets
+    from stillgraph import _inspect, _onnx_files, _staging, _targets
 
-    options.require_distinct([csv], [file])
+    if csv:
+        _staging.require_distinct([csv], _onnx_files.files_of(file))
+        _staging.require_plain_file(csv)
     found = _inspect.inspect_file(file, _targets.named(target) if target else None, needs_profile=csv is not None)
     print(found.text)
     if csv and found.profile:

@@ -23,6 +23,7 @@ from stillgraph._checkpoints import load_checkpoint
 from stillgraph._cli.options import MODEL_FORMS
 from stillgraph._errors import StillgraphError, UsageError, first_line
 from stillgraph._onnx_files import existing_file
+from stillgraph._verification.formats import printable
 from stillgraph.exporters._capture.frames import site_of
 from stillgraph.rewrites._sites import NOWHERE
 
@@ -118,7 +119,9 @@ def _from_factory(source: str, name: str, arguments: dict[str, Any]) -> Any:
         return factory(**arguments)  # type: ignore[operator]
 
 
-def build_model(spec: str, arguments: Sequence[str], weights: str | None, like: str | None) -> Callable[..., Any]:
+def build_model(
+    spec: str, arguments: Sequence[str], weights: str | None, like: str | None, key: str | None = None
+) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UsageError(f"MODEL is {MODEL_FORMS}; got {spec!r}.")
@@ -129,6 +132,8 @@ def build_model(spec: str, arguments: Sequence[str], weights: str | None, like: 
         )
     if like and is_named:
         raise UsageError("--like goes with a checkpoint file. For pretrained weights, --weights alone is enough.")
+    if key and (not weights or is_named):
+        raise UsageError("--weights-key goes with a checkpoint file: add --weights FILE.")
     if weights and not is_named:
         existing_file(weights, "a checkpoint")
     torch.manual_seed(0)  # so that `export` and `verify` build the same model where no weights are given
@@ -143,9 +148,7 @@ def build_model(spec: str, arguments: Sequence[str], weights: str | None, like: 
     if weights and not is_named:
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"{spec} returned a function, which --weights cannot be loaded into.")
-        load_checkpoint(
-            model,
-            Path(weights),
-            is_from_scratch=source == "torchvision" and not like and hasattr(model, "transform"),
-        )
+        is_from_scratch = source == "torchvision" and not like and hasattr(model, "transform")
+        if note := load_checkpoint(model, Path(weights), is_from_scratch, key):
+            print(f"Note: {printable(note)}", file=sys.stderr)
     return model

@@ -1,12 +1,16 @@
 """Options that several commands share."""
 
 import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 from typer import Option
 
 from stillgraph._errors import UsageError
+from stillgraph._staging import require_distinct
 
 
 def _set_debug(wanted: bool) -> None:
@@ -18,6 +22,12 @@ MODEL_FORMS = "torchvision:NAME, package.module:factory or file.py:factory"
 
 Args = Annotated[list[str] | None, Option("--arg", metavar="NAME=VALUE", help="An argument of the factory.")]
 Weights = Annotated[str | None, Option(metavar="FILE|NAME", help="A checkpoint, or torchvision's weights (DEFAULT).")]
+WeightsKey = Annotated[
+    str | None, Option(metavar="KEY", help="The key or prefix of the model to load, if the checkpoint has several.")
+]
+InOnnxExport = Annotated[
+    bool, Option("--in-onnx-export", help="Make torch.onnx.is_in_onnx_export() true for the model.")
+]
 Like = Annotated[
     str | None,
     Option(metavar="NAME", help="Build torchvision's variant for these weights (DEFAULT), with no download."),
@@ -39,10 +49,8 @@ def checked_fit(fit: str | None) -> str | None:
     return fit
 
 
-def require_distinct(written: list[Path | None], read: list[Path]) -> None:
-    """An output must not replace an input, or another output."""
-    taken = {path.resolve() for path in read}
-    for path in filter(None, written):
-        if path.resolve() in taken:
-            raise UsageError(f"{path} is named twice, and writing it would destroy the other. Choose another name.")
-        taken.add(path.resolve())
+def require_no_source(written: Sequence[Path | None]) -> None:
+    """Once the model is built: an output must not replace a Python file that was imported for it."""
+    existing = [path for path in written if path and path.exists()]
+    modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)] if existing else []
+    require_distinct(existing, [vars(module).get("__file__") for module in modules])

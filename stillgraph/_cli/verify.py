@@ -16,6 +16,7 @@ def verify(
     samples: options.Samples = None,
     arg: options.Args = None,
     weights: options.Weights = None,
+    weights_key: options.WeightsKey = None,
     like: options.Like = None,
     fit: options.Fit = None,
     providers: options.Providers = None,
@@ -31,6 +32,7 @@ def verify(
     markdown: Annotated[Path | None, Option(help="Write the report as Markdown.")] = None,
     html: Annotated[Path | None, Option(help="Write the report as one HTML page.")] = None,
     save_reference: Annotated[Path | None, Option(help="Store inputs and eager's outputs, to use as MODEL.")] = None,
+    in_onnx_export: options.InOnnxExport = False,
     debug: options.Debug = False,
 ) -> None:
     """Check any ONNX file against eager PyTorch, or against a saved reference."""
@@ -40,26 +42,27 @@ def verify(
     if not is_reference and not samples:
         raise UsageError("Give inputs to verify on: --samples FILE, or --samples FOLDER.")
     written = [json, junit, markdown, html, save_reference]
-    options.require_distinct(written, [file, Path(model), Path(weights or model), *(samples or [])])
 
     from rich.console import Console
     from rich.progress import Progress
 
-    from stillgraph import _providers, _sample_files, _staging, _verify
+    from stillgraph import _onnx_files, _providers, _sample_files, _staging, _verify
     from stillgraph._verification import formats, page
     from stillgraph._verification.checker import Checker, Rules
 
+    files = [found for source in samples or [] for found in _sample_files.files_in(source)]
+    _staging.require_distinct(written, [*_onnx_files.files_of(file), model, model.rpartition(":")[0], weights, *files])
     for path in filter(None, written):
         with _staging.staging(path):  # a path that cannot be written is told before the work, not after
             pass
-    files = [found for source in samples or [] for found in _sample_files.files_in(source)]
     names = _providers.resolve_all(providers or ["cpu"])
     checker, gallery = Checker(file, names, Rules(tolerance, strict, require_coverage)), page.Gallery()
     reference: Any = model
     if not is_reference:
         from stillgraph._cli.models import build_model
 
-        reference = build_model(model, arg or [], weights, like)
+        reference = build_model(model, arg or [], weights, like, weights_key)
+        options.require_no_source(written)
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -71,7 +74,14 @@ def verify(
                 gallery.observe(case, result, got)
 
         report = _verify.run(
-            checker, reference, files, derive=derive, save_reference=save_reference, fit=fit, observe=observe
+            checker,
+            reference,
+            files,
+            derive=derive,
+            save_reference=save_reference,
+            fit=fit,
+            observe=observe,
+            in_onnx_export=in_onnx_export,
         )
 
     print(report)

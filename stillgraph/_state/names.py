@@ -43,8 +43,12 @@ def names_of(code: CodeType) -> Names:
         for place, step in enumerate(steps)
         if step.opname in _LOADS and not (place + 5 <= len(steps) and _only_tallies(steps[place : place + 5]))
     }
-    imported = [(step.argval, steps[place - 2].argval) for place, step in enumerate(steps) if step.opname == "IMPORT_NAME"]
+    imported = [
+        (step.argval, steps[place - 2].argval) for place, step in enumerate(steps) if step.opname == "IMPORT_NAME"
+    ]
     uses = [step for step in steps if step.opname in _LOADS or step.opname in _STORES]
     first = {step.argval: step for step in reversed(uses)}
     read_first = {step.argval for step in uses if step.opname in _STORES and first[step.argval].opname in _LOADS}
-    return Names(frozenset({*code.co_names, *texts}), frozenset(read | texts), frozenset(read_first & read), tuple(imported))
+    return Names(
+        frozenset({*code.co_names, *texts}), frozenset(read | texts), frozenset(read_first & read), tuple(imported)
+    )

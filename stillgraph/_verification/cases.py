@@ -8,13 +8,18 @@ from typing import Any
 
 from stillgraph._manifest import Array
 
+# A replay with this margin touches exact ties only, and puts the lower index first, as ONNX does.
+TIES = 1e-300
+ALL_TIED = "all of its scores tie"
+HALF_PRECISION = "the model computes in 16 bits"
+
 
 @dataclass
 class Replay:
     """Eager's outputs once more, with decisions within `margin` of their threshold made at random."""
 
     outputs: list[Array]
-    margin: float  # 0 where no decision was touched, but the inputs moved by a rounding error
+    margin: float  # 0 where no decision was touched, but values moved by a rounding error
     flipped: list[str] = field(default_factory=list)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from stillgraph._manifest import Array
 from stillgraph._verification import tolerance as tol
-from stillgraph._verification.cases import Case, Replay
+from stillgraph._verification.cases import ALL_TIED, HALF_PRECISION, TIES, Case, Replay
 from stillgraph._verification.disputes import Dispute, EntryDispute, RowDispute
 from stillgraph._verification.pairing import Table, pair_rows
 from stillgraph._verification.report import OutputResult, Status
@@ -18,7 +18,8 @@ from stillgraph._verification.report import OutputResult, Status
 _TIED_MARGIN = 1e-5
 _TIED_CHURN = 0.1  # when so small a margin changes this share of eager's rows, they are ties
 _NOISE_FACTOR = 8  # two implementations may differ this many times as much as eager does from itself
-_MOST_CANCELLED = 1e-5  # of the inputs' magnitude
+_MOST_CANCELLED = 1e-5  # of the inputs' or the output's magnitude
+_MASK = 1e4  # a larger value is taken for a mask, and not for a term that cancels
 _MOST_NOISE = 0.05  # rows that move further are other rows
 _TRUSTED_NOISE = 10  # times the tolerance; where eager is noisier than that, a check cannot tell
 
@@ -42,25 +43,27 @@ class _Group:
         self.places, self.tolerance = places, tolerance
         self.label = ", ".join(case.output_names[place] for place in places)
         self.want, self.got = [case.outputs[place] for place in places], [got[place] for place in places]
+        self.wanted = [tol.Wanted(array) for array in self.want]
         self.excuse: str | None = None
+        self.note: str | None = None
         self.rows: RowDispute | None = None
         self.ways: list[list[Dispute]] = []
-        self.is_noisy = False
+        self.is_noisy = self.is_half = self._all_tie = False
         self._noises: list[float] = []
-        self.matches = self._all_agree(self.want)
+        self.matches = all(w.agrees(g, tolerance) for w, g in zip(self.wanted, self.got, strict=True))
         pairs = list(zip(self.want, self.got, strict=True))
         if self.matches:
             return
         if all(w.ndim == g.ndim > 0 and w.shape[1:] == g.shape[1:] for w, g in pairs):
-            self.rows = RowDispute(self.want, self.got, tolerance)
+            self.rows = RowDispute(self.wanted, self.got, tolerance)
             self.ways.append([self.rows])
         batch = self.want[0].shape[:1]
         is_batch = all(w.ndim == g.ndim > 1 and g.shape[:1] == batch for w, g in pairs)
         if is_batch and batch[0] <= 64 and len({(w.shape[1], g.shape[1]) for w, g in pairs}) == 1:
             parts = [functools.partial(_batch_entry, entry) for entry in range(batch[0])]
-            self.ways.append([RowDispute(self.want, self.got, tolerance, part) for part in parts])
+            self.ways.append([RowDispute(self.wanted, self.got, tolerance, part) for part in parts])
         if len(pairs) == 1 and self.want[0].shape == self.got[0].shape:
-            self.ways.append([EntryDispute(self.want[0], self.got[0], tolerance)])
+            self.ways.append([EntryDispute(self.wanted[0], self.got[0], tolerance)])
 
     def _all_agree(self, other: Table) -> bool:
         return all(tol.agree(w, g, self.tolerance) for w, g in zip(other, self.got, strict=True))
@@ -76,14 +79,21 @@ class _Group:
     def consider(self, replay: Replay, input_magnitude: float) -> None:
         replayed = [replay.outputs[place] for place in self.places]
         if not replay.margin:
-            self._noises.append(self._relative_noise(replayed))
-            triples = zip(self.want, self.got, replayed, strict=True)
-            if all(self._cancels_alike(*triple, input_magnitude) for triple in triples):
-                self.excuse = "the values are no larger than eager's own rounding noise"
+            self._consider_noise(replayed, HALF_PRECISION in replay.flipped, input_magnitude)
             return
-        why = f"a decision within {replay.margin:g} of its threshold: {'; '.join(replay.flipped[:3])}"
+        kind = (
+            "another order of ties"
+            if replay.margin == TIES
+            else f"a decision within {replay.margin:g} of its threshold"
+        )
+        why = f"{kind}: {'; '.join(replay.flipped[:3])}"
         if self._all_agree(replayed):
-            self.excuse = f"eager gives the same with {why}"
+            self._all_tie |= ALL_TIED in replay.flipped  # then the ranking has not been checked at all
+            if ALL_TIED not in replay.flipped:
+                if self.rows:
+                    self.rows.consider(replayed, why)
+                if self.excuses is None:
+                    self.excuse = f"eager gives the same with {why}"
             return
         for way in self.ways:
             for dispute in way:
@@ -91,28 +101,39 @@ class _Group:
                 dispute.consider(replayed, why)
                 dispute.churn = dispute.churn if replay.margin <= _TIED_MARGIN else churn
 
-    def _cancels_alike(self, want: Array, got: Array, noisy: Array, input_magnitude: float) -> bool:
-        """For a result that is near zero because large terms cancel."""
-        if tol.agree(want, got, self.tolerance):
-            return True
+    def _consider_noise(self, noisy: Table, is_half: bool, input_magnitude: float) -> None:
+        if is_half:
+            self.is_half |= not all(map(np.array_equal, self.want, noisy))
+            return
+        self._noises.append(self._relative_noise(noisy))
+        triples = zip(self.wanted, self.got, noisy, strict=True)
+        if all(self._cancels_alike(*triple, input_magnitude) for triple in triples):
+            self.excuse = "the errors are no larger than eager's own rounding noise"
+
+    def _cancels_alike(self, wanted: tol.Wanted, got: Array, noisy: Array, input_magnitude: float) -> bool:
+        """For entries that are small because large terms cancel. Those that are as small show eager's noise."""
+        want = wanted.array
         if not want.shape == got.shape == noisy.shape:
             return False
-        scale = tol.magnitude(want)
-        error, noise = (tol.row_errors(want, other, scale)[0].max(initial=0) for other in (got, noisy))
-        return bool(error <= _NOISE_FACTOR * noise <= _MOST_CANCELLED * input_magnitude)
+        errors, slack = tol.distance(want, got), wanted.slack(self.tolerance)
+        is_off = errors > slack
+        if not is_off.any():
+            return True
+        noise = tol.distance(want, noisy)[slack <= 2 * slack[is_off].max()].max()
+        most = _MOST_CANCELLED * max(input_magnitude, min(wanted.scale.largest, _MASK))
+        return bool(errors[is_off].max() <= _NOISE_FACTOR * noise <= most)
 
     def _relative_noise(self, noisy: Table) -> float:
         if any(w.ndim != n.ndim for w, n in zip(self.want, noisy, strict=True)):
             return 0.0
-        want, noisy = ([np.atleast_1d(array) for array in table] for table in (self.want, noisy))
+        wanted = [w if w.array.ndim else tol.Wanted(np.atleast_1d(w.array)) for w in self.wanted]
+        noisy = [np.atleast_1d(array) for array in noisy]
         if len({len(array) for array in noisy}) > 1:
             return 0.0
-        partner = pair_rows(want, noisy, _MOST_NOISE)
+        partner = pair_rows(wanted, noisy, _MOST_NOISE)
         paired = np.flatnonzero(partner >= 0)
-        if not len(paired):
-            return 0.0
-        pairs = zip(want, noisy, strict=True)
-        return max(float(tol.row_errors(w[paired], n[partner[paired]], tol.magnitude(w))[1].max()) for w, n in pairs)
+        errors = (w.row_errors(n, paired, partner[paired])[1] for w, n in zip(wanted, noisy, strict=True))
+        return max(float(error.max(initial=0)) for error in errors)
 
     @property
     def noise(self) -> float:
@@ -121,7 +142,7 @@ class _Group:
 
     @property
     def is_tied(self) -> bool:
-        return any(dispute.churn >= _TIED_CHURN for way in self.ways[:2] for dispute in way)
+        return self._all_tie or any(dispute.churn >= _TIED_CHURN for way in self.ways[:2] for dispute in way)
 
     def problem(self) -> str:
         if self.is_noisy and not self.is_tied:
@@ -139,14 +160,14 @@ class _Group:
     def results(self, names: Sequence[str]) -> dict[int, OutputResult]:
         """Errors are between partners where rows were excused, and else by position."""
         found = {}
-        for place, want, got in zip(self.places, self.want, self.got, strict=True):
+        for place, wanted, got in zip(self.places, self.wanted, self.got, strict=True):
+            want = wanted.array
             result = found[place] = OutputResult(names[place], str(want.dtype), list(want.shape), self.tolerance)
-            scale = tol.magnitude(want)
             if self.rows and (want.shape != got.shape or self.excuses is not None):
                 paired = np.flatnonzero(self.rows.partner >= 0)
-                want, got = want[paired], got[self.rows.partner[paired]]
-            if want.shape == got.shape:
-                result.record(*tol.row_errors(want, got, scale))
+                result.record(*wanted.row_errors(got, paired, self.rows.partner[paired]))
+            elif want.shape == got.shape:
+                result.record(*wanted.row_errors(got))
         return found
 
 
@@ -170,7 +191,11 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
     ]
     if not strict and any(group.excuses is None for group in groups):
         _hear_replays(case, groups)
-        for group in groups:
+        for place, group in enumerate(groups):
+            if group.excuses is None and group.is_half and tolerance is None and group.tolerance < tol.HALF:
+                group = groups[place] = _Group(case, got, group.places, tol.HALF)
+                group.note = f"{HALF_PRECISION}, so the tolerance is {tol.HALF:g}"
+                _hear_replays(case, [group])
             _allow_for_noise(case, got, group)
 
     results = {place: result for group in groups for place, result in group.results(case.output_names).items()}
@@ -182,7 +207,12 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
         if all(group.is_tied or group.is_noisy for group in unexplained)
         else "fail",
         [f"{group.label}: {'; '.join(group.excuses or [group.problem()])}" for group in unexplained],
-        [f"{group.label}: {excuse}" for group in groups if group not in unexplained for excuse in group.excuses or ()],
+        [
+            f"{group.label}: {excuse}"
+            for group in groups
+            if group not in unexplained
+            for excuse in filter(None, [group.note, *(group.excuses or ())])
+        ],
         [results[place] for place in range(len(pairs))],
     )
 
@@ -193,8 +223,7 @@ def _allow_for_noise(case: Case, got: Sequence[Array], group: _Group) -> None:
     if group.excuses is not None or tolerance <= group.tolerance:
         return
     lenient = _Group(case, got, group.places, tolerance)
-    if lenient.excuses is None:
-        _hear_replays(case, [lenient])
+    _hear_replays(case, [lenient])
     if lenient.excuses is not None and tolerance <= _TRUSTED_NOISE * group.tolerance:
         group.excuse = f"eager itself moves by {group.noise:.1g} when its inputs change in their last bit"
     elif lenient.excuses is not None:
@@ -202,7 +231,10 @@ def _allow_for_noise(case: Case, got: Sequence[Array], group: _Group) -> None:
 
 
 def _hear_replays(case: Case, groups: list[_Group]) -> None:
-    input_magnitude = max([1.0, *(float(tol.magnitude(x).max()) for x in case.inputs)])
+    if all(group.excuses is not None for group in groups):
+        return
+    floats = (np.abs(x) for x in case.inputs if x.dtype.kind == "f")
+    input_magnitude = max([1.0, *(min(float(x.max(initial=0, where=np.isfinite(x))), _MASK) for x in floats)])
     for replay in case.replays():
         if [x.dtype for x in replay.outputs] == [x.dtype for x in case.outputs]:
             for group in groups:

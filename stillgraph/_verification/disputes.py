@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from stillgraph._manifest import Array
 from stillgraph._verification.pairing import Scores, Table, pair_rows
-from stillgraph._verification.tolerance import distance, magnitude
+from stillgraph._verification.tolerance import Wanted, distance
 
 
 class Dispute(Protocol):
@@ -30,23 +30,31 @@ def _rows(numbers: set[int] | Array) -> str:
     return f"{'row' if len(listed) == 1 else 'rows'} {shown}"
 
 
+def _displaced(partner: Array) -> tuple[Array, Array]:
+    """The paired rows that stand elsewhere among the others, and for each the row whose place it has."""
+    paired = np.flatnonzero(partner >= 0)
+    as_ordered = paired[np.argsort(partner[paired])]
+    return as_ordered[as_ordered != paired], paired[as_ordered != paired]
+
+
 class RowDispute:
-    def __init__(self, want: Table, got: Table, tolerance: float, part: Callable[[Table], Table] = lambda t: t) -> None:
-        self._want, self._got, self._tolerance, self._part = part(want), part(got), tolerance, part
+    def __init__(
+        self, want: Sequence[Wanted], got: Table, tolerance: float, part: Callable[[Table], Table] | None = None
+    ) -> None:
+        self._part = part or (lambda table: table)
+        self._want = [Wanted(array) for array in part([w.array for w in want])] if part else want
+        self._got, self._tolerance, self._length = self._part(got), tolerance, len(self._want[0].array)
         self.partner = pair_rows(self._want, self._got, tolerance)
         self.excused: list[str] = []
         self.churn = 0.0
-        paired = np.flatnonzero(self.partner >= 0)
         self._missing = set(np.flatnonzero(self.partner < 0).tolist())
         self._extra = set(range(len(self._got[0]))) - set(self.partner.tolist())
-        self._needs_other_length = len(self._want[0]) != len(self._got[0])
+        self._needs_other_length = self._length != len(self._got[0])
 
-        scores, as_ordered = Scores(self._want, tolerance), paired[np.argsort(self.partner[paired])]
-        moved = as_ordered != paired
-        tied = scores.tie(as_ordered, paired)
-        if (moved & tied).any():
-            self.excused.append(f"{_rows(as_ordered[moved & tied])} changed places between tied scores")
-        self._misplaced = set(self.partner[as_ordered[moved & ~tied]].tolist())
+        scores, (moved, replaced) = Scores(self._want, tolerance), _displaced(self.partner)
+        self._misplaced = set(self.partner[moved].tolist())
+        # A column may tie by chance. That it is the rows' sort key, only a replay that moves them shows.
+        self._tied = set(moved[scores.tie(moved, replaced)].tolist())
         if self._extra and not scores.sorted_alike(self._got):
             self._misplaced |= self._extra
 
@@ -64,7 +72,8 @@ class RowDispute:
         in_replay = pair_rows(self._want, replayed, self._tolerance)
         gone = set(np.flatnonzero(in_replay < 0).tolist())
         self.churn = max(self.churn, len(gone) / len(in_replay) if len(gone) >= 3 else 0.0)
-        in_file = pair_rows(replayed, self._got, self._tolerance)
+        self._excuse_ties(gone | set(_displaced(in_replay)[0].tolist()))
+        in_file = pair_rows([Wanted(column) for column in replayed], self._got, self._tolerance)
         is_new = ~np.isin(np.arange(len(in_file)), in_replay)
         missing, extra = self._missing & gone, self._extra & set(in_file[is_new].tolist())
         placed = self._misplaced & set(np.flatnonzero(in_file == np.arange(len(in_file))).tolist())
@@ -78,10 +87,15 @@ class RowDispute:
         self._missing -= missing
         self._extra -= extra
         self._misplaced -= placed
-        self._needs_other_length &= len(replayed[0]) == len(self._want[0])
+        self._needs_other_length &= len(replayed[0]) == self._length
+
+    def _excuse_ties(self, movable: set[int]) -> None:
+        if rows := {row for row in self._tied & movable if self.partner[row] in self._misplaced}:
+            self.excused.append(f"{_rows(rows)} changed places between tied scores")
+            self._misplaced -= set(self.partner[list(rows)].tolist())
 
     def describe(self) -> str:
-        problems = [f"the file has {len(self._got[0])} rows and eager {len(self._want[0])}"] * self._needs_other_length
+        problems = [f"the file has {len(self._got[0])} rows and eager {self._length}"] * self._needs_other_length
         problems += [f"no partner for {_rows(self._missing)} of eager"] if self._missing else []
         problems += [f"no partner for {_rows(self._extra)} of the file"] if self._extra else []
         problems += [f"the file has {_rows(self._misplaced)} out of order"] if self._misplaced else []
@@ -91,9 +105,9 @@ class RowDispute:
 class EntryDispute:
     """For a dense output, such as a map of labels, where each entry has a decision of its own."""
 
-    def __init__(self, want: Array, got: Array, tolerance: float) -> None:
-        self._want, self._got, self._slack = want, got, tolerance * magnitude(want)
-        self._open = distance(want, got) > self._slack
+    def __init__(self, want: Wanted, got: Array, tolerance: float) -> None:
+        self._want, self._got, self._slack = want.array, got, want.slack(tolerance)
+        self._open = distance(want.array, got) > self._slack
         self.excused: list[str] = []
         self.churn = 0.0
 

@@ -16,8 +16,8 @@ from stillgraph._state.modules import in_eval_mode
 from stillgraph._state.watch import Watcher
 from stillgraph._trees import Call, containers, named_tensors, unique_names
 from stillgraph._verification.carrying import CarriedState
-from stillgraph._verification.cases import Case, Replay
-from stillgraph._verification.evidence import MARGINS, NearDecisions
+from stillgraph._verification.cases import HALF_PRECISION, TIES, Case, Replay
+from stillgraph._verification.evidence import MARGINS, LowerIndexFirst, NearDecisions, RoundingNoise
 from stillgraph.exporters._capture.frames import call_model, site_of
 
 Model = Callable[..., Any]
@@ -77,37 +77,40 @@ def eager_case(model: Model, name: str, call: Call, derived: bool = False, state
         case.raised, case.error = f"{first_line(error)}, at {site_of(error)}", error
         return case
     case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
-    is_half = any(array.dtype.name == "float16" for array in (*case.inputs, *case.outputs))
-    case.replays = functools.partial(_replays, model, call, _HALF_FACTOR if is_half else 1)
+    case.replays = functools.partial(_replays, model, call)
     return case
 
 
-def _replays(model: Model, call: Call, coarseness: int) -> Iterator[Replay]:
+def _replays(model: Model, call: Call) -> Iterator[Replay]:
     """Runs that raise, or in which no decision flipped, are no evidence."""
 
-    def outputs(call: Call, mode: NearDecisions | None) -> list[Array] | None:
+    def outputs(call: Call, mode: Any) -> list[Array] | None:
         try:
             with _watched(model, call) as watcher:
                 return [array for _, array in _run(model, watcher, call, mode)[0]]
         except Exception:
             return None
 
+    ties = LowerIndexFirst()
+    if (arrays := outputs(call, ties)) is not None and ties.flipped:
+        yield Replay(arrays, TIES, list(ties.flipped))
+    is_half = ties.saw_half or any(tensor.dtype == torch.float16 for tensor in call.tensors)
+    if is_half and (arrays := outputs(call, RoundingNoise(0, halves=True))) is not None:
+        yield Replay(arrays, 0.0, [HALF_PRECISION])
     for seed, margin in enumerate(MARGINS):
+        margin *= _HALF_FACTOR if is_half else 1
         for sign in (1, -1):
-            mode = NearDecisions(margin * coarseness, seed, sign)
+            mode = NearDecisions(margin, seed, sign)
             if (arrays := outputs(call, mode)) is not None and mode.flipped:
-                yield Replay(arrays, margin * coarseness, list(mode.flipped))
+                yield Replay(arrays, margin, list(mode.flipped))
     for seed in range(_NOISE_RUNS):
-        if (arrays := outputs(_changed(call, functools.partial(_last_bit_moved, seed)), None)) is not None:
+        noise = RoundingNoise(seed)
+        if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:
             yield Replay(arrays, 0.0)
 
 
 def _uniform(x: torch.Tensor, seed: int) -> torch.Tensor:
     return torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)).to(x.device)
-
-
-def _last_bit_moved(seed: int, x: torch.Tensor) -> torch.Tensor:
-    return x * (1 + torch.finfo(x.dtype).eps * (2 * _uniform(x, seed) - 1).sign()).to(x.dtype)
 
 
 def _changed(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:

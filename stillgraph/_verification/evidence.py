@@ -9,20 +9,27 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from stillgraph._verification.cases import ALL_TIED
+from stillgraph._verification.magnitudes import Kinds
 from stillgraph.exporters._capture.frames import current_site, model_frames
 from stillgraph.exporters._torch_private import Operator, TorchDispatchMode, schema
 from stillgraph.rewrites._kernels import greedy_nms
 
 # A margin is a share of the values' magnitude. Each pair of replays pushes opposite ways.
 MARGINS = (1e-6, 1e-6, 1e-5, 1e-5, 1e-5, 1e-4)
+_FEW_SCORES = 16
 _OVERLAP_FACTOR = 10  # an overlap is a ratio of differences, and so less exact than a coordinate
 
 _COMPARISONS = {"gt", "ge", "lt", "le"}
 _ROUNDINGS = {"floor", "ceil", "round", "trunc"}
-_RANKINGS = {"topk", "sort", "argmax", "argmin", "max", "min"}
+_RANKINGS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian"}
+_OPEN_ON_TIES = {"topk", "sort", "kthvalue", "median", "nanmedian"}
+_ADDING_UP = {"convolution", "mm", "addmm", "bmm", "baddbmm", "mv", "dot", "sum", "mean"}
+_HALVES = (torch.float16, torch.bfloat16)
 _SHIFT_NOTE = "batched_nms, whose coordinate shift lets classes meet; the file compares classes, as documented"
 
 
@@ -34,8 +41,86 @@ def _is_rounded(x: Tensor) -> Tensor:
     return (mantissa != mantissa.round()) & x.isfinite()
 
 
-def _largest(x: Tensor) -> float:
-    return float(x.nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
+def _magnitudes(x: Tensor) -> Tensor:
+    """For each entry, the size of its kind. One that is alone near zero may be what larger terms left."""
+    values = np.atleast_1d(x.detach().cpu().double().numpy())
+    kinds = Kinds(values)
+    return torch.from_numpy(np.maximum(kinds.of(values), min(kinds.largest, 1.0))).view(x.shape).to(x.device)
+
+
+def _place(what: str) -> str:
+    site = current_site()
+    return f"{what} at {os.path.basename(site.file)}:{site.line}"
+
+
+def _short_name(func: Operator) -> str:
+    return str(schema(func).name.rpartition("::")[2])
+
+
+def _is_open_on_ties(name: str, result: Any, kwargs: dict[str, Any]) -> bool:
+    return name in _OPEN_ON_TIES and isinstance(result, tuple) and not kwargs.get("stable")
+
+
+def _named(func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    arguments = schema(func).arguments
+    return (
+        {a.name: a.default_value for a in arguments}
+        | {a.name: v for a, v in zip(arguments, args, strict=False)}
+        | kwargs
+    )
+
+
+def _taken(x: Tensor, places: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    return x.gather(axis, places if places.dim() == x.dim() else places.unsqueeze(axis)).view(places.shape), places
+
+
+class LowerIndexFirst(TorchDispatchMode):
+    """Decides the ties that torch leaves open as ONNX does. Also notes whether anything has 16 bits."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flipped: dict[str, None] = {}
+        self.saw_half = False
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result, name = func(*args, **kwargs), _short_name(func)
+        self.saw_half |= isinstance(result, Tensor) and result.dtype in _HALVES
+        if not _is_open_on_ties(name, result, kwargs) or schema(func).is_mutable or args[0].numel() < 2:
+            return result
+        x, given = args[0], _named(func, args, kwargs)
+        axis, is_falling = given["dim"], bool(given.get("descending") or given.get("largest"))
+        # Ranks are keys without ties, in the stable order.
+        ranks = x.argsort(dim=axis, descending=is_falling, stable=True).argsort(dim=axis).double()
+        ranks = -ranks if is_falling else ranks
+        keys = torch.where(x.isnan(), torch.nan, ranks) if "median" in name else ranks
+        places = (keys.topk(given["k"], axis, is_falling) if name == "topk" else func(keys, *args[1:], **kwargs))[1]
+        if not torch.equal(places, result[1]):
+            self.flipped[_place(name)] = None
+            if x.is_floating_point() and x.shape[axis] > _FEW_SCORES and bool((x == x.flatten()[0]).all()):
+                self.flipped[ALL_TIED] = None
+        return _taken(x, places, axis)
+
+
+class RoundingNoise(TorchDispatchMode):
+    """Moves values by their last bit: those of sums and products, or with `halves` all that have 16 bits."""
+
+    def __init__(self, seed: int, halves: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator, self._halves = torch.Generator().manual_seed(seed), halves
+
+    def moved(self, x: Tensor) -> Tensor:
+        signs = torch.randint(2, x.shape, generator=self._generator).to(x.device) * 2 - 1
+        return (x * (1 + torch.finfo(x.dtype).eps * signs)).to(x.dtype)
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, Tensor) or not result.is_floating_point() or schema(func).returns[0].alias_info:
+            return result
+        if self._halves:
+            return result.copy_(self.moved(result)) if result.dtype in _HALVES else result
+        is_sum = _short_name(func) in _ADDING_UP
+        return result.copy_(torch.where(_is_rounded(result), self.moved(result), result)) if is_sum else result
 
 
 class NearDecisions(TorchDispatchMode):
@@ -55,47 +140,50 @@ class NearDecisions(TorchDispatchMode):
 
     def _note(self, what: str, plain: Tensor, nudged: Tensor) -> None:
         if plain.shape != nudged.shape or not torch.equal(plain.nan_to_num(), nudged.nan_to_num()):
-            site = current_site()
-            self.flipped[f"{what} at {os.path.basename(site.file)}:{site.line}"] = None
+            self.flipped[_place(what)] = None
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result, name = func(*args, **kwargs), schema(func).name.rpartition("::")[2]
+        result, name = func(*args, **kwargs), _short_name(func)
         x = args[0] if args else None
-        if not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel() or schema(func).is_mutable:
+        if not isinstance(x, Tensor) or not x.numel() or schema(func).is_mutable:
             return result
+        if not x.is_floating_point():
+            is_exact_as_double = _is_open_on_ties(name, result, kwargs) and bool((x.double().abs() < 2**40).all())
+            return self._rank(name, func, result, args, kwargs) if is_exact_as_double else result
         if name == "nms":
             return self._suppress(result, *args)
         if name in _RANKINGS and (isinstance(result, tuple) or name.startswith("arg")):
             return self._rank(name, func, result, args, kwargs)
         if name in _COMPARISONS or name in _ROUNDINGS or (name == "_to_copy" and not result.is_floating_point()):
-            is_near_zero = name not in _COMPARISONS or isinstance(args[1], Tensor) or abs(args[1]) < 0.01 * _largest(x)
-            nudged = func(self._nudged(x, _largest(x) if is_near_zero else abs(args[1])), *args[1:], **kwargs)
+            scale = _magnitudes(x)
+            if name in _COMPARISONS and not isinstance(args[1], Tensor):
+                scale = torch.where(abs(args[1]) < 0.01 * scale, scale, abs(args[1]))
+            nudged = func(self._nudged(x, scale), *args[1:], **kwargs)
             self._note("a comparison" if name in _COMPARISONS else "a rounding", result, nudged)
             return nudged
         if name == "_local_scalar_dense":  # Python may compare or round it
-            self._note("a number", x, nudged := self._nudged(x, _largest(x)))
+            self._note("a number", x, nudged := self._nudged(x, _magnitudes(x)))
             return nudged.item()
         return result
 
     def _keys(self, x: Tensor, ties_are_ordered: bool) -> Tensor:
-        noise = self._noise(x, ends_only=False) * (x.abs().nan_to_num(0, 0, 0) + 0.1 * _largest(x))
+        if not x.is_floating_point():
+            return x.double() + self._noise(x, ends_only=False) * (0.25 / self._margin)
+        size = x.abs().nan_to_num(0, 0, 0) + 0.1 * _magnitudes(x)
+        noise = self._noise(x, ends_only=False) * size.clamp(min=0 if ties_are_ordered else 1e-30)
         return x.double() + (torch.where(_is_rounded(x), noise, 0) if ties_are_ordered else noise)
 
     def _rank(self, name: str, func: Operator, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x = args[0]
-        is_free = name == "topk" or (name == "sort" and not kwargs.get("stable"))
-        if name == "topk" and not (args[4] if len(args) > 4 else kwargs.get("sorted", True)):
+        x, is_free = args[0], _is_open_on_ties(name, result, kwargs)
+        if name == "topk" and not _named(func, args, kwargs)["sorted"]:
             args, kwargs = args[:4], kwargs | {"sorted": True}  # torch leaves the order open, and files sort
         nudged = func(self._keys(x, ties_are_ordered=not is_free), *args[1:], **kwargs)
         if not isinstance(result, tuple):
             self._note(name, result, nudged)
             return nudged
-        places = nudged[1]
-        self._note(name if is_free else f"{name}'s index", result[1], places)
-        position = 2 if name == "topk" else 1
-        axis = args[position] if len(args) > position else kwargs.get("dim", -1)
-        return x.gather(axis, places if places.dim() == x.dim() else places.unsqueeze(axis)).view(places.shape), places
+        self._note(name if is_free else f"{name}'s index", result[1], nudged[1])
+        return _taken(x, nudged[1], _named(func, args, kwargs)["dim"])
 
     def _suppress(self, result: Tensor, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
         groups = None

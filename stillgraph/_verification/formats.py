@@ -71,7 +71,7 @@ def notes(report: Report, most: int | None = None) -> list[str]:
     found = [f"{sample.name} on {sample.provider}, {note}" for sample in by_weight for note in sample_notes(sample)]
     if most is not None and len(found) > most:
         found[most:] = [f"{len(found) - most} more notes are in the JSON report"]
-    return [*found, *(f"not proven: {gap}" for gap in report.gaps)]
+    return [*found, *(f"not proven: {gap}" for gap in report.gaps), *(f"warning: {w}" for w in report.warnings)]
 
 
 def as_text(report: Report) -> str:
@@ -116,7 +116,7 @@ def as_junit(report: Report) -> str:
         "verdict",
         report.file,
         {"fail": "failure", "unknown": "error"}.get(report.verdict),
-        [report.headline, *report.gaps],
+        [report.headline, *report.gaps, *report.warnings],
     )
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):

@@ -9,7 +9,7 @@ import onnx_ir
 import pytest
 import torch
 import torchvision
-from support.models import TinyDetector, images
+from support.models import TinyDetector, images, is_captured
 from torch import nn
 
 import stillgraph
@@ -26,7 +26,7 @@ class Stateful(TinyDetector):
         self.calls += 1
         self.last = found = super().forward(self.norm(image))
         self.log.append(len(found["boxes"]))
-        if self.error and type(image) is not torch.Tensor:
+        if self.error and is_captured(image):
             raise self.error
         return found
 
@@ -100,5 +100,5 @@ def test_external_data_is_replaced_with_its_file(path):
         assert len(os.listdir(path.parent)) == 2
         assert stillgraph.verify(model, path, [(x,)])
     with pytest.raises(stillgraph.StillgraphError):
-        stillgraph.export(lambda x: model(x) + (type(x) is torch.Tensor), (x,), path, external_data=True)
+        stillgraph.export(lambda x: model(x) + is_captured(x), (x,), path, external_data=True)
     assert stillgraph.verify(model, path, [(x,)])

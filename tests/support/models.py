@@ -38,3 +38,8 @@ def random_boxes(count, canvas=100.0, seed=0):
     generator = torch.Generator().manual_seed(seed)
     corner = canvas * torch.rand(count, 2, generator=generator)
     return torch.cat([corner, corner + 5 + 25 * torch.rand(count, 2, generator=generator)], dim=1)
+
+
+def is_captured(tensor):
+    """Looks behind a stand-in's disguise, for models that must act otherwise in a capture."""
+    return hasattr(tensor, "stands_for")

@@ -4,6 +4,7 @@ import onnxsim
 import pytest
 import torch
 from support import judge
+from support.models import is_captured
 
 import stillgraph
 from stillgraph._providers import Session
@@ -27,7 +28,7 @@ def cause(path, model=model, **options):
 
 def test_in_the_capture(path):
     def two_faced(x, keep):
-        shifted = x + (1 if type(x) is torch.Tensor else 2)
+        shifted = x + (2 if is_captured(x) else 1)
         return shifted.cos()
 
     message = cause(path, two_faced)
