@@ -33,9 +33,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p stillgraph
 
-PROGRAMS ?= 2000
+PROGRAMS ?= 10000
 fuzz: $(READY)
-	$(BIN)/python -W ignore tests/support/programs.py 0 $(PROGRAMS)
+	$(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(PROGRAMS)
 
 PROVIDER ?= cpu
 bench: $(READY)

@@ -340,6 +340,11 @@ def pool(x: Node, **attrs: Any) -> Node:
     return make("pool", [x], (*x.shape[:2], *extents), x.dtype, **attrs)
 
 
+def farthest_box(features: Node, scale: float, ratio: int, **_: Any) -> float:
+    """The largest coordinate that `roi_align` takes. With `ratio` 0, it reads a sample for each pixel of a box."""
+    return (1e30 if ratio else max(16 * max(features.dims[2:]), 2048)) / max(abs(scale), 1e-6)
+
+
 def roi_align(x: Node, boxes: Node, images: Node, bins: Shape, scale: float, ratio: int, aligned: bool) -> Node:
     shape = (boxes.shape[0], x.shape[1], *bins)
     return make("roi_align", [x, boxes, images], shape, x.dtype, scale=scale, ratio=ratio, aligned=aligned)

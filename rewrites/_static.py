@@ -25,7 +25,9 @@ from stillgraph.rewrites._padding import Padder
 from stillgraph.rewrites._pyramids import merge_pyramids
 from stillgraph.rewrites._selecting import select_early
 from stillgraph.rewrites._sites import NOWHERE, Site
+from stillgraph.rewrites._tails import keep_tails
 from stillgraph.rewrites._topk import count_among_best, split_topk
+from stillgraph.rewrites._wide_integers import keep_integers_exact
 
 _REPORTED = {"nonzero": "filters", "nms_count": "NMS calls", "size": "sizes read from data"}
 
@@ -64,7 +66,7 @@ def make_static(
     captured: Program, planner: Planner, max_topk: int | None = None, prefers_int32: bool = False
 ) -> StaticProgram:
     program, current_of = expand_nms(captured, planner)
-    for rewrite in (fuse_filters, merge_pyramids):
+    for rewrite in (fuse_filters, keep_tails, merge_pyramids):
         program, new = rewrite(program)
         current_of = _followed(current_of, new)
     plan = plan_sizes(program.roots, planner, {new: old for old, new in current_of.items()})
@@ -103,6 +105,7 @@ def make_static(
         batch_loops,
         select_early,
         simplify_layouts,
+        keep_integers_exact,
     ]
     for tune in passes + [narrow_integers] * prefers_int32:
         static = static.mapped(tune([*static.roots, *filter(None, [static.sides_taken])]))

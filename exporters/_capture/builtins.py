@@ -108,6 +108,7 @@ _OPERATOR = {operator.is_: _is, operator.is_not: lambda a, b: not _is(a, b)}
 _GLOBALS: dict[Any, Any] = {
     len: _len,
     type: _type,
+    issubclass: lambda kind, other: issubclass(undisguised(kind), other),
     int: _on_numbers(int, "trunc"),
     float: _on_numbers(float, "float"),
     min: _extreme(min),

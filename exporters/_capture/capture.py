@@ -14,12 +14,18 @@ from stillgraph._trees import Call
 from stillgraph.exporters._capture import builtins, redirect
 from stillgraph.exporters._capture.awareness import ExportAwareness
 from stillgraph.exporters._capture.draws import Draws
-from stillgraph.exporters._capture.paths import Captured, Explorer, JoinedTooMuch, Sample
+from stillgraph.exporters._capture.frames import site_from
+from stillgraph.exporters._capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters._capture.points import End
 from stillgraph.exporters._capture.runs import Guide, Run, Unrepeatable
 from stillgraph.rewrites._graph import Node
 
 Entered = Sequence[tuple[CodeType, dict[str, Any]]]  # functions' code, each with its globals
+
+# The parts of Python and NumPy that are written in Python and look at the numbers that they get.
+_COMPUTING_LIBRARIES = set(
+    "ast calendar colorsys configparser csv dataclasses difflib fractions heapq json numbers numpy statistics string".split()
+)
 
 
 def capture(
@@ -52,6 +58,7 @@ class _Runner:
         self._watcher, self._draws = Watcher(heap), Draws(heap)
         self._awareness = ExportAwareness(self._watcher)
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._draws.on_native_call
+        self._watcher.on_new_library_code = self._on_new_library_code
         self._changed: dict[str, bool] = {}
 
     def prepare(self, entered: Entered) -> None:
@@ -65,8 +72,17 @@ class _Runner:
     def _on_new_code(self, frame: FrameType) -> None:
         self._draws.look()
         self._awareness.on_new_code(frame)
+        self._rewrite(frame)
+
+    def _on_new_library_code(self, frame: FrameType) -> None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _COMPUTING_LIBRARIES:
+            self._rewrite(frame)
+
+    def _rewrite(self, frame: FrameType) -> None:
         if self._redirector.wants(frame.f_code, frame.f_globals):
-            self._watcher.on_entry[id(frame.f_code)] = lambda frame: self._redirector.note(frame.f_code)
+            self._watcher.on_entry[id(frame.f_code)] = lambda frame: self._redirector.note(
+                frame.f_code, site_from(frame.f_back)
+            )
 
     def _run(self, guide: Guide) -> End:
         self._heap.restore()
@@ -85,15 +101,15 @@ class _Runner:
                 self._changed[path] = self._changed.get(path, False) or is_carried
 
     def explored(self, samples: Sequence[Sample], max_paths: int) -> Captured:
-        may_join = True
+        joins = Joins.ALL
         while True:
             objects = len(self._heap)
             try:
-                captured = Explorer(self._run, max_paths, may_join).explore(self._inputs, samples)
+                captured = Explorer(self._run, max_paths, joins).explore(self._inputs, samples)
             except redirect.Restart:
                 continue
             except JoinedTooMuch:
-                may_join = False
+                joins = Joins(joins - 1)
             except Unrepeatable:
                 if len(self._heap) == objects:  # else states were only described in another way
                     raise

@@ -19,6 +19,9 @@ class Disguised(type):
     def __eq__(cls, other: object) -> bool:
         return cls is other or (is_asked_by_model() and cls.plain is undisguised(other))
 
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.plain(*args, **kwargs) if is_asked_by_model() else super().__call__(*args, **kwargs)
+
     def __hash__(cls) -> int:
         return hash(cls.plain)
 

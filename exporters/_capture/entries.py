@@ -11,12 +11,12 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar, cast
 
 from stillgraph._errors import first_line
-from stillgraph.exporters._capture.frames import site_of
+from stillgraph.exporters._capture.frames import current_site, site_of
 from stillgraph.rewrites._sites import Unsupported
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,6 +42,11 @@ class Entries:
     current: Entry | None = None
     refusal: Unsupported | None = None  # kept, in case the model or a C function swallows it
     caught: Exception | None = None  # one that a stand-in caused, and that reached a handler of the model
+    streams: tuple[object, object] = field(default_factory=lambda: (sys.stdout, sys.stderr))
+
+    def keep(self, refusal: Unsupported) -> None:
+        refusal.site = refusal.site or current_site()
+        self.refusal = self.refusal or refusal
 
     def check(self) -> None:
         """If the model goes on after either, it runs what eager does not."""
@@ -81,7 +86,7 @@ def entry(function: F) -> F:
                 except Retry:
                     continue
         except Unsupported as refusal:
-            entries.refusal = entries.refusal or refusal
+            entries.keep(refusal)
             raise
         finally:
             entries.current = None
@@ -96,7 +101,7 @@ def keeping_refusal() -> Iterator[None]:
         yield
     except Unsupported as refusal:
         if entries := _ENTRIES.get():
-            entries.refusal = entries.refusal or refusal
+            entries.keep(refusal)
         raise
 
 
@@ -110,6 +115,12 @@ def forgiving() -> Iterator[None]:
     finally:
         if entries:
             entries.refusal = before
+
+
+def has_redirected_output() -> bool:
+    """Then the model may read back what it prints."""
+    entries = _ENTRIES.get()
+    return entries is not None and entries.streams != (sys.stdout, sys.stderr)
 
 
 def note_caught(error: Exception) -> None:

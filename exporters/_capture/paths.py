@@ -9,6 +9,7 @@ was known from there. So n independent branches cost about n runs and not 2^n. A
 from __future__ import annotations
 
 import contextlib
+import enum
 import heapq
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -41,14 +42,21 @@ class Captured:
     changed_state: dict[str, bool] = field(default_factory=dict)
 
 
+class Joins(enum.IntEnum):
+    NONE = 0
+    BETWEEN_EQUAL_CONSTANTS = 1
+    ALL = 2
+
+
 class JoinedTooMuch(Exception):
-    """A sample's path fails after a join. A value that was known on each path alone may have been lost."""
+    """A path fails after a join. It may have needed a value that each path alone knows, as `numpy()` does."""
 
 
 class Explorer:
-    def __init__(self, run: Callable[[Guide], End], budget: int, may_join: bool) -> None:
-        self._run_model, self._budget, self._may_join = run, budget, may_join
-        self._runs, self._has_joined = 0, False
+    def __init__(self, run: Callable[[Guide], End], budget: int, joins: Joins) -> None:
+        self._run_model, self._budget, self._may_join = run, budget, joins > Joins.NONE
+        self._joins_constants = joins is Joins.ALL
+        self._runs, self._has_joined, self._has_joined_constants = 0, False, False
         self._start = Point()
         self._meetings: dict[Hashable, list[Meeting]] = {}
         self._open: list[tuple[int, int, Point]] = []
@@ -111,8 +119,10 @@ class Explorer:
             return side
 
         with contextlib.suppress(Rerun):
-            end = self._run_model(Guide(self._start, choose, self._add, self._meeting_for))
+            end = self._run_model(Guide(self._start, choose, self._add, self._meeting_for, self._joins_constants))
             self._runs += 1
+            if isinstance(end.error, Unsupported) and self._has_joined_constants:
+                raise JoinedTooMuch
             return end
         return None
 
@@ -121,6 +131,8 @@ class Explorer:
         target, reopened = stretch.target, [stretch.target]
         if isinstance(target, Meeting) and len(target.arrivals) > 1:
             self._has_joined, reopened = True, list(points.drop_future(target))
+            pairs = zip(target.arrivals[0].values, stretch.values, strict=True)
+            self._has_joined_constants |= any(a is not b and (a.is_constant or b.is_constant) for a, b in pairs)
         for point in reopened:
             if point.arrivals and not isinstance(point, End):
                 heapq.heappush(self._open, (point.depth, next(self._serials), point))

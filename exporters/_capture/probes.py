@@ -20,7 +20,7 @@ from stillgraph.exporters._capture import numbers, views
 from stillgraph.exporters._capture.layouts import layout_of, shadow
 from stillgraph.exporters._capture.memory import RealTensors
 from stillgraph.exporters._capture.views import Layout
-from stillgraph.exporters._torch_private import Operator, pytree, schema
+from stillgraph.exporters._torch_private import Operator, pytree, schema, storage_key
 from stillgraph.rewrites._graph import Size
 
 _ANY_SIZE = 3  # in the place of a data-dependent one
@@ -63,6 +63,7 @@ class Answer:
     otherwise: Layout = None
     error: Exception | None = None
     always_raises: bool = False  # whatever the data
+    shares_memory: bool = False  # a result with an argument
 
     def layout(self, place: int) -> Layout:
         return self.layouts[place] if place < len(self.layouts) else self.otherwise
@@ -127,7 +128,7 @@ def ask(
         return Answer(otherwise=otherwise)
     found = _result(func, *frozen)
     if not isinstance(found, Exception):
-        return Answer(found)
+        return found
     reads_values = any(not blank.dtype.is_floating_point for blank in blanks) and not is_pointwise
     is_sure = bool(_ABOUT_TYPES.search(str(found))) or (question.is_fixed and not reads_values)
     return Answer((), otherwise, found if question.is_fixed or is_sure else None, is_sure and question.is_on_cpu)
@@ -140,14 +141,19 @@ def _thawed(value: Any, integers: int) -> Any:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _result(func: Operator, args: Any, kwargs: Any) -> list[Layout] | Exception:
+def _result(func: Operator, args: Any, kwargs: Any) -> Answer | Exception:
     """Zeros are good indices, and ones are good divisors."""
     errors = []
     for integers in (1, 0) if "nonzero" in func.name() else (0, 1):
         try:
+            given = _thawed(args, integers), {key: _thawed(value, integers) for key, value in kwargs}
             with warnings.catch_warnings(action="ignore"):
-                result = func(*_thawed(args, integers), **{key: _thawed(value, integers) for key, value in kwargs})
-            return [layout_of(leaf) for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+                result = func(*given[0], **given[1])
+            results, arguments = (
+                [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)] for tree in (result, given)
+            )
+            shares_memory = not {*map(storage_key, results)}.isdisjoint(map(storage_key, arguments))
+            return Answer(list(map(layout_of, results)), shares_memory=shares_memory)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             errors.append(error.with_traceback(None))
     return errors[0]

@@ -24,7 +24,7 @@ from stillgraph._state.heap import Heap
 from stillgraph._state.watch import unwatched
 from stillgraph.exporters._capture.flow import flow_of
 from stillgraph.exporters._capture.frames import model_frames
-from stillgraph.rewrites._sites import Refused, Site
+from stillgraph.rewrites._sites import NOWHERE, Refused, Site
 
 
 class Rerun(BaseException):
@@ -57,14 +57,15 @@ class Redirector:
         self._rewrites, self._heap, self._undo = rewrites, heap, undo
         self._new: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the old code
         self._pending: dict[int, CodeType] = {}
+        self._callers: dict[int, Site] = {}
 
     def wants(self, code: CodeType, variables: dict[str, Any]) -> bool:
         return self._rewritten(code, variables) is not code
 
-    def note(self, code: CodeType) -> None:
+    def note(self, code: CodeType, caller: Site = NOWHERE) -> None:
         """It runs as it was, so this run does not count."""
         if self._new[id(code)][1] is not code:
-            self._pending[id(code)] = code
+            self._pending[id(code)], self._callers[id(code)] = code, caller
 
     def apply(self) -> bool:
         """Gives the functions of all noted code their new code. Tells whether there was any."""
@@ -93,7 +94,7 @@ class Redirector:
             raise Refused(
                 "This code uses `is`, and is made anew in each call, so the export cannot follow it.",
                 "Make it a function, or replace its caller with a hook.",
-                Site(code.co_filename, code.co_firstlineno, code.co_name),
+                self._callers[id(code)],
             )
         self._new[id(code)] = code, code
 

@@ -46,6 +46,7 @@ class Guide:
     choose: Callable[[Fork], bool]
     add: Callable[[Stretch], None]
     meeting_for: Callable[[Hashable, Point], Meeting]
+    joins_constants: bool
 
 
 class Run:
@@ -151,7 +152,8 @@ class Run:
             raise Unknown("the branch is inside a call that has changed something already")
         held = (*held_by_callers(entry.frame), entry.call[0].__code__, *entry.call[1:])
         found = state.snapshot(held, self._watcher.heap, self._tracer.real, self._tracer.modes)
-        key = found.key, tuple(stamps)
+        constants = () if self._guide.joins_constants else [x if x.is_constant else None for x in found.values]
+        key = found.key, tuple(stamps), tuple(constants)
         meeting = known.target if known else self._guide.meeting_for(key, self._point)
         assert isinstance(meeting, Meeting)
         if meeting.key != key:

@@ -153,7 +153,8 @@ class Traced(torch.Tensor, metaclass=_TracedClass):
             if memory.value.is_constant and views.is_plain(chain, memory) and chain.is_static:
                 memory.mirror = memory.value.value.contiguous().clone() if memory.mirror is None else memory.mirror
                 array = memory.mirror.view(chain.dims).numpy()
-                array.flags.writeable = memory.origin is None
+                if memory.origin is not None:
+                    array.flags.writeable = False
                 return array
         raise Unsupported(
             "This tensor leaves torch for NumPy, where no export can follow it.",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import gc
 import inspect
 import logging
 import os
@@ -14,11 +15,11 @@ import pprint
 import sys
 import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stillgraph.exporters._capture import oracle
+from stillgraph.exporters._capture import entries, oracle
 from stillgraph.exporters._capture.flow import CALLS, Flow, effect, flow_of, variables_of
 from stillgraph.exporters._capture.frames import model_frames, outward, owner
 from stillgraph.exporters._capture.stack import EMPTY, Frame
@@ -164,20 +165,29 @@ class _Walk:
             if any(callee is function for function in (locals, vars, eval, exec)):
                 raise _Used
             return logging.root if callee is logging.getLogger else _OTHER
+        keywords = self._keywords(place, arguments)
         if isinstance(callee, types.MethodType):
             callee, arguments = callee.__func__, [callee.__self__, *arguments]
-        if _prints(callee, arguments, self.flow.code):
+        if _prints(callee, arguments, keywords, self.flow.code):
             return _OTHER
         if callee is _TEXT or _formats(callee):
             return _TEXT
         if isinstance(callee, types.FunctionType) and self.helpers:
-            has_keywords = self.flow.steps[place].opname != "CALL" or any(
-                step.opname == "KW_NAMES" for step in self.flow.steps[place - 2 : place]
-            )
             helper = _Walk(flow_of(callee.__code__), callee.__globals__, self.helpers - 1)
-            helper.run(0, (), dict(_parameters(callee, arguments, has_keywords)))
+            helper.run(0, (), _parameters(callee, arguments, keywords))
             return _TEXT if helper.returns_text else _OTHER
         raise _Used
+
+    def _keywords(self, place: int, arguments: list[Any]) -> dict[str, Any] | None:
+        """Takes them off the arguments. None for a call with `*` or `**`."""
+        steps = self.flow.steps
+        if steps[place].opname == "CALL_FUNCTION_EX":
+            return None
+        named = [
+            self.flow.code.co_consts[step.arg or 0] for step in steps[place - 2 : place] if step.opname == "KW_NAMES"
+        ]
+        names = arguments.pop() if steps[place].opname == "CALL_KW" else next(iter(named), ())
+        return {name: arguments.pop() for name in reversed(names)}
 
 
 def _on_variables(step: dis.Instruction, stack: list[Any], local: dict[str, Any]) -> None:
@@ -235,18 +245,22 @@ def _attribute(holder: Any, name: str) -> Any:
     return found.__func__ if isinstance(found, staticmethod) else found
 
 
-def _prints(callee: Any, arguments: list[Any], code: types.CodeType) -> bool:
+def _prints(callee: Any, arguments: list[Any], keywords: dict[str, Any] | None, code: types.CodeType) -> bool:
     if str(getattr(callee, "__module__", "")).partition(".")[0] in _LOGGING:
         return True
+    if entries.has_redirected_output():
+        return False
     if any(callee is function for function in _PRINTING):
-        names_file = any(isinstance(keys, tuple) and "file" in keys for keys in code.co_consts)
-        return not names_file or not {"stderr", "stdout"}.isdisjoint(code.co_names)
+        if keywords is None:
+            return "file" not in code.co_consts or not {"stderr", "stdout"}.isdisjoint(code.co_names)
+        return _is_never_read(keywords.get("file", keywords.get("stream", sys.stdout)))
     stream = getattr(callee, "__self__", arguments[0] if arguments else None)
-    is_ours = stream is sys.stdout or stream is sys.stderr
-    return getattr(callee, "__name__", "") == "write" and (is_ours or _is_write_only(stream))
+    return getattr(callee, "__name__", "") == "write" and _is_never_read(stream)
 
 
-def _is_write_only(stream: Any) -> bool:
+def _is_never_read(stream: Any) -> bool:
+    if stream is sys.stdout or stream is sys.stderr or stream is None:
+        return True
     return hasattr(type(stream), "readable") and not stream.closed and not stream.readable()
 
 
@@ -257,16 +271,20 @@ def _formats(callee: Any) -> bool:
     return is_of_str or any(callee is function for function in _FORMATTING)
 
 
-def _parameters(function: types.FunctionType, arguments: list[Any], has_keywords: bool) -> Iterator[tuple[str, Any]]:
+def _parameters(function: types.FunctionType, arguments: list[Any], keywords: dict[str, Any] | None) -> dict[str, Any]:
     code = function.__code__
-    count = code.co_argcount + code.co_kwonlyargcount
-    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
-    for place, name in enumerate(code.co_varnames[:count]):
-        is_placed = place < min(len(arguments), code.co_argcount) and not (has_keywords and place)
-        may_be_text = has_keywords or (place >= code.co_argcount and len(arguments) > code.co_argcount)
-        value = arguments[place] if is_placed else _TEXT if may_be_text else _OTHER
-        if value is _TEXT and name in code.co_cellvars:
-            raise _Used
-        yield name, value
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        yield name, cell.cell_contents
+    named = code.co_argcount + code.co_kwonlyargcount
+    starred = code.co_varnames[
+        named : named + (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    ]
+    if keywords is None:
+        found = dict.fromkeys((*code.co_varnames[:named], *starred), _TEXT)
+    else:
+        found = dict(zip(code.co_varnames[: code.co_argcount], arguments, strict=False))
+        found |= {name: value for name, value in keywords.items() if name in code.co_varnames[:named]}
+        rest = [*arguments[code.co_argcount :], *(value for name, value in keywords.items() if name not in found)]
+        found |= dict.fromkeys(starred, _TEXT if any(value is _TEXT for value in rest) else _OTHER)
+    if any(found.get(name) is _TEXT for name in code.co_cellvars):
+        raise _Used
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    return found | {name: next(iter(gc.get_referents(cell)), _OTHER) for name, cell in cells}

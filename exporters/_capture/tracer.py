@@ -23,7 +23,7 @@ from stillgraph.exporters._capture import entries, numbers, oracle, probes
 from stillgraph.exporters._capture.memory import RealTensors
 from stillgraph.exporters._capture.methods import PythonMethods
 from stillgraph.exporters._capture.tensor import Traced
-from stillgraph.exporters._capture.writes import in_place, view_or_copy
+from stillgraph.exporters._capture.writes import broadcast_views, in_place, pair_up, view_or_copy
 from stillgraph.exporters._lowering.common import Decline, Number
 from stillgraph.exporters._lowering.domains import add_domain_checks
 from stillgraph.exporters._lowering.foreign import foreign
@@ -32,6 +32,7 @@ from stillgraph.exporters._torch_private import Operator, pytree
 from stillgraph.rewrites._graph import Node, as_size
 from stillgraph.rewrites._sites import Refused, Unsupported
 
+aten: Any = torch.ops.aten
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -131,6 +132,8 @@ class Tracer(private.TorchDispatchMode):
 
     def _traced(self, func: Operator, args: Args, kwargs: Kwargs, writes: bool) -> Any:
         with oracle.building():
+            if func is aten.broadcast_tensors.default:
+                return broadcast_views(self, args[0])
             for rule in lowering.rules_for(func):
                 with contextlib.suppress(Decline):
                     return self._lowered(rule, func, args, kwargs)
@@ -165,7 +168,10 @@ class Tracer(private.TorchDispatchMode):
         answer = probes.ask(func, args, kwargs, self.real)
         if answer.always_raises:
             raise answer.exception()
-        return _wrapped(result, _device(args, kwargs), answer)
+        wrapped = _wrapped(result, _device(args, kwargs), answer)
+        if answer.shares_memory:
+            pair_up(self, wrapped, (args, kwargs))
+        return wrapped
 
     def _decomposed(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         tensors = [value for value in _leaves((args, list(kwargs.values()))) if isinstance(value, Traced)]
@@ -218,7 +224,7 @@ def _wrapped(result: Any, device: torch.device, answer: probes.Answer) -> Any:
 
     def wrap(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
-            return type(value)([wrap(item) for item in value])
+            return [wrap(item) for item in value] if isinstance(value, list) else tuple(map(wrap, value))
         if isinstance(value, Node):
             layout = answer.layout(next(places))
             has_order = sum(size != 1 for size in value.shape) > 1 and (

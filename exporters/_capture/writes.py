@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +13,7 @@ from stillgraph.exporters import _torch_private as private
 from stillgraph.exporters._capture import layouts, oracle, sharing, views
 from stillgraph.exporters._capture.tensor import Traced
 from stillgraph.exporters._capture.views import View
-from stillgraph.exporters._lowering.common import expand_to, is_nan
+from stillgraph.exporters._lowering.common import broadcast_shape, expand_to, is_nan
 from stillgraph.exporters._torch_private import Operator, pytree
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
@@ -46,6 +48,25 @@ def view_or_copy(base: View, chain: Node, func: Operator, kwargs: dict[str, Any]
     if name.endswith(_RETURN_THEIR_ARGUMENT) and chain is base.chain:
         return original
     return Traced.over(base.memory, chain, original.device)
+
+
+def broadcast_views(tracer: Tracer, tensors: Sequence[torch.Tensor]) -> list[Traced]:
+    bases = [tracer.real.lift(tensor).stands_for for tensor in tensors]
+    shape = broadcast_shape([base.chain.shape for base in bases])
+    return [
+        Traced.over(base.memory, expand_to(base.chain, shape), x.device) for base, x in zip(bases, tensors, strict=True)
+    ]
+
+
+def pair_up(tracer: Tracer, results: Any, arguments: Any) -> None:
+    """Eager gave a view of an argument, and the lowering a copy. That is the same as long as neither is written to."""
+    made, given = (
+        [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)] for tree in (results, arguments)
+    )
+    for result, argument in itertools.product(made, given):
+        tracer.real.lift(argument).stands_for.memory.pair_with(
+            tracer.real.lift(result).stands_for.memory, scalar(True, torch.bool)
+        )
 
 
 def _copies(name: str, base: View, chain: Node, wanted: torch.memory_format) -> bool | None:
@@ -110,7 +131,7 @@ def _moved(tracer: Tracer, name: str, tensor: torch.Tensor, other: Any = None, *
     else:
         shape = other.shape if name == "resize_as_" else other
         with tracer:
-            is_kept = functools.reduce(lambda a, b: a * b, shape, 1) == tensor.numel() and tensor.is_contiguous()
+            is_kept = math.prod(shape) == tensor.numel() and tensor.is_contiguous()
             if not is_kept and tensor.numel() != 0:
                 raise Unsupported(f"{name} changes the number of entries here.", "Slice or pad the tensor instead.")
             source = aten.view.default(tensor, shape) if is_kept else aten.new_zeros.default(tensor, shape)

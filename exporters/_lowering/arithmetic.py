@@ -14,7 +14,7 @@ from stillgraph.exporters._capture.oracle import MAX_VALUES, decide, require
 from stillgraph.exporters._lowering.common import is_nan
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
-from stillgraph.rewrites._graph import Node, Size, as_size
+from stillgraph.rewrites._graph import Node, Size, as_size, constant
 
 
 def require_nonzero(divisor: Node) -> None:
@@ -42,7 +42,9 @@ def remainder(a: Node, b: Node) -> Node:
 
 def floor_divide(a: Node, b: Node) -> Node:
     if not a.is_float:
-        return ops.div(a if a.bounds[0] >= 0 and b.bounds[0] >= 0 else ops.sub(a, ops.mod(a, b)), b)
+        if a.bounds[0] >= 0 and b.bounds[0] >= 0:
+            return ops.div(a, b)
+        return ops.sub(ops.div(a, b), ops.cast(_wrong_sign(fmod(a, b), b), a.dtype))
     rest = fmod(a, b)  # `floor(a / b)` is off by one where the quotient rounds up to a whole number
     quotient = ops.sub(ops.div(ops.sub(a, rest), b), ops.cast(_wrong_sign(rest, b), a.dtype))
     return ops.where(ops.eq(b, 0), ops.div(a, b), ops.pointwise("round", quotient))
@@ -69,6 +71,24 @@ def integer_power(base: Node, exponent: Node) -> Node:
         result = ops.where(ops.eq(ops.mod(exponent, 2), 1), ops.mul(result, base), result)
         base, exponent = ops.mul(base, base), ops.div(exponent, 2)
     return result
+
+
+def _power_of_two(exponent: Node, most: int) -> Node:
+    powers = constant((torch.ones((), dtype=torch.int64) << torch.arange(most + 1)).to(exponent.dtype))
+    return ops.gather(powers, ops.clamp_index(ops.cast(exponent, torch.int64), most), 0)
+
+
+def shifted_left(x: Node, count: Node) -> Node:
+    """As in torch, a count that is negative or leaves no bit gives 0."""
+    last = torch.iinfo(x.dtype).bits - 1
+    return ops.where(ops.both(ops.le(0, count), ops.le(count, last)), ops.mul(x, _power_of_two(count, last)), 0)
+
+
+def shifted_right(x: Node, count: Node) -> Node:
+    """As in torch, a count that is negative or leaves no bit gives the sign."""
+    last = torch.iinfo(x.dtype).max.bit_length() - 1
+    sign = ops.sub(0, ops.cast(ops.lt(x, 0), x.dtype))
+    return ops.where(ops.both(ops.le(0, count), ops.le(count, last)), floor_divide(x, _power_of_two(count, last)), sign)
 
 
 def is_infinite(x: Node) -> Node:
@@ -126,6 +146,7 @@ _AS_PRIMITIVE = {"neg", "abs", "floor", "ceil", "round", "sqrt", "exp", "log", "
 _LOGICAL = {"and", "or", "xor"}
 _GROWING = {"add", "sub", "mul", "neg", "abs", "pow", "lshift"}
 OPERATIONS = {*_ON_SIZES, *_ON_FLOATS, *_AS_PRIMITIVE, *_LOGICAL, "ne", "gt", "ge", "not", "ite", "lshift", "rshift"}
+_TOO_LARGE = "a Python int is too large for int64"
 _SURELY_INT64 = 0.999 * 2.0**63  # leaves room for the rounding of a float32 estimate
 
 
@@ -156,7 +177,7 @@ def _require_int64(name: str, operands: Sequence[Node]) -> None:
     """Python's integers grow as they need, and the graph's wrap round."""
     a, *rest = (ops.cast(x, torch.float32) for x in operands)
     estimate = ops.mul(a, ops.pointwise("pow", 2.0, *rest)) if name == "lshift" else ops.pointwise(name, a, *rest)
-    require(ops.lt(ops.pointwise("abs", estimate), _SURELY_INT64), "a Python int is too large for int64", "range")
+    require(ops.lt(ops.pointwise("abs", estimate), _SURELY_INT64), _TOO_LARGE, "range")
 
 
 def apply(name: str, *operands: Node) -> Node:
@@ -192,14 +213,24 @@ def _on_integers(name: str, operands: list[Node]) -> Node | None:
     if name in _LOGICAL:
         return ops.pointwise(f"bitwise_{name}", *operands)
     if name in ("lshift", "rshift"):
-        factor = integer_power(sizes.node(2), ops.minimum(ops.maximum(last, 0), 62))
-        return ops.mul(first, factor) if name == "lshift" else floor_divide(first, factor)
+        return (shifted_left if name == "lshift" else shifted_right)(first, last)
     if name == "pow":
         is_short = last.is_constant and last.bounds[0] <= 8 and _largest_coefficient(first) ** last.bounds[0] < 2**62
         return sizes.node(sizes.product([first] * last.bounds[0])) if is_short else integer_power(first, last)
+    if name == "floordiv" and _is_near_the_limits(first, last) and sizes.exact_quotient(first, last) is None:
+        if first.bounds[0] == -(2**63) and last.bounds[0] < 0:
+            require(ops.invert(ops.both(ops.eq(first, -(2**63)), ops.eq(last, -1))), _TOO_LARGE, "range")
+        return floor_divide(first, last)
     if name in ("add", "sub", "mul") and _largest_coefficient(first) * _largest_coefficient(last) >= 2**62:
         return ops.pointwise(name, first, last)
     return sizes.node(_ON_SIZES[name](*map(as_size, operands))) if name in _ON_SIZES else None
+
+
+def _is_near_the_limits(dividend: Node, divisor: Node) -> bool:
+    """Then the way in which sizes are divided, by first taking off the remainder, could wrap round."""
+    return (
+        min(dividend.bounds[0], divisor.bounds[0]) < 0 and max(map(abs, (*dividend.bounds, *divisor.bounds))) >= 2**62
+    )
 
 
 def _largest_coefficient(size: Node) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from stillgraph.exporters._capture.oracle import require
+from stillgraph.exporters._lowering.arithmetic import floor_divide
 from stillgraph.exporters._lowering.common import (
     Value,
     as_extent,
@@ -171,7 +172,8 @@ def masked_scatter(x: Node, mask: Node, source: Node) -> Node:
 @lowers("index_select.default")
 def index_select(x: Node, dim: int, index: Node) -> Node:
     axis = axis_of(dim, x.rank)
-    return ops.gather(x, checked_index(ops.flatten(index), x.shape[axis], wraps=False), axis) if x.shape else x
+    places = checked_index(ops.flatten(index), x.shape[axis] if x.shape else 1, wraps=False)
+    return ops.gather(x, places, axis) if x.shape else x
 
 
 @lowers("embedding")
@@ -231,7 +233,7 @@ def _scattered(x: Node, axis: int, index: Node, src: Node, reduce: str | None, i
         return result
     start = ops.full(x.shape, int(include_self), x.dtype)
     hits = ops.maximum(ops.scatter(start, index, ops.full(index.shape, 1, x.dtype), axis, "sum"), 1)
-    return ops.div(result if x.is_float else ops.sub(result, ops.mod(result, hits)), hits)
+    return ops.div(result, hits) if x.is_float else floor_divide(result, hits)
 
 
 @lowers("scatter scatter_reduce")

@@ -125,16 +125,19 @@ def unique_consecutive(x: Node, return_inverse: bool, return_counts: bool, dim: 
 
 
 def _bisect(sequence: Node, values: Node, right: bool) -> Node:
-    """For each value, how many entries on the last axis of `sequence` come before it."""
+    """For each value, how many entries on the last axis of `sequence` come before it.
+
+    It takes eager's own steps, and so agrees also where the sequence is not sorted or holds NaN.
+    """
     length = sequence.shape[-1]
-    found = ops.full(values.shape, 0, torch.int64)
-    for bit in reversed(range(min(sizes.high(length), 1 << 31).bit_length())):
-        trial = ops.add(found, 1 << bit)
-        last = ops.maximum(ops.sub(ops.minimum(trial, sizes.node(length)), 1), 0)
-        entry = ops.gather_elements(sequence, last, sequence.rank - 1)
-        is_before = ops.invert(ops.lt(values, entry) if right else ops.le(values, entry))
-        found = ops.where(ops.both(is_before, ops.le(trial, sizes.node(length))), trial, found)
-    return found
+    low, high = ops.full(values.shape, 0, torch.int64), ops.expand(sizes.node(length), values.shape)
+    last = sizes.node(sizes.maximum(sizes.sub(length, 1), 0))
+    for _ in range(min(sizes.high(length), 1 << 31).bit_length()):
+        middle = ops.div(ops.add(low, high), 2)
+        entry = ops.gather_elements(sequence, ops.minimum(middle, last), sequence.rank - 1)
+        is_before = ops.both(ops.invert(ops.lt(values, entry) if right else ops.le(values, entry)), ops.lt(low, high))
+        low, high = ops.where(is_before, ops.add(middle, 1), low), ops.where(is_before, high, middle)
+    return ops.minimum(low, sizes.node(length))
 
 
 @lowers("searchsorted")

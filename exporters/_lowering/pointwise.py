@@ -31,6 +31,9 @@ from stillgraph.rewrites._sites import Unsupported
 
 Formula = Callable[..., Node]
 
+_ERFC_TAIL = 1.5
+_ERFC_TERMS = {torch.float32: 20, torch.float64: 80}
+
 
 def computed(formula: Formula, *values: Value, to_float: bool = False, exact: bool = False) -> Node:
     """`formula` on promoted and broadcast operands. Unless `exact`, halves and booleans are widened for it."""
@@ -61,6 +64,16 @@ def _expm1(x: Node) -> Node:
     return ops.where(ops.lt(_abs(x), 0.5), near_zero, ops.sub(_exp(x), 1))
 
 
+def _erfc(x: Node) -> Node:
+    """`1 - erf(x)` has no digits left in the tail. There Laplace's continued fraction converges fast."""
+    far = ops.maximum(x, _ERFC_TAIL)
+    fraction = far
+    for term in range(_ERFC_TERMS[x.dtype], 0, -1):
+        fraction = ops.add(far, ops.div(term / 2, fraction))
+    tail = ops.div(_exp(ops.pointwise("neg", ops.mul(far, far))), ops.mul(fraction, math.sqrt(math.pi)))
+    return ops.where(ops.lt(_ERFC_TAIL, x), tail, ops.sub(1, ops.pointwise("erf", x)))
+
+
 def _is_negative(x: Node) -> Node:
     """The sign bit, so also true for -0.0."""
     return ops.either(ops.lt(x, 0), ops.lt(ops.div(1, x), 0))
@@ -73,6 +86,14 @@ def _atan2(y: Node, x: Node) -> Node:
     )
     angle = ops.pointwise("atan", slope)
     return ops.where(_is_negative(x), ops.add(angle, ops.mul(side, math.pi)), angle)
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    """Without squares that could overflow or vanish."""
+    longer, shorter = ops.maximum(_abs(a), _abs(b)), ops.minimum(_abs(a), _abs(b))
+    ratio = ops.where(ops.eq(longer, 0), 0, ops.div(shorter, longer))
+    length = ops.mul(longer, _sqrt(ops.add(ops.mul(ratio, ratio), 1)))
+    return ops.where(ops.either(arithmetic.is_infinite(a), arithmetic.is_infinite(b)), torch.inf, length)
 
 
 def _sign(x: Node) -> Node:
@@ -135,7 +156,7 @@ def _register_tables() -> None:
     _unary("exp2", lambda x: ops.pointwise("pow", 2.0, x))
     _unary("log1p", _log1p)
     _unary("expm1", _expm1)
-    _unary("erfc", lambda x: ops.sub(1, ops.pointwise("erf", x)))
+    _unary("erfc", _erfc)
     _unary("silu", lambda x: ops.mul(x, _sigmoid(x)))
     _unary("signbit", _is_negative)
     _unary("relu6", lambda x: _clamped(x, 0, 6), to_float=False, exact=True)
@@ -164,9 +185,11 @@ def _register_tables() -> None:
     )
     _binary("fmax", lambda a, b: ops.where(ops.either(is_nan(a), ops.lt(a, b)), b, a))
     _binary("fmin", lambda a, b: ops.where(ops.either(is_nan(a), ops.lt(b, a)), b, a))
-    _binary("hypot", lambda a, b: _sqrt(ops.add(ops.mul(a, a), ops.mul(b, b))), to_float=True)
-    _binary("bitwise_left_shift __lshift__", lambda a, b: ops.mul(a, ops.pointwise("pow", 2, b)))
-    _binary("bitwise_right_shift __rshift__", lambda a, b: arithmetic.floor_divide(a, ops.pointwise("pow", 2, b)))
+    _binary("hypot", _hypot, to_float=True)
+    _binary("bitwise_left_shift __lshift__", arithmetic.shifted_left)
+    _binary("bitwise_right_shift __rshift__", arithmetic.shifted_right)
+    _unary("log_sigmoid", lambda x: ops.sub(ops.minimum(x, 0), _log1p(_exp(ops.pointwise("neg", _abs(x))))))
+    _unary("angle", lambda x: ops.where(is_nan(x), x, ops.mul(ops.cast(ops.lt(x, 0), x.dtype), math.pi)))
 
 
 @lowers("add prims::add")
@@ -200,10 +223,13 @@ def power(x: Value, exponent: Value) -> Node:
             return arithmetic.whole_power(base, int(exponent))
         if isinstance(exponent, float) and exponent == 0.5:
             return _sqrt(base)
-        if base.is_float or times.bounds[0] >= 0:
+        if base.is_float:
             return ops.pointwise("pow", base, times)
-        is_fraction = ops.both(ops.lt(times, 0), ops.invert(ops.eq(_abs(base), 1)))
-        return ops.where(is_fraction, 0, ops.pointwise("pow", base, _abs(times)))
+        if times.bounds[0] >= 0:
+            return arithmetic.integer_power(base, times)
+        is_negative = ops.lt(times, 0)  # then only 1 and -1 give more than a fraction
+        whole = arithmetic.integer_power(base, ops.maximum(ops.where(is_negative, ops.mod(times, 2), times), 0))
+        return ops.where(ops.both(is_negative, ops.invert(ops.eq(_abs(base), 1))), 0, whole)
 
     return computed(formula, x, exponent)
 

@@ -15,9 +15,15 @@ from stillgraph.exporters._lowering.foreign import Call, layer
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
+from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._graph import Node, Size, as_size, constant, make, scalar
+from stillgraph.rewrites._sites import Unsupported
 
 Scales = Sequence[float | None]
+
+_BILINEAR, _NEAREST = 0, 1  # torch's numbers for the modes of `grid_sample`
+_ZEROS, _REFLECTION = 0, 2
+_WELL_OUTSIDE, _FARTHEST_REFLECTED = 8.0, 1e4
 
 
 def _real(size: Size, dtype: torch.dtype) -> Node:
@@ -73,12 +79,41 @@ def _blended(x: Node, axis: int, made: Size, scale: float | None, align_corners:
     return functools.reduce(ops.add, terms)
 
 
-def _antialiased(x: Node, axis: int, made: Size, scale: float | None, mode: str, align_corners: bool) -> Node:
-    """torch resizes an identity matrix, which gives the weights."""
-    given, made = fixed([x.shape[axis], made])
-    resize = getattr(torch.ops.aten, f"_upsample_{mode}2d_aa")
-    matrix = resize(torch.eye(given, dtype=x.dtype)[None, None], [given, made], align_corners, None, scale)[0, 0]
+def _weights(
+    given: int, made: int, scale: float | None, mode: str, align_corners: bool, antialias: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    """[given, made]. torch resizes an identity matrix, which gives the weights."""
+    resize = getattr(torch.ops.aten, f"_upsample_{mode}2d_aa" if antialias else f"upsample_{mode}2d")
+    matrix: torch.Tensor = resize(torch.eye(given, dtype=dtype)[None, None], [given, made], align_corners, None, scale)
+    return matrix[0, 0]
+
+
+def _times(x: Node, axis: int, matrix: torch.Tensor) -> Node:
     return ops.move_axis(ops.matmul(ops.move_axis(x, axis, x.rank - 1), constant(matrix)), x.rank - 1, axis)
+
+
+def _antialiased(x: Node, axis: int, made: Size, scale: float | None, mode: str, align_corners: bool) -> Node:
+    given, made = fixed([x.shape[axis], made])
+    return _times(x, axis, _weights(given, made, scale, mode, align_corners, True, x.dtype))
+
+
+def _resized_levels(
+    x: Node, axis: int, made: Size, scale: float | None, mode: str, align_corners: bool, antialias: bool
+) -> Node:
+    """torch resizes uint8 one axis at a time, with weights of 16 bits, and rounds after each."""
+    given = x.shape[axis]
+    if not isinstance(given, int) or not isinstance(made, int):
+        raise Unsupported("This resizes uint8 from or to a size that depends on the data.", "Resize floats instead.")
+    if given == made:
+        return x
+    weights = _weights(given, made, scale, mode, align_corners, antialias, torch.float64)
+    bits = next((bits for bits in range(22) if int(0.5 + float(weights.max()) * 2 ** (bits + 1)) >= 1 << 15), 22)
+    whole = (weights * 2**bits + 0.5 * weights.sign()).trunc()
+    dtype = torch.float32 if 256 * whole.abs().sum(0).max() + 2**bits < EXACT_IN_FLOAT else torch.float64
+    total = ops.add(_times(ops.cast(x, dtype), axis, whole.to(dtype)), 2 ** (bits - 1))
+    return ops.cast(
+        ops.pointwise("clip", ops.pointwise("floor", ops.mul(total, 2.0**-bits)), low=0.0, high=255.0), x.dtype
+    )
 
 
 def _as_one_operator(x: Node, shape: tuple[Size, ...], scales: Scales, mode: str, align_corners: bool) -> Node:
@@ -120,6 +155,10 @@ def _resize(
             return _as_one_operator(x, shape, factors, mode, align_corners)
         except Decline:
             pass
+    if x.dtype == torch.uint8 and x.rank == 4 and not mode.startswith("nearest"):
+        for axis in (3, 2):
+            x = _resized_levels(x, axis, shape[axis], factors[axis - 2], mode, align_corners, antialias)
+        return x
     if not x.is_float and not mode.startswith("nearest"):
         raise Decline
     result = x if mode.startswith("nearest") else ops.cast(x, widened(x.dtype))
@@ -149,6 +188,19 @@ def grid_sample(x: Node, grid: Node, interpolation_mode: int, padding_mode: int,
     if x.rank != 4:
         raise Decline
     grid = with_size(grid, 0, x.shape[0], "the batch sizes of grid_sample do not match")
-    fixed(x.shape[1:])
+    _, height, width = fixed(x.shape[1:])
+    # Runtimes turn a coordinate into an integer unchecked. Beyond `far`, all but reflection gives the same.
+    far = _FARTHEST_REFLECTED if padding_mode == _REFLECTION else _WELL_OUTSIDE
+    if padding_mode == _REFLECTION or (align_corners and 1 in (height, width)):
+        is_near = ops.lt(ops.pointwise("abs", grid), _FARTHEST_REFLECTED)
+        require(ops.invert(ops.any_of(ops.invert(is_near))), "a coordinate is NaN or lies very far outside", "range")
+    near = ops.where(ops.lt(-far, grid), ops.minimum(grid, far), -far)
     settings = {"mode": interpolation_mode, "padding": padding_mode, "align_corners": align_corners}
-    return make("grid_sample", [x, grid], (*x.shape[:2], *grid.shape[1:3]), x.dtype, **settings)
+    result = make("grid_sample", [x, near], (*x.shape[:2], *grid.shape[1:3]), x.dtype, **settings)
+    if interpolation_mode == _NEAREST or (interpolation_mode == _BILINEAR and padding_mode != _ZEROS):
+        return result
+    pixels = ops.mul(grid, constant(torch.tensor([(n - align_corners) / 2 for n in (width, height)], dtype=grid.dtype)))
+    zero_or_nan = ops.reduce(
+        ops.sub(pixels, pixels), "sum", [3]
+    )  # eager's weights are NaN where a pixel's place is not finite
+    return ops.add(result, ops.unsqueeze(zero_or_nan, 1))

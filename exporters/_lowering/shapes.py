@@ -17,7 +17,6 @@ from stillgraph.exporters._lowering.common import (
     as_node,
     axes_of,
     axis_of,
-    broadcast_shape,
     checked_index,
     expand_to,
     require_equal,
@@ -98,12 +97,6 @@ def expand(x: Node, size: Sequence[Size]) -> Node:
     return expand_to(x, [x.shape[axis] if n == -1 else as_extent(n) for axis, n in enumerate(size, -len(size))])
 
 
-@lowers("broadcast_tensors")
-def broadcast_tensors(tensors: Sequence[Node]) -> list[Node]:
-    shape = broadcast_shape([x.shape for x in tensors])
-    return [expand_to(x, shape) for x in tensors]
-
-
 @lowers("prims::broadcast_in_dim", view=True)
 def broadcast_in_dim(x: Node, shape: Sequence[Size], broadcast_dimensions: Sequence[int]) -> Node:
     own = dict(zip(broadcast_dimensions, x.shape, strict=True))
@@ -147,7 +140,7 @@ def select(x: Node, dim: int, index: Size) -> Node:
 def narrow(x: Node, dim: int, start: Size, length: Size) -> Node:
     axis = axis_of(dim, x.rank)
     start = sizes.choose(sizes.less(start, 0), sizes.add(start, x.shape[axis]), start)
-    fits = sizes.less_equal(sizes.add(start, length), x.shape[axis])
+    fits = ops.both(sizes.less_equal(start, x.shape[axis]), sizes.less_equal(length, sizes.sub(x.shape[axis], start)))
     require(ops.both(fits, sizes.less_equal(0, sizes.minimum(start, length))), "narrow is out of range")
     return ops.narrow(x, axis, start, sizes.minimum(sizes.maximum(length, 0), sizes.high(x.shape[axis])))
 
@@ -332,6 +325,9 @@ def _edge_pad(x: Node, padding: Sequence[Size], mode: str) -> Node:
     require(sizes.less(0, x.shape[-len(padding) // 2 - 1] if mode != "circular" else 1), "there are no channels")
     for place in range(len(padding) // 2):
         axis, left, right = x.rank - 1 - place, padding[2 * place], padding[2 * place + 1]
+        if mode == "circular" and min(sizes.low(left), sizes.low(right)) < 0:  # it wraps round what the cut leaves
+            cuts = [sizes.minimum(left, 0), sizes.minimum(right, 0)]
+            x, left, right = constant_pad(x, [*[0, 0] * place, *cuts]), sizes.maximum(left, 0), sizes.maximum(right, 0)
         length = x.shape[axis]
         reach = {
             "replicate": 0,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from stillgraph.exporters._capture.oracle import require
 from stillgraph.exporters._lowering.common import Value, checked_index, fixed, plain, widened, with_size
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
-from stillgraph.rewrites._graph import Node
+from stillgraph.rewrites._graph import Node, constant
 from stillgraph.rewrites._ranges import column_ranges
 from stillgraph.rewrites._sites import Unsupported
 
@@ -42,6 +43,13 @@ def _images_and_boxes(x: Node, rois: Node) -> tuple[Node, Node]:
     return images, ops.narrow(rois, 1, 1, 4)
 
 
+def _require_sound_boxes(boxes: Node, farthest: float) -> None:
+    known = column_ranges(boxes)
+    if known is None or max(float(side.abs().max()) for side in known) >= farthest:
+        is_far = ops.le(farthest, ops.pointwise("abs", boxes))  # on NaN eager reads out of bounds, and has no answer
+        require(ops.invert(ops.any_of(is_far)), "a box lies far outside the feature map", "range")
+
+
 @lowers("torchvision::roi_align", limit=_FIXED_FEATURES)
 def roi_align(
     x: Node,
@@ -55,6 +63,13 @@ def roi_align(
     images, boxes = _images_and_boxes(x, rois)
     scale, ratio = plain(spatial_scale), max(sampling_ratio, 0)
     features, boxes = ops.cast(x, widened(x.dtype)), ops.cast(boxes, widened(x.dtype))
+    _require_sound_boxes(boxes, ops.farthest_box(features, scale, ratio))
+    if aligned and not ratio:
+        sides = ops.sub(*(ops.mul(ops.narrow(boxes, 1, first, 2), scale) for first in (2, 0)))
+        samples = ops.pointwise(
+            "ceil", ops.div(sides, constant(torch.tensor([pooled_width, pooled_height], dtype=boxes.dtype)))
+        )
+        require(ops.invert(ops.any_of(ops.lt(ops.reduce(samples, "prod", [1]), 0))), "a box is inverted along one axis")
     pooled = ops.roi_align(features, boxes, images, (pooled_height, pooled_width), scale, ratio, aligned)
     return ops.cast(pooled, x.dtype)
 

@@ -95,6 +95,9 @@ def _pooled(
 def _max_pool(
     axes: int, x: Node, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Node:
+    if not x.is_float and max(map(abs, x.bounds)) > 2**53:
+        is_wide = ops.either(ops.lt(2**53, x), ops.lt(x, -(2**53)))
+        require(ops.invert(ops.any_of(is_wide)), "max pooling of integers beyond 2**53", "range")
     result = _pooled(
         "max",
         x if x.is_float else ops.cast(x, torch.float64),

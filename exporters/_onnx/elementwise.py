@@ -11,7 +11,7 @@ from stillgraph.exporters._onnx.builder import Builder, compute_dtype, translate
 from stillgraph.rewrites._graph import Node
 
 _SAME_NAME = (
-    "sub mul div mod neg abs exp log sqrt reciprocal sin cos tan asin acos atan sinh cosh asinh acosh atanh "
+    "sub mul div mod pow neg abs exp log sqrt reciprocal sin cos tan asin acos atan sinh cosh asinh acosh atanh "
     "tanh erf sigmoid floor ceil round sign"
 )
 _RENAMED = {"lt": "Less", "eq": "Equal"}
@@ -53,13 +53,6 @@ def _less_or_equal(g: Builder, node: Node) -> ir.Value:
     if g.opset >= 12:
         return _computed(g, node, "LessOrEqual")
     return g.op("Or", _computed(g, node, "Less"), _computed(g, node, "Equal"))
-
-
-@translates("pow")
-def _pow(g: Builder, node: Node) -> ir.Value:
-    if not node.is_float:
-        g.require_opset(12, "Pow on integers")
-    return _computed(g, node, "Pow")
 
 
 @translates("fmod")

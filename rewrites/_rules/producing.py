@@ -13,6 +13,7 @@ from stillgraph.rewrites._bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._padding import Padder, fit, rule
 from stillgraph.rewrites._rules.positional import gather_safely
+from stillgraph.rewrites._thresholds import ranks_above_threshold
 from stillgraph.rewrites._topk import first_places, sort_key, worst_key
 
 _SORTED_COMPACTION = 3840  # for more positions than this, a running count is faster than top-k
@@ -48,43 +49,11 @@ def _rank(p: Padder, node: Node) -> Node:
     return ops.maximum(gather_safely(_ranks(p[node.inputs[0]]), p[node.inputs[1]], 0), 0)
 
 
-def _leaves(node: Node, joins: tuple[str, ...]) -> list[Node]:
-    found, todo = {node: None}, [node]
-    while todo:
-        inputs = todo[-1].inputs if todo[-1].op in joins else ()
-        todo[-1:] = [x for x in inputs if x not in found]
-        found.update(dict.fromkeys(inputs))
-    return [x for x in found if x.op not in joins]
-
-
-def _is_above_threshold(x: Node, mask: Node) -> bool:
-    return x.dtype == torch.float32 and any(
-        part.op in ("lt", "le")
-        and part.inputs[1] is x
-        and part.inputs[0].is_constant
-        and bool((part.inputs[0].value > worst_key(x.dtype) / 2).all())
-        for part in _leaves(mask, ("and",))
-    )
-
-
-def _passed_threshold(x: Node) -> bool:
-    """Whether every real entry was taken from among those above a threshold."""
-    return all(
-        piece.op == "gather"
-        and (best := piece.inputs[1]).op == "topk"
-        and len(best.inputs) == 2
-        and best.inputs[0] is piece.inputs[0]
-        and _is_above_threshold(*best.inputs)
-        for piece in _leaves(x, ("concat", "widen"))
-    )
-
-
 @rule("topk")
 def _topk(p: Padder, node: Node) -> Node:
     (x, *masks), axis = node.inputs, node.attrs["axis"]
     key, chosen = sort_key(p[x], node.attrs["largest"]), p.real(x, [axis])
-    is_sifted = _passed_threshold(x) or any(_is_above_threshold(x, mask) for mask in masks)  # of NaN and -inf
-    if node.attrs["largest"] and (node.attrs["plain"] or is_sifted):
+    if node.attrs["largest"] and (node.attrs["plain"] or ranks_above_threshold(node)):
         key = p[x]
     for mask in masks:
         among = fit(p[mask], key.dims)

@@ -79,5 +79,11 @@ def _grid_sample(p: Padder, node: Node) -> Node:
 @rule("roi_align")
 def _roi_align(p: Padder, node: Node) -> Node:
     (x, boxes, images), extents = node.inputs, p.extents(node)
-    rows = fit(p.filled(boxes, 0), (extents[0], 4))  # a huge box in the padding would take a huge time
+    # A box in the padding, or on a side that is not taken, may hold anything. NaN would be read out of bounds,
+    # and with `ratio` 0 a huge box would take a huge time and an inverted one would fault.
+    rows = fit(p[boxes] if node.attrs["ratio"] else p.filled(boxes, 0), (extents[0], 4))
+    rows = ops.where(ops.lt(ops.pointwise("abs", rows), ops.farthest_box(x, **node.attrs)), rows, 0)
+    if node.attrs["aligned"] and not node.attrs["ratio"]:
+        starts, ends = (ops.narrow(rows, 1, first, 2) for first in (0, 2))
+        rows = ops.concat([starts, ops.maximum(starts, ends)], 1)
     return remake(node, [p[x], rows, ops.clamp_index(fit(p[images], extents[:1]), x.dims[0] - 1)], extents)

@@ -7,6 +7,7 @@ torch, NumPy and Python's own library are trusted to keep no state that a result
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import gc
 import importlib.util
@@ -14,7 +15,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class Heap:
         self.opaque: list[str] = []  # objects that may change unseen
         self.is_stale = False  # a tally turned out to be read, after runs that added to it
         with untraced():
-            self._walk([(value, name, False) for name, value in roots.items()])
+            self._walk([(value, name, False) for name, value in {**roots, "builtins": builtins}.items()])
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._known
@@ -118,8 +119,17 @@ class Heap:
                 value = space.entries[name]
                 if type(value) in (int, float) and self._is_tally(name):
                     space.spared.add(name)
-                elif not name.startswith("__") and (space not in self._trusted or isinstance(value, ModuleType)):
+                elif space in self._trusted and not isinstance(value, (ModuleType, type)):
+                    self._watch_shallowly(value, f"{space.path}{name}")
+                elif not name.startswith("__"):
                     yield value, f"{space.path}{name}", True
+
+    def _watch_shallowly(self, value: Any, path: str) -> None:
+        """For what the model may have put into a trusted module, or onto one of its functions."""
+        held = vars(value) if type(value) is FunctionType else value
+        if type(held) in (dict, list, set, SimpleNamespace) and held is not sys.modules and held not in self:
+            self._known[id(held)] = held
+            self._lasting.add(Record(vars(held) if type(held) is SimpleNamespace else held, path))
 
     def _walk(self, found: list[_Found]) -> None:
         todo = deque(found)  # breadth first, so that each object gets its shortest path

@@ -25,6 +25,7 @@ class Watcher:
         self.calls = 0  # of the model's own functions
         self.on_entry: dict[int, Callable[[FrameType], None]] = {}  # by the id of the code
         self.on_new_code: Callable[[FrameType], None] = lambda frame: None
+        self.on_new_library_code: Callable[[FrameType], None] = lambda frame: None
         self.on_native_call: Callable[[FrameType, Any], None] = lambda frame, function: None
         self._is_model: dict[int, bool] = {}
         self._codes: list[object] = []  # keeps their ids taken
@@ -56,6 +57,8 @@ class Watcher:
         elif self._is_model[id(code)]:
             self.heap.enter(code, frame.f_globals)
             self.on_new_code(frame)
+        elif owner(code.co_filename) == "python":
+            self.on_new_library_code(frame)
 
     def _mute(self, frame: FrameType) -> None:
         self._muting = frame

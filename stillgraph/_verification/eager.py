@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -58,7 +59,7 @@ def _watched(model: Model, call: Call) -> Iterator[Watcher]:
 def _run(model: Model, watcher: Watcher, call: Call, mode: Any = None) -> tuple[list[tuple[str, Array]], list[int]]:
     args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
     with mode or contextlib.nullcontext(), watcher.watching():
-        result = call_model(model, args, kwargs)
+        result = contextvars.copy_context().run(call_model, model, args, kwargs)
     return [(name, to_array(tensor)) for name, tensor in named_tensors(result)], containers(result)
 
 

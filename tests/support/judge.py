@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import stillgraph
 
 DYNAMIC = {"NonZero", "NonMaxSuppression", "Compress", "Unique", "If", "Loop", "Scan"}
-EAGER_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError, ArithmeticError)
+EAGER_ERRORS = (AssertionError, LookupError, RuntimeError, ValueError, ArithmeticError)
 
 
 def arrays(tree):

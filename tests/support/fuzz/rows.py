@@ -1,26 +1,22 @@
-"""Composes random programs from filters, branches and the operator families.
+"""Programs of filters, branches and the operator families.
 
-    python tests/support/programs.py 0 2000    # exports these seeds and prints the tally
-
-Each program works on `a` and `b`, two lists of rows with 4 columns, and collects results in `out`.
+Each works on `a` and `b`, two lists of rows with 4 columns, and collects results in `out`.
 Whatever decides a later step is computed without rounding, so any difference from eager is a fault.
 """
 
-import collections
-import gc
-import linecache
-import math
 import random
-import sys
-import tempfile
-from pathlib import Path
 
 import torch
-import torchvision
+
+PRELUDE = """
+import math, torch, torchvision
 from torch.nn import functional as F
 
-import stillgraph
-
+g = torch.Generator().manual_seed(0)
+weight, kernel = (torch.randint(-1, 2, shape, generator=g) / 2 for shape in ((4, 4), (4, 4, 2)))
+"""
+# The contract leaves NaN to the runtime's kernel in the first of these, and C leaves its cast to an integer open.
+NO_NAN = ("pool", "layer_norm", "attention", "searchsorted", "unique", "long()")
 ROWS = 9
 
 FILTERS = [
@@ -197,74 +193,15 @@ def source(seed):
     return "\n".join(writer.lines) + "\n"
 
 
-def compiled(text, name):
-    g = torch.Generator().manual_seed(0)
-    names = {"torch": torch, "torchvision": torchvision, "F": F, "math": math}
-    names["weight"], names["kernel"] = (torch.randint(-1, 2, shape, generator=g) / 2 for shape in ((4, 4), (4, 4, 2)))
-    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    exec(compile(text, name, "exec"), names)
-    return names["program"]
-
-
 def samples(seed):
     """Inputs that keep some rows, all, one and none. Values are eighths, so that sums are exact."""
     g = torch.Generator().manual_seed(seed)
     counts = [(5, 4), (ROWS, ROWS), (1, 3), (0, 2), (3, 0), (1, 1), (0, 0), (7, 1), (2, 6)]
-    return [
-        (
-            torch.randint(-16, 17, (ROWS, 4), generator=g) / 8,
-            *(torch.randperm(ROWS, generator=g) < n for n in pair),
-        )
+    found = [
+        (torch.randint(-16, 17, (ROWS, 4), generator=g) / 8, *(torch.randperm(ROWS, generator=g) < n for n in pair))
         for pair in counts
     ]
-
-
-def outcomes(seed, path):
-    """What became of each sample, ["refused"], or [] where eager raises on all. A wrong file raises."""
-    from support import judge
-
-    program, inputs = compiled(source(seed), f"program_{seed}.py"), samples(seed)
-    for example in inputs:
-        try:
-            program(*(tensor.clone() for tensor in example))
-            break
-        except judge.EAGER_ERRORS:
-            continue
-    else:
-        return []
-    try:
-        stillgraph.export(program, example, path, verify=False)
-    except stillgraph.StillgraphError:
-        return ["refused"]
-    judge.assert_static(path)
-    file = judge.File(path)
-    return [file.outcome(program, sample) for sample in inputs]
-
-
-def main(first, last):
-    torch.set_num_threads(1)
-    programs, runs = collections.Counter(), collections.Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        for seed in range(first, last):
-            try:
-                found = outcomes(seed, Path(folder) / "program.onnx")
-            except Exception as error:
-                found = ["wrong"]
-                print(f"seed {seed}: {' '.join(repr(error).split())[:300]}\n{source(seed)}", flush=True)
-            verdict = next(
-                (v for v in ("wrong", "refused", "flagged") if v in found), "exact" if found else "never runs"
-            )
-            if verdict in ("refused", "flagged"):
-                print(f"seed {seed}: {verdict}", flush=True)
-            programs[verdict] += 1
-            runs.update(found)
-            gc.collect()
-            gc.freeze()
-    gc.unfreeze()
-    print(f"programs: {dict(programs)}\nruns: {dict(runs)}")
-    return int(programs["wrong"] > 0 or programs["refused"] >= 0.05 * (last - first))
-
-
-if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).parents[1])
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
+    if not any(word in source(seed) for word in NO_NAN):
+        for x, *masks in found[:3]:
+            found.append((x.where(torch.rand(x.shape, generator=g) > 0.1, torch.nan), *masks))
+    return found

@@ -1,0 +1,114 @@
+"""Exports random programs, each on one input, and judges the file on all inputs against eager.
+
+python tests/support/fuzz/run.py 0 10000           # these seeds, with the tally
+python tests/support/fuzz/run.py 17 18 --show      # also the programs
+"""
+
+import collections
+import contextvars
+import gc
+import linecache
+import random
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[2])
+
+import torch
+from support import judge
+from support.fuzz import networks, rows, state
+
+import stillgraph
+
+FAMILIES = [*[state] * 13, *[rows] * 6, networks]  # seed after seed
+
+
+def family_of(seed):
+    return FAMILIES[seed % len(FAMILIES)]
+
+
+def options_for(seed):
+    r = random.Random(f"options {seed}")
+    options = {"opset": r.choice([11, 13, 16, 18, 18, 18, 21]), "simplify": r.random() < 0.8}
+    options["target"] = r.choice([None, None, None, "tensorrt", "webgpu", "cuda", "openvino"])
+    return options | ({"capacity": r.randint(2, 12)} if r.random() < 0.08 else {})
+
+
+def builder(family, seed):
+    """Gives a function that makes the program anew, with globals that no call has touched."""
+    text, name = family.PRELUDE + family.source(seed), f"program_{seed}.py"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    code = compile(text, name, "exec")
+
+    def build():
+        exec(code, names := {"__name__": "program"})
+        return names["program"]
+
+    return build
+
+
+def _runs(program, sample):
+    try:
+        with torch.no_grad():
+            contextvars.copy_context().run(program, *(tensor.clone() for tensor in sample))
+    except judge.EAGER_ERRORS:
+        return False
+    return True
+
+
+def _export(program, example, path, options):
+    try:
+        stillgraph.export(program, example, path, verify=False, **options)
+    except stillgraph.StillgraphError as error:
+        if not (lowest := re.search(r"The lowest opset for this model is (\d+)", str(error))):
+            raise
+        stillgraph.export(program, example, path, verify=False, **options | {"opset": int(lowest[1])})
+
+
+def outcomes(family, seed, path, options):
+    """What became of each sample, ["refused"], or [] where eager raises on all. A wrong file raises."""
+    build, inputs = builder(family, seed), family.samples(seed)
+    example = next((sample for sample in inputs if _runs(build(), sample)), None)
+    if example is None:
+        return []
+    try:
+        contextvars.copy_context().run(_export, build(), example, path, options)
+    except stillgraph.StillgraphError:
+        return ["refused"]
+    judge.assert_static(path)
+    file = judge.File(path)
+    return [contextvars.copy_context().run(file.outcome, build(), sample) for sample in inputs]
+
+
+def verdict(seed, path):
+    """With the fault, if it is "wrong"."""
+    try:
+        found = outcomes(family_of(seed), seed, path, options_for(seed))
+    except Exception as error:
+        return "wrong", " ".join(repr(error).split())[:300]
+    return next((word for word in ("refused", "flagged") if word in found), "right" if found else "never runs"), ""
+
+
+def main(first, last, show):
+    torch.set_num_threads(1)
+    tally = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(first, last):
+            word, fault = verdict(seed, Path(folder) / "program.onnx")
+            tally[word] += 1
+            if show or word != "right":
+                print(f"seed {seed}: {word} {options_for(seed)} {fault}", flush=True)
+            if show or word == "wrong":
+                print(family_of(seed).source(seed), flush=True)
+            gc.collect()
+            gc.freeze()  # so that the next collection is quick
+    gc.unfreeze()
+    print(f"programs: {dict(tally)}")
+    return int(tally["wrong"] > 0 or tally["right"] < 0.9 * (last - first))
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), "--show" in sys.argv))

@@ -1,0 +1,42 @@
+"""Judges small programs on `x`, six floats whose first three take every combination of signs."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from support import judge
+
+import stillgraph
+
+SAMPLES = [(torch.tensor([a, 2 * b, 3 * c, -0.75, 0.5, 2.5]),) for a, b, c in itertools.product([1.0, -1.0], repeat=3)]
+EXAMPLES = (2, 7)  # each export sees one of these alone
+
+
+class Programs(list):
+    """A decorator that collects functions, and classes of modules."""
+
+    def __call__(self, program):
+        self.append(pytest.param(program, id=program.__name__))
+        return program
+
+
+def _outcomes(program, example, path):
+    model = program() if isinstance(program, type) else program
+    stillgraph.export(model, SAMPLES[example], path, verify=False)
+    file = judge.File(path)
+    return {file.outcome(copy.deepcopy(model), sample) for sample in SAMPLES}
+
+
+def assert_right(program, path):
+    for example in EXAMPLES:
+        assert _outcomes(program, example, path) <= {"exact", "raises"}
+
+
+def assert_declined(program, path):
+    """It is refused with its line, or flagged somewhere and wrong nowhere."""
+    for example in EXAMPLES:
+        try:
+            assert "flagged" in _outcomes(program, example, path)
+        except stillgraph.StillgraphError as error:
+            assert ".py:" in str(error)
