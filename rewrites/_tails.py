@@ -13,7 +13,7 @@ from stillgraph.rewrites._thresholds import ranks_above_threshold
 _IGNORED, _MATTERS, _MATTERS_THROUGH_PRODUCTS = range(3)
 _MAGNIFYING = ("reciprocal", "sqrt", "pow", "sign", "argmax")
 _FORGETTING = ("sigmoid", "softmax", "exp", "cos", "layer", "floor", "round")  # a tiny input is as good as 0
-_SMALLEST_THRESHOLD, _LARGEST_FACTOR = 1e-3, 1e4
+_SMALLEST_THRESHOLD, _LARGEST_FACTOR = 5e-4, 1e4
 
 
 def keep_tails(program: Program) -> tuple[Program, dict[Node, Node]]:

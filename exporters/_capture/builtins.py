@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import re
 import sys
 import types
 from collections.abc import Callable
@@ -13,15 +12,11 @@ from typing import Any
 
 import torch
 
-from stillgraph.exporters._capture import entries, numbers, text
+from stillgraph.exporters._capture import blame, entries, numbers, text
 from stillgraph.exporters._capture.disguise import undisguised
-from stillgraph.exporters._capture.frames import owner
-from stillgraph.exporters._capture.oracle import AlwaysFails, is_capturing
+from stillgraph.exporters._capture.oracle import is_capturing
 from stillgraph.exporters._capture.redirect import Filter, Rewrites
 from stillgraph.exporters._capture.tensor import Traced
-
-_OUR_NAMES = re.compile(r"Traced|Data(Int|Float|Bool)|Sym(Int|Float|Bool)|symbolic|during an export|read-only")
-_AS_FOR_ANY_NUMBER = re.compile(r"not (iterable|subscriptable|callable)|has no len|non-iterable|not supported between")
 
 
 def _len(value: Any) -> Any:
@@ -75,23 +70,9 @@ def _caught(error: BaseException) -> BaseException:
     """Eager raises no such error, or another one. So a handler that gets it may run where eager's does not."""
     if is_capturing() and isinstance(error, Exception):
         shows_placeholder = any(isinstance(part, str) and text.PLACEHOLDER in part for part in error.args)
-        if _is_from_stand_in(error) or (shows_placeholder and not text.is_only_logged_from(sys._getframe(2))):
+        if blame.may_differ_in_eager(error) or (shows_placeholder and not text.is_only_logged_from(sys._getframe(2))):
             entries.note_caught(error)
     return error
-
-
-def _is_from_stand_in(error: Exception) -> bool:
-    message = " ".join(part for part in error.args if isinstance(part, str))
-    if isinstance(error, AlwaysFails) or entries.is_unconfirmed(error):
-        return True
-    if _OUR_NAMES.search(message):
-        return not _AS_FOR_ANY_NUMBER.search(message)
-    step = error.__traceback__
-    while step and step.tb_next:
-        step = step.tb_next
-    if step is None or not isinstance(error, TypeError) or owner(step.tb_frame.f_code.co_filename) != "python":
-        return False
-    return any(map(numbers.is_symbolic, step.tb_frame.f_locals.values()))
 
 
 def _module_with(original: types.ModuleType, functions: dict[Any, Any]) -> types.ModuleType:

@@ -14,7 +14,6 @@ from stillgraph._trees import Call
 from stillgraph.exporters._capture import builtins, redirect
 from stillgraph.exporters._capture.awareness import ExportAwareness
 from stillgraph.exporters._capture.draws import Draws
-from stillgraph.exporters._capture.frames import site_from
 from stillgraph.exporters._capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters._capture.points import End
 from stillgraph.exporters._capture.runs import Guide, Run, Unrepeatable
@@ -66,8 +65,7 @@ class _Runner:
             self._heap.enter(code, variables)
         for code, variables in entered:
             if id(code) in self._heap.functions and self._redirector.wants(code, variables):
-                self._redirector.note(code)
-        self._redirector.apply()
+                self._redirector.rewrite_functions_of(code)
 
     def _on_new_code(self, frame: FrameType) -> None:
         self._draws.look()
@@ -80,9 +78,7 @@ class _Runner:
 
     def _rewrite(self, frame: FrameType) -> None:
         if self._redirector.wants(frame.f_code, frame.f_globals):
-            self._watcher.on_entry[id(frame.f_code)] = lambda frame: self._redirector.note(
-                frame.f_code, site_from(frame.f_back)
-            )
+            self._watcher.on_entry[id(frame.f_code)] = self._redirector.note
 
     def _run(self, guide: Guide) -> End:
         self._heap.restore()

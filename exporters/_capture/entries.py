@@ -9,14 +9,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
+from types import BuiltinFunctionType, EllipsisType, FrameType, MethodDescriptorType, MethodWrapperType, NoneType
 from typing import Any, TypeVar, cast
+
+import torch
 
 from stillgraph._errors import first_line
 from stillgraph.exporters._capture.frames import current_site, site_of
+from stillgraph.exporters._torch_private import OPERATOR_TYPES
 from stillgraph.rewrites._sites import Unsupported
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -72,14 +75,40 @@ def recording(entries: Entries | None) -> Iterator[None]:
         _ENTRIES.reset(token)
 
 
+def _may_run_model_code(values: Iterable[Any]) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind in (tuple, list, dict, torch.Size):
+            if _may_run_model_code(value.values() if kind is dict else value):
+                return True
+        elif kind is slice:
+            if _may_run_model_code((value.start, value.stop, value.step)):
+                return True
+        elif not _is_never_the_models(kind):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_never_the_models(kind: type) -> bool:
+    plain = (int, float, bool, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.Tensor, torch.nn.Parameter)
+    native = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, *OPERATOR_TYPES)
+    is_ours = any(str(owner.__module__).startswith("stillgraph.") for owner in (kind, type(kind)))
+    return kind in plain or issubclass(kind, native) or is_ours
+
+
 def entry(function: F) -> F:
     @functools.wraps(function)
     def entered(*args: Any, **kwargs: Any) -> Any:
         entries = _ENTRIES.get()
         if entries is None or entries.current:
             return function(*args, **kwargs)
+        watcher = sys.getprofile()
+        sys.setprofile(None)  # watching slows every step down, ours too
         try:
             entries.current = Entry(sys._getframe(), (function, args, kwargs), entries.on_enter())
+            if _may_run_model_code((*args, *kwargs.values())):
+                sys.setprofile(watcher)
             while True:
                 try:
                     return function(*args, **kwargs)
@@ -90,6 +119,7 @@ def entry(function: F) -> F:
             raise
         finally:
             entries.current = None
+            sys.setprofile(watcher)
 
     return cast(F, entered)
 

@@ -15,9 +15,8 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from stillgraph._errors import first_line
 from stillgraph._trees import Outline
-from stillgraph.exporters._capture import frames, points
+from stillgraph.exporters._capture import blame, points
 from stillgraph.exporters._capture.merge import Outcome, failure
 from stillgraph.exporters._capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters._capture.redirect import Rerun
@@ -91,7 +90,7 @@ class Explorer:
         while end is None:
             end = self._run(side_of)
         if end.error is not None and sample.runs_in_eager():
-            raise JoinedTooMuch if self._has_joined else _as_refusal(end.error)
+            raise JoinedTooMuch if self._has_joined else blame.as_refusal(end.error)
         return end
 
     def _run_open_sides(self, budget: int) -> None:
@@ -194,14 +193,3 @@ def _last_branch(point: Point) -> Site:
     while not isinstance(point, Fork) and point.arrivals:
         point = point.arrivals[0].source
     return point.site if isinstance(point, Fork) else NOWHERE
-
-
-def _as_refusal(error: BaseException) -> BaseException:
-    if isinstance(error, Unsupported):
-        return error
-    refusal = Unsupported(
-        f"This line runs in eager, but not on the stand-ins of an export ({first_line(error)}).",
-        site=frames.site_of(error),
-    )
-    refusal.__cause__ = error
-    return refusal

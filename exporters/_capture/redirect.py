@@ -11,11 +11,13 @@ import builtins
 import contextlib
 import dis
 import gc
+import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from bytecode import BinaryOp, Bytecode, Instr
@@ -23,8 +25,11 @@ from bytecode import BinaryOp, Bytecode, Instr
 from stillgraph._state.heap import Heap
 from stillgraph._state.watch import unwatched
 from stillgraph.exporters._capture.flow import flow_of
-from stillgraph.exporters._capture.frames import model_frames
-from stillgraph.rewrites._sites import NOWHERE, Refused, Site
+from stillgraph.exporters._capture.frames import model_frames, site_from
+from stillgraph.exporters._capture.stack import function_of
+from stillgraph.rewrites._sites import Refused, Site
+
+_MOST_ATTEMPTS = 16
 
 
 class Rerun(BaseException):
@@ -56,47 +61,52 @@ class Redirector:
     def __init__(self, rewrites: Rewrites, heap: Heap, undo: contextlib.ExitStack) -> None:
         self._rewrites, self._heap, self._undo = rewrites, heap, undo
         self._new: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the old code
-        self._pending: dict[int, CodeType] = {}
-        self._callers: dict[int, Site] = {}
+        self._pending: dict[int, tuple[CodeType, Any, Site]] = {}  # with its function, and where that was called
+        self._attempts: Counter[int] = Counter()
 
     def wants(self, code: CodeType, variables: dict[str, Any]) -> bool:
         return self._rewritten(code, variables) is not code
 
-    def note(self, code: CodeType, caller: Site = NOWHERE) -> None:
-        """It runs as it was, so this run does not count."""
+    def note(self, frame: FrameType) -> None:
+        """It runs code that has a rewritten form, so this run does not count."""
+        code = frame.f_code
         if self._new[id(code)][1] is not code:
-            self._pending[id(code)], self._callers[id(code)] = code, caller
+            self._pending[id(code)] = code, function_of(frame), site_from(frame.f_back)
+
+    def rewrite_functions_of(self, code: CodeType, others: Iterable[Any] = ()) -> bool:
+        """Tells whether there were any."""
+        known = (*self._heap.functions.get(id(code), ()), *others)
+        functions = {function for function in known if type(function) is FunctionType and function.__code__ is code}
+        for function in functions:
+            self._undo.callback(setattr, function, "__code__", code)
+            function.__code__ = self._new[id(code)][1]
+        return bool(functions)
 
     def apply(self) -> bool:
         """Gives the functions of all noted code their new code. Tells whether there was any."""
         pending, self._pending = self._pending, {}
-        if not pending:
-            return False
-        inner = {id(part) for code in pending.values() for part in _with_inner(code)[1:]}
-        found = {
-            key: [f for f in self._heap.functions.get(key, ()) if f.__code__ is code] for key, code in pending.items()
-        }
-        unseen = [code for key, code in pending.items() if not found[key] and key not in inner]
-        for function in gc.get_referrers(*unseen) if unseen else ():
-            if type(function) is FunctionType and id(function.__code__) in found:
-                found[id(function.__code__)].append(function)
-        for key, code in pending.items():
-            for function in found[key]:
-                self._undo.callback(setattr, function, "__code__", code)
-                function.__code__ = self._new[key][1]
-            if not found[key] and key not in inner:
-                self._give_up(code)
-        return True
+        inner = {id(part) for code, _, _ in pending.values() for part in _with_inner(code)[1:]}
+        for code, function, caller in pending.values():
+            is_rewritten = self.rewrite_functions_of(code, [function] if function else gc.get_referrers(code))
+            # `eval` makes a function for each call, and so may a function that is not rewritten itself.
+            is_made_anew = (
+                not is_rewritten
+                or not code.co_flags & inspect.CO_OPTIMIZED
+                or self._attempts[id(code)] > _MOST_ATTEMPTS
+            )
+            self._attempts[id(code)] += 1
+            if is_made_anew and id(code) not in inner:
+                self._give_up(code, caller)
+        return bool(pending)
 
-    def _give_up(self, code: CodeType) -> None:
-        """On code that no function holds, as that of `eval`."""
-        if any(_tests_identity(code, place) for place in range(len(flow_of(code).steps))):
+    def _give_up(self, code: CodeType, caller: Site) -> None:
+        if any(_tests_identity(part, place) for part in _with_inner(code) for place in range(len(flow_of(part).steps))):
             raise Refused(
                 "This code uses `is`, and is made anew in each call, so the export cannot follow it.",
                 "Make it a function, or replace its caller with a hook.",
-                self._callers[id(code)],
+                caller,
             )
-        self._new[id(code)] = code, code
+        self._new.update({id(part): (part, part) for part in _with_inner(code)})
 
     def _rewritten(self, code: CodeType, variables: dict[str, Any]) -> CodeType:
         if id(code) not in self._new:
@@ -180,6 +190,6 @@ def request(names: Collection[str] = ()) -> None:
             for frame in frames:
                 is_around = any(part is frames[0].f_code for part in _with_inner(frame.f_code))
                 if is_around and redirector.wants(frame.f_code, frame.f_globals):
-                    redirector.note(frame.f_code)
+                    redirector.note(frame)
             redirector.apply()
             raise Restart

@@ -14,7 +14,7 @@ import torch
 from stillgraph._errors import first_line
 from stillgraph._state.watch import Watcher
 from stillgraph._trees import Call, Outline
-from stillgraph.exporters._capture import entries, frames, oracle, points, redirect, state
+from stillgraph.exporters._capture import blame, entries, frames, oracle, points, redirect, state
 from stillgraph.exporters._capture.callers import Unknown, held_by_callers
 from stillgraph.exporters._capture.draws import Draws
 from stillgraph.exporters._capture.layouts import layout_of
@@ -65,6 +65,11 @@ class Run:
                 end = contextvars.copy_context().run(self._returned, model, *call.with_tensors(stand_ins))
             except (Exception, Unsupported) as error:
                 end = _raised(self._entries.refusal or error)
+            if self._watcher.was_displaced:
+                raise Refused(
+                    "Python's profiling hook was replaced while the model ran, and the export needs it.",
+                    "Do not start a profiler inside the model.",
+                ) from end.error
             self._check()
         if known := self._point.sides.get(self._side):
             if not isinstance(known.target, End):
@@ -184,6 +189,8 @@ def _default_dtype_kept() -> Iterator[None]:
 def _raised(error: BaseException) -> End:
     if isinstance(error, Refused):
         raise error
+    if isinstance(error, Exception) and blame.is_from_stand_in(error):
+        error = blame.as_refusal(error)
     if isinstance(error, Unsupported):
         error.site = error.site or frames.site_of(error)
         reason = Reason("branch", error.site, f"this path is not in the graph. {error.problem}")

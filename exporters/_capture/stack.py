@@ -24,6 +24,7 @@ EMPTY = object()  # an unbound variable, or the unused half of a callee
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _RECORD_AT = 3 * _WORD  # PyFrameObject.f_frame
 _SLOTS_AT = {(3, 11): 72, (3, 12): 72, (3, 13): 72, (3, 14): 80}  # _PyInterpreterFrame.localsplus
+_FUNCTION_AT = 0 if sys.version_info < (3, 12) else 2 * _WORD  # f_func, later f_funcobj
 _TAG, _TAGGED_INT = 3, 3  # Python 3.14 keeps flags in a reference's lowest bits
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _TESTS = ("POP_JUMP_", "JUMP_IF_")
@@ -81,9 +82,18 @@ def _slot_names(code: CodeType) -> list[str]:
     return [*dict.fromkeys((*code.co_varnames, *code.co_cellvars)), *code.co_freevars]
 
 
-def _words(frame: FrameType, first: int, count: int) -> list[int]:
+def function_of(frame: FrameType) -> Any:
+    """The function that a frame runs, or None where that cannot be read."""
+    return _referent(_words_at(frame, _FUNCTION_AT, 1)[0]) if _is_readable() else None
+
+
+def _words_at(frame: FrameType, offset: int, count: int) -> list[int]:
     record = ctypes.c_size_t.from_address(id(frame) + _RECORD_AT).value
-    return list((ctypes.c_size_t * count).from_address(record + _SLOTS_AT[sys.version_info[:2]] + first * _WORD))
+    return list((ctypes.c_size_t * count).from_address(record + offset))
+
+
+def _words(frame: FrameType, first: int, count: int) -> list[int]:
+    return _words_at(frame, _SLOTS_AT[sys.version_info[:2]] + first * _WORD, count)
 
 
 def _slots(frame: FrameType, first: int, count: int) -> list[Any]:
@@ -103,8 +113,8 @@ def _is_readable() -> bool:
         return False
 
     def probe(variable: object, operand: object) -> list[object]:
-        return [operand, _words(sys._getframe(), 0, 3)]
+        return [operand, _words(sys._getframe(), 0, 3) + _words_at(sys._getframe(), _FUNCTION_AT, 1)]
 
     marks = object(), object()
     found: Any = probe(*marks)[1]
-    return [word & ~_TAG for word in found] == [id(marks[0]), id(marks[1]), id(marks[1])]
+    return [word & ~_TAG for word in found] == [id(marks[0]), id(marks[1]), id(marks[1]), id(probe)]

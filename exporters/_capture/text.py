@@ -9,6 +9,7 @@ import builtins
 import dis
 import gc
 import inspect
+import io
 import logging
 import os
 import pprint
@@ -85,11 +86,7 @@ def _ends_in_a_log(innermost: types.FrameType, is_result: bool) -> bool:
             elif is_result and (frame.step.opname not in CALLS or _runs_python(frame.callee())):
                 walk.run(frame.place + 1, (*stack, _TEXT), running.f_locals)
             else:
-                operands = [_OTHER] * (flow.depths[frame.place] - len(stack) - 1) + [_TEXT]
-                if frame.step.opname in CALLS:
-                    is_safe = not _runs_python(frame.callee())
-                    operands = [*(frame.operands()[:2] if is_safe else [frame.callee(), _OTHER]), *operands[2:]]
-                    operands[-1] = _TEXT
+                operands = _operands_with_text(frame, flow.depths[frame.place] - len(stack))
                 walk.run(frame.place, (*stack, *operands), running.f_locals)
         except _Used:
             return False
@@ -97,6 +94,17 @@ def _ends_in_a_log(innermost: types.FrameType, is_result: bool) -> bool:
             return True
         is_result = True
     return True  # a file has no output for text
+
+
+def _operands_with_text(frame: Frame, count: int) -> list[Any]:
+    """Of a step that is making the text. Any argument may be the stand-in."""
+    if frame.step.opname not in CALLS:
+        return [*[_OTHER] * (count - 1), _TEXT]
+    if _runs_python(frame.callee()) or count == 2:
+        return [frame.callee(), *[_TEXT] * (count - 1)]
+    operands = frame.operands()
+    arguments = [value if isinstance(value, io.IOBase) else _TEXT for value in operands[2:]]
+    return [*operands[:2], *arguments[:-1], operands[-1] if frame.step.opname == "CALL_KW" else arguments[-1]]
 
 
 def _runs_python(callee: Any) -> bool:
@@ -187,7 +195,7 @@ class _Walk:
             self.flow.code.co_consts[step.arg or 0] for step in steps[place - 2 : place] if step.opname == "KW_NAMES"
         ]
         names = arguments.pop() if steps[place].opname == "CALL_KW" else next(iter(named), ())
-        return {name: arguments.pop() for name in reversed(names)}
+        return {name: arguments.pop() for name in reversed(names)} if isinstance(names, tuple) else None
 
 
 def _on_variables(step: dis.Instruction, stack: list[Any], local: dict[str, Any]) -> None:

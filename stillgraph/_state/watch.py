@@ -13,6 +13,7 @@ from typing import Any
 from stillgraph._state.heap import Heap
 from stillgraph.exporters._capture.frames import code_owner, owner
 
+_NOTHING = contextlib.nullcontext()
 _IMPORT = "_find_and_load"
 _REPORTING = (logging.Logger.handle.__code__, warnings.showwarning.__code__)
 
@@ -23,6 +24,7 @@ class Watcher:
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
         self.calls = 0  # of the model's own functions
+        self.was_displaced = False  # by a profiler that the model starts, or by an error inside the hook
         self.on_entry: dict[int, Callable[[FrameType], None]] = {}  # by the id of the code
         self.on_new_code: Callable[[FrameType], None] = lambda frame: None
         self.on_new_library_code: Callable[[FrameType], None] = lambda frame: None
@@ -35,7 +37,10 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with _profiling(self._on_event), self._muted:
-            yield
+            try:
+                yield
+            finally:
+                self.was_displaced |= getattr(sys.getprofile(), "__self__", None) is not self
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
@@ -90,4 +95,4 @@ def _profiling(hook: Any) -> Iterator[None]:
 def unwatched() -> contextlib.AbstractContextManager[None]:
     """For our own work inside a watched run."""
     is_watched = isinstance(getattr(sys.getprofile(), "__self__", None), Watcher)
-    return _profiling(None) if is_watched else contextlib.nullcontext()
+    return _profiling(None) if is_watched else _NOTHING

@@ -70,13 +70,14 @@ math.factorial(count(x) * 9) % 11; pow(count(x), 70, 13); count(x) ** -1 if coun
 count(x).bit_length(); x[0].item().is_integer(); round(count(x) * 7, -1); type(round(count(x), 1)) is int
 round(x[3].item(), 1); divmod(7, count(x) + 1)[1]; -count(x) // 2; count(x) == Decimal(2); float(count(x) * Fraction(1, 2))
 count(x) == 2.0; count(x) == "2"; count(x) * np.float64(0.5); float(np.float32(2) * count(x)); float(np.sqrt(count(x)))
-len("ab" * count(x)); statistics.mean([count(x), 2]); copy.deepcopy(count(x)); pickle.loads(pickle.dumps(count(x)))
+len("ab" * count(x)); copy.deepcopy(count(x)); pickle.loads(pickle.dumps(count(x)))
 struct.pack("b", count(x))[0]; math.gcd(count(x), 6); math.isclose(count(x), 2); sum((x > 0).tolist()); 0.5 in x
 """
 DECLINED = """
 len(str(x[0].item())); f"{x[0]:.1f}" == "1.0"; "-" in str(x); len(repr(x[x > 0])); len(str(int(x[0] * 1000)))
 {1.0: 2}.get(x[0].item(), 0); x[1:].storage_offset(); x.data_ptr() == x[:].data_ptr(); x[1:]._base is x
 int(x[0].item() + 2) ** 60 % 7; (x[0].item() ** 0.5).real; len(pickle.dumps(x)) > 0; math.hypot(x[0].item(), 1)
+statistics.mean([count(x), 2])
 """
 TABLE = torch.ones(2)
 

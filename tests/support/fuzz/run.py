@@ -69,27 +69,29 @@ def _export(program, example, path, options):
 
 
 def outcomes(family, seed, path, options):
-    """What became of each sample, ["refused"], or [] where eager raises on all. A wrong file raises."""
+    """What became of each sample, ["refused", why], or [] where eager raises on all. A wrong file raises."""
     build, inputs = builder(family, seed), family.samples(seed)
     example = next((sample for sample in inputs if _runs(build(), sample)), None)
     if example is None:
         return []
     try:
         contextvars.copy_context().run(_export, build(), example, path, options)
-    except stillgraph.StillgraphError:
-        return ["refused"]
+    except stillgraph.StillgraphError as error:
+        return ["refused", " ".join(str(error).split())]
     judge.assert_static(path)
     file = judge.File(path)
     return [contextvars.copy_context().run(file.outcome, build(), sample) for sample in inputs]
 
 
 def verdict(seed, path):
-    """With the fault, if it is "wrong"."""
+    """With the reason, if it is "wrong" or "refused"."""
     try:
         found = outcomes(family_of(seed), seed, path, options_for(seed))
     except Exception as error:
         return "wrong", " ".join(repr(error).split())[:300]
-    return next((word for word in ("refused", "flagged") if word in found), "right" if found else "never runs"), ""
+    if "refused" in found:
+        return tuple(found)
+    return "flagged" if "flagged" in found else "right" if found else "never runs", ""
 
 
 def main(first, last, show):
