@@ -184,17 +184,20 @@ class Outline:
     names: list[str]
     tensor_paths: list[tuple[str, ...]]
     others: dict[str, str]  # by path
+    containers: str
     has_data_numbers: bool
 
     @classmethod
     def of(cls, result: Any) -> tuple[Outline, list[torch.Tensor]]:
-        leaves = list(_Tree.of(result, "output", (), (), opens_all=True).leaves())
+        tree = _Tree.of(result, "output", (), (), opens_all=True)
+        leaves = list(tree.leaves())
         tensors = [leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
         others = {"".join(leaf.path): leaf.value for leaf in leaves if not isinstance(leaf.value, torch.Tensor)}
         outline = cls(
             [leaf.name for leaf in tensors],
             [leaf.path for leaf in tensors],
             {path: _shown(value) for path, value in others.items()},
+            repr([tree.spec, *((type(x.like), x.fields.spec) for x in _objects(tree))]),
             any(map(is_stand_in, others.values())),
         )
         return outline, [leaf.value for leaf in tensors]
@@ -204,7 +207,7 @@ class Outline:
             ours, theirs = (outline.others.get(path, "nothing") for outline in (self, other))
             if ours != theirs:
                 return f"result{path} is {ours[:60]} or {theirs[:60]}"
-        return None
+        return None if self.containers == other.containers else "the result has other containers"
 
 
 def _shown(value: Any) -> str:

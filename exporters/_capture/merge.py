@@ -5,6 +5,7 @@ Before: `select(c, head(a), head(b))`. After: `head(select(c, a, b))`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,25 +46,54 @@ def _interchangeable(a: Node, b: Node) -> bool:
     return a.dtype == b.dtype and a.rank == b.rank and all(same_kind)
 
 
-class Merger:
-    """Gives `a` where the condition holds, else `b`."""
+class Choices:
+    """The choices of one fold, from its last fork to its first.
 
+    Two ways to one value, as `if a or b` has, become one condition. Else that value would be merged with itself.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[Node, tuple[Node, Node, Node]] = {}  # the condition and both values behind each result
+
+    def between(self, condition: Node, site: Site, is_earlier: Callable[[Node], bool]) -> Callable[[Node, Node], Node]:
+        """Gives `a` where the condition holds, else `b`. The nodes from before the branch stay as they are."""
+        mergers = functools.cache(lambda condition: _Merger(condition, site, is_earlier))
+
+        def choose(a: Node, b: Node) -> Node:
+            current().site = site
+            holds, a, b = self._flattened(condition, a, b)
+            result = mergers(holds).join(a, b)
+            if result is not a and result is not b:
+                self._made[result] = holds, a, b
+            return result
+
+        return choose
+
+    def _flattened(self, condition: Node, a: Node, b: Node) -> tuple[Node, Node, Node]:
+        yes, no = scalar(True, torch.bool), scalar(False, torch.bool)
+        if b in self._made and a in self._made[b][1:]:
+            inner, first, second = self._made[b]
+            return ops.select(condition, yes if a is first else no, inner), first, second
+        if a in self._made and b in self._made[a][1:]:
+            inner, first, second = self._made[a]
+            return ops.select(condition, inner, yes if b is first else no), first, second
+        return condition, a, b
+
+
+def chosen_outcome(choose: Callable[[Node, Node], Node], a: Outcome, b: Outcome) -> Outcome:
+    passed = scalar(False, torch.bool)
+    if a.outputs is None or b.outputs is None:
+        outputs = b.outputs if a.outputs is None else a.outputs
+    else:
+        outputs = [choose(x, y) for x, y in zip(a.outputs, b.outputs, strict=True)]
+    reasons = {**a.failures, **b.failures}
+    return Outcome(outputs, {why: choose(a.failures.get(why, passed), b.failures.get(why, passed)) for why in reasons})
+
+
+class _Merger:
     def __init__(self, condition: Node, site: Site, is_earlier: Callable[[Node], bool]) -> None:
-        """`is_earlier` tells the nodes from before the branch, which stay as they are."""
         self._condition, self._site, self._is_earlier = condition, site, is_earlier
         self.join = Memo().remembering(self._join)
-
-    def outcome(self, a: Outcome, b: Outcome) -> Outcome:
-        passed = scalar(False, torch.bool)
-        if a.outputs is None or b.outputs is None:
-            outputs = b.outputs if a.outputs is None else a.outputs
-        else:
-            outputs = [self.join(x, y) for x, y in zip(a.outputs, b.outputs, strict=True)]
-        failures = {
-            reason: self.join(a.failures.get(reason, passed), b.failures.get(reason, passed))
-            for reason in {**a.failures, **b.failures}
-        }
-        return Outcome(outputs, failures)
 
     def _join(self, a: Node, b: Node) -> Node:
         if a is b:

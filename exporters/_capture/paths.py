@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from stillgraph._trees import Outline
 from stillgraph.exporters._capture import blame, points
-from stillgraph.exporters._capture.merge import Outcome, failure
+from stillgraph.exporters._capture.merge import Outcome, chosen_outcome, failure
 from stillgraph.exporters._capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters._capture.redirect import Rerun
 from stillgraph.exporters._capture.runs import Guide
@@ -148,7 +148,7 @@ class Explorer:
 
     def _folded(self, example: End) -> Outcome:
         everything = points.following(self._start)
-        mergers, results = points.Mergers(everything), dict[Point, Outcome]()
+        fold, results = points.Fold(everything), dict[Point, Outcome]()
         obstacles = [point.obstacle for point in everything if isinstance(point, Fork) and point.obstacle]
 
         def after(point: Point, side: bool) -> Outcome:
@@ -162,7 +162,7 @@ class Explorer:
             if isinstance(point, End):
                 results[point] = self._accepted(point, example)
             elif isinstance(point, Fork):
-                results[point] = mergers.at(point).outcome(after(point, True), after(point, False))
+                results[point] = chosen_outcome(fold.at(point), after(point, True), after(point, False))
             else:
                 results[point] = after(point, True)
         return results[self._start]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stillgraph._trees import Outline
-from stillgraph.exporters._capture.merge import Merger, Outcome
+from stillgraph.exporters._capture.merge import Choices, Outcome
 from stillgraph.rewrites._graph import Node
 from stillgraph.rewrites._sites import Reason, Site
 
@@ -102,23 +102,28 @@ def way_to(point: Point) -> dict[Point, bool]:
     return sides
 
 
-class Mergers:
-    """Gives each fork a merger, which knows the nodes from before that fork."""
+class Fold:
+    """Chooses between the values of each fork's sides."""
 
     def __init__(self, points: Iterable[Point]) -> None:
+        """`points` has the latest first."""
+        self._choices = Choices()
         self._first_built: dict[Node, int] = {}
         for point in points:
             for stretch in point.arrivals:
                 self._first_built.update(dict.fromkeys(stretch.built, point.depth))
 
-    def at(self, fork: Fork) -> Merger:
-        return Merger(fork.condition, fork.site, lambda node: self._first_built.get(node, fork.depth + 1) <= fork.depth)
+    def at(self, fork: Fork) -> Callable[[Node, Node], Node]:
+        def is_earlier(node: Node) -> bool:
+            return self._first_built.get(node, fork.depth + 1) <= fork.depth
+
+        return self._choices.between(fork.condition, fork.site, is_earlier)
 
 
 def joined_values(meeting: Meeting) -> list[Node]:
     """Each value as a choice between its arrivals', made by the conditions that lead to them."""
     points = leading_to(meeting)
-    mergers, values = Mergers(points), dict[Point, list[Node]]()
+    fold, values = Fold(points), dict[Point, list[Node]]()
     for point in points[1:]:
         sides = {
             side: list(stretch.values) if stretch.target is meeting else values[stretch.target]
@@ -127,5 +132,5 @@ def joined_values(meeting: Meeting) -> list[Node]:
         }
         values[point] = next(iter(sides.values()))
         if isinstance(point, Fork) and len(sides) == 2 and sides[True] is not sides[False]:
-            values[point] = list(map(mergers.at(point).join, sides[True], sides[False]))
+            values[point] = list(map(fold.at(point), sides[True], sides[False]))
     return values[points[-1]]

@@ -150,13 +150,14 @@ class _Description:
         storages = [memory for memory in groups if isinstance(memory, Storage)]
         for memory in storages:
             storages += [twin for twin, _ in memory.living_twins() if twin not in storages]
-        for memory in storages:
-            members = groups.pop(memory, [])
+        for memory in dict.fromkeys([*groups, *storages]):
+            members = groups.get(memory, [])
             self._key.append(tuple([number for number, _ in members]))
-            self._add_traced(memory, [tensor for _, tensor in members], storages)
-        for members in groups.values():
-            self._key.append(tuple([number for number, _ in members]))
-            self._add_real([tensor for _, tensor in members])
+            tensors = [tensor for _, tensor in members]
+            if isinstance(memory, Storage):
+                self._add_traced(memory, tensors, storages)
+            else:
+                self._add_real(tensors)
         return State(tuple(self._key), tuple(self._values), tuple(self._setters))
 
     def _add_traced(self, memory: Storage, tensors: list[torch.Tensor], storages: list[Storage]) -> None:

@@ -269,3 +269,27 @@ def test_a_side_that_cannot_be_in_the_graph_is_flagged_and_named(other_side, pat
     assert any("test_branches.py:" in warning for warning in result.warnings)
     with pytest.raises(stillgraph.InexactError, match=r"missing branch at branch \(test_branches.py:\d+\)"):
         stillgraph.load(path)(-torch.ones(2))
+
+
+def short_circuits(layers, x):
+    for layer in layers:
+        x = layer(x) if (x[0] > 0 and x[1] > 0) or x[2] < 0 else x * 2
+    return x
+
+
+def repeated_questions(layers, x):
+    for place, layer in enumerate(layers):
+        if x[place % 4] > 0:
+            x = x + layer(x)
+    return x
+
+
+def inside_a_comprehension(layers, x):
+    return torch.stack([layer(x) if x[place % 4] > place / 9 else x * 2 for place, layer in enumerate(layers)])
+
+
+@pytest.mark.parametrize("body", [short_circuits, repeated_questions, inside_a_comprehension])
+def test_a_layer_that_many_paths_call_is_in_the_graph_once(body, path):
+    layers = [nn.Linear(4, 4) for _ in range(12)]
+    result = judge.check(lambda x: body(layers, x), [(torch.randn(4),) for _ in range(20)], path, max_paths=40)
+    assert result.macs == 12 * 16

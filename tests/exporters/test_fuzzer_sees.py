@@ -1,0 +1,70 @@
+"""A fuzzer that finds nothing may be blind. So each pass, and the joining of paths, gets a fault in turn."""
+
+import importlib
+import inspect
+import textwrap
+from functools import reduce
+
+import pytest
+from support.fuzz import networks, rows, run, state
+
+pytestmark = pytest.mark.slow
+
+# The function, a piece of its source, what takes its place, and the programs that should show it.
+FAULTS = [
+    (
+        "rewrites._suppression:Suppressor._iterate",
+        "ops.both(overlaps, is_later)",
+        "ops.both(overlaps, ops.invert(is_later))",
+        networks,
+    ),
+    ("rewrites._nms:_static_nms", "ops.topk(scores, slots, 0)", "ops.topk(scores, slots, 0, largest=False)", rows),
+    ("rewrites._lanes:collect", '"sum"', '"min"', networks),
+    ("rewrites._filters:_Fusion._unnested", "ops.both(outer, inner)", "inner", networks),
+    ("rewrites._tails:_spelled_out", '"neg"', '"abs"', networks),
+    ("rewrites._pyramids:_merged", "ops.iota(4), 2), 0)", "ops.iota(4), 2), 1)", networks),
+    ("rewrites._rules.reducing:_reduce", "ops.identity_of(kind, x.dtype)", "0", rows),
+    ("rewrites._topk:count_among_best", "ops.lt(worst_key", "ops.le(worst_key", networks),
+    ("rewrites._topk:_in_two_levels", '"max"', '"min"', networks),
+    ("rewrites._folding:_folded", "ops.mul(b, vector)", "b", networks),
+    ("rewrites._batching:_Batcher._stacked", "for copy in copies])", "for copy in copies[::-1]])", networks),
+    ("rewrites._selecting:select_early", "ops.gather(x, index, 0)", "ops.gather(x, ops.div(index, 2), 0)", networks),
+    ("rewrites._layouts:_pieces_within", "start -= piece.dims[axis]", "start -= piece.dims[axis] - 1", networks),
+    ("rewrites._wide_integers:_exact", "_DOUBLE_BITS - spare", "62", state),
+    ("rewrites._narrowing:_fits", "node.dtype != torch.int64", "True", state),
+    ("exporters._capture.points:joined_values", "sides[True], sides[False]))", "sides[False], sides[True]))", state),
+    ("exporters._capture.runs:_joined", "all(other.get", "all(True or other.get", state),
+    ("exporters._capture.state:snapshot", "in heap.changed()", "in ()", state),
+    ("exporters._capture.state:snapshot", "tuple(real.overwritten())", "()", state),
+    ("exporters._capture.state:_Description._described", "_Same(value))\n    else", "0)\n    else", state),
+    ("exporters._capture.state:_Description._add_traced", "len(tensors) == 1", "len(tensors) >= 1", state),
+    ("exporters._capture.callers:_held", "tuple(frame.waiting())", "()", state),
+    ("exporters._capture.callers:_held", "if operands is None", "if (operands := operands or []) is None", state),
+]
+
+
+def plant(monkeypatch, target, right, wrong):
+    module, _, name = target.partition(":")
+    function = reduce(getattr, name.split("."), importlib.import_module(f"stillgraph.{module}"))
+    source = textwrap.dedent(inspect.getsource(function))
+    assert right in source
+    made = compile(
+        f"from __future__ import annotations\n{source.replace(right, wrong)}", function.__code__.co_filename, "exec"
+    )
+    code = next(const for const in made.co_consts if getattr(const, "co_name", "") == function.__name__)
+    monkeypatch.setattr(function, "__code__", code)
+
+
+def gives_wrong_values(seed, path):
+    word, reason = run.verdict(seed, path)
+    return word == "wrong" and reason.startswith("AssertionError")
+
+
+@pytest.mark.parametrize(("target", "right", "wrong", "family"), FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_a_planted_fault_is_found(target, right, wrong, family, path, monkeypatch):
+    plant(monkeypatch, target, right, wrong)
+    seeds = (seed for seed in range(2000) if run.family_of(seed) is family)
+    found = next((seed for seed in seeds if gives_wrong_values(seed, path)), None)
+    assert found is not None
+    monkeypatch.undo()
+    assert run.verdict(found, path)[0] != "wrong"

@@ -1,0 +1,329 @@
+"""Objects as arguments and results, state that outlives a call, and what a model learns from outside."""
+
+import collections
+import dataclasses
+import itertools
+import random
+import secrets
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import judge
+from torch import nn
+
+import stillgraph
+
+X = torch.tensor([1.0, -2.0, 3.0])
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Camera:
+    shift: torch.Tensor
+    scale: torch.Tensor
+
+
+class Layer:
+    def __init__(self, keys, cache):
+        self.keys, self.cache, self.steps = keys, cache, 0
+
+
+class Cache:
+    def __init__(self, *keys):
+        self.layers = [Layer(tensor, self) for tensor in keys]
+
+
+class Options(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+def step(cache):
+    for layer in cache.layers:
+        layer.keys, layer.steps = torch.cat([layer.keys, layer.cache.layers[0].keys]), layer.steps + 1
+    return cache.layers[1].keys * cache.layers[1].steps if cache.layers[0].keys[0] > 0 else cache.layers[0].keys
+
+
+@pytest.mark.parametrize(
+    ("pack", "model", "names"),
+    [
+        (Camera, lambda camera: camera.shift - camera.scale, ["shift", "scale"]),
+        (Cache, step, ["keys_0", "keys_1"]),
+        (lambda a, b: collections.UserDict(a=a, b=[b]), lambda batch: batch["a"] - batch["b"][0], ["a", "b"]),
+        (lambda a, b: Options(a=a, b=b), lambda options: options.a - options["b"], ["a", "b"]),
+        (
+            lambda a, b: types.SimpleNamespace(a=a, inner=Camera(b, b)),
+            lambda o: o.a - o.inner.scale,
+            ["a", "shift", "scale"],
+        ),
+    ],
+)
+def test_tensors_inside_objects_are_inputs(pack, model, names, path):
+    example = pack(X, X + 1)
+    result = stillgraph.export(model, (example,), path, samples=[(pack(-X, X * 3),)])
+    run, other = stillgraph.load(path), [X * 5, X.flip(0), X.flip(0)][: len(names)]
+    assert run.input_names == names and result.report.passed and not result.warnings
+    np.testing.assert_array_equal(run(*other)[0], model(pack(*other[:2])))
+    torch.testing.assert_close(model(example), model(pack(X, X + 1)))
+
+
+def test_an_object_without_tensors_is_fresh_in_each_run_and_left_as_it_was(path):
+    def model(x, cache):
+        cache.items.append(x * 2 if x[0] > 0 else x)
+        return torch.cat(cache.items)
+
+    cache = types.SimpleNamespace(items=[])
+    stillgraph.export(model, (X, cache), path)
+    assert cache.items == []
+    np.testing.assert_array_equal(stillgraph.load(path)(-X)[0], -X)
+
+
+def test_an_array_inside_an_object_is_named(path):
+    options = types.SimpleNamespace(mean=np.ones(3, np.float32))
+    result = stillgraph.export(lambda x, options: x - torch.tensor(options.mean), (X, options), path)
+    assert "the NumPy array mean" in result.warnings[0]
+
+
+def test_tensors_inside_a_result_are_outputs(path):
+    stillgraph.export(lambda x: (x, Cache(x * 2)), (X,), path)
+    assert stillgraph.load(path)(X).names == ["output", "keys"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda x: (x, None), lambda x: (None, x)),
+        (lambda x: {"cat": {"score": x}}, lambda x: {"dog": {"score": x}}),
+        (lambda x: {3: x}, lambda x: {5: x}),
+        (lambda x: [[x], []], lambda x: [[], [x]]),
+    ],
+)
+def test_a_tensor_in_another_place_of_the_result_is_flagged(first, second, path):
+    result = stillgraph.export(lambda x: first(x) if x[0] > 0 else second(x), (X,), path)
+    assert "test_model_state.py" in result.warnings[-1]
+    assert not stillgraph.load(path, on_inexact="return")(-X).exact
+
+
+@pytest.mark.parametrize("labels", [(1, 2), ("cat", None), ([], [0]), (Camera(0, 1), Camera(1, 0))])
+def test_a_label_that_a_branch_chooses_is_named(labels, path):
+    result = stillgraph.export(lambda x: (x, labels[0] if x[0] > 0 else labels[1]), (X,), path)
+    assert "result[1]" in result.warnings[-1] and "as a branch decides" in result.warnings[-1]
+
+
+def test_a_container_that_a_branch_chooses_is_named(path):
+    result = stillgraph.export(lambda x: (x, [] if x[0] > 0 else {}), (X,), path)
+    assert "other containers" in result.warnings[-1]
+
+
+class Stateful(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+        self.weight, self.body = nn.Parameter(torch.ones(3)), body
+        self.calls, self.history, self.last = 0, [], None
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def running_average(self, x):
+    return x - self.mean.lerp_(x, 0.1)
+
+
+def running_maximum(self, x):
+    self.mean = torch.maximum(self.mean, x)
+    return x / (self.mean + 1)
+
+
+def decaying_weight(self, x):
+    self.weight.data *= 0.5
+    return x * self.weight
+
+
+def warming_up(self, x):
+    self.calls += 1
+    return x * 2 if self.calls > 100 else x
+
+
+def smoothing(self, x):
+    self.history.append(x)
+    return torch.stack(self.history[-3:]).mean(0)
+
+
+def falling_back(self, x):
+    result = self.last if self.last is not None and x.abs().max() > 1000 else x
+    self.last = x
+    return result
+
+
+def on_another_side(self, x):
+    if x[0] > 1000:
+        self.mean += 1
+    return x + self.mean
+
+
+def logging_only(self, x):
+    self.calls += 1
+    self.last = x
+    self.history.append(x)
+    return x * 2
+
+
+def caching(self, x):
+    if self.last is None:
+        self.last = torch.arange(3.0)
+    return x + self.last
+
+
+def writing_before_reading(self, x):
+    self.last = x * 2
+    return x + self.last + self.mean.copy_(x)
+
+
+@pytest.mark.parametrize(
+    ("body", "name", "is_seen_in_eager"),
+    [
+        (running_average, "mean", True),
+        (running_maximum, "mean", True),
+        (decaying_weight, "weight", True),
+        (warming_up, "calls", True),
+        (smoothing, "history", True),
+        (falling_back, "last", False),
+        (on_another_side, "mean", False),
+    ],
+)
+def test_state_that_the_next_call_reads_is_named(body, name, is_seen_in_eager, path):
+    model = Stateful(body)
+    result = stillgraph.export(model, (X,), path)
+    assert sum(f"changes self.{name}, which its next call reads" in warning for warning in result.warnings) == 1
+    torch.testing.assert_close(model.state_dict(), Stateful(body).state_dict(), rtol=0, atol=0)
+    assert (model.calls, model.history, model.last) == (0, [], None)
+    if is_seen_in_eager:
+        with pytest.warns(UserWarning, match=f"self.{name}"):
+            report = stillgraph.verify(model, path, [X])
+        assert report.passed and f"self.{name}" in str(report)
+        assert stillgraph.Report.from_json(report.to_json()).warnings == report.warnings
+
+
+@pytest.mark.parametrize("body", [logging_only, caching, writing_before_reading])
+def test_other_state_is_no_cause_for_a_warning(body, path):
+    assert stillgraph.export(Stateful(body), (X,), path).warnings == []
+    with warnings.catch_warnings(action="error"):
+        assert stillgraph.verify(Stateful(body), path, [X]).passed
+
+
+STEP = 0
+
+
+def test_a_global_is_put_back_and_named(path):
+    def model(x):
+        global STEP
+        STEP += 1
+        return x * STEP
+
+    assert "changes STEP" in stillgraph.export(model, (X,), path).warnings[0]
+    assert STEP == 0
+    np.testing.assert_array_equal(stillgraph.load(path)(X)[0], X)
+
+
+def test_an_embedding_that_rescales_its_rows_is_left_as_it_was(path):
+    model = nn.Embedding(4, 8, max_norm=1.0)
+    before = model.weight.detach().clone()
+    with pytest.raises(stillgraph.StillgraphError):
+        stillgraph.export(model, (torch.tensor([1, 2]),), path)
+    assert torch.equal(model.weight, before)
+
+
+def experts_model(on_run):
+    layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(64))
+
+    def model(tokens, choice):
+        on_run()
+        out = torch.zeros(5, 3)
+        for number, layer in enumerate(layers):
+            if (routed := choice == number).any():
+                out[routed] += layer(tokens[routed])
+        return out
+
+    return model
+
+
+def test_64_idle_experts_cost_about_64_runs(path):
+    runs = 0
+
+    def count():
+        nonlocal runs
+        runs += 1
+
+    samples = [(torch.randn(5, 3), torch.randint(64, (5,))) for _ in range(4)]
+    stillgraph.export(model := experts_model(count), samples[0], path, verify=False)
+    assert 64 < runs <= 67
+    assert {judge.File(path).outcome(model, sample) for sample in samples} == {"exact"}
+
+
+def test_an_object_that_cannot_be_seen_into_keeps_paths_apart_and_is_named(path):
+    hidden = memoryview(bytearray(1))
+
+    def model(x):
+        for value in x:
+            hidden[0] = 1 if value > 0 else 0
+        return x * hidden[0]
+
+    samples = [(torch.tensor(signs),) for signs in itertools.product([1.0, -1.0], repeat=3)]
+    judge.check(model, samples, path)
+    assert "hidden, a memoryview" in stillgraph.export(model, samples[0], path, max_paths=4).warnings[-1]
+
+
+GENERATOR, OWN = np.random.default_rng(0), random.Random(0)
+DRAWS = [
+    lambda x: x * random.random() if x[0] < 0 else x,
+    lambda x: x * random.choice([1, 2]) if x[0] > 0 else x,
+    lambda x: x * OWN.gauss(0, 1) if x[0] < 0 else x,
+    lambda x: x * random.Random().random() if x[0] < 0 else x,
+    lambda x: x * np.random.rand() if x[0] < 0 else x,
+    lambda x: x * GENERATOR.normal() if x[0] < 0 else x,
+    lambda x: x * np.random.default_rng().random() if x[0] < 0 else x,
+    lambda x: x * secrets.randbelow(9) if x[0] < 0 else x,
+]
+
+
+@pytest.mark.parametrize("model", DRAWS)
+def test_a_draw_on_any_path_is_refused(model, path):
+    with pytest.raises(stillgraph.StillgraphError, match=rf"(?s)random numbers.*py:{model.__code__.co_firstlineno},"):
+        stillgraph.export(model, (X,), path)
+
+
+def export_aware(x):
+    return x * 2 if torch.onnx.is_in_onnx_export() else x
+
+
+def test_code_that_asks_whether_it_is_exported(path):
+    (warning,) = stillgraph.export(export_aware, (X,), path).warnings
+    assert f"py:{export_aware.__code__.co_firstlineno + 1} asks" in warning and "in_onnx_export=True" in warning
+    np.testing.assert_array_equal(stillgraph.load(path)(X)[0], X)
+
+    assert stillgraph.export(export_aware, (X,), path, in_onnx_export=True).warnings == []
+    np.testing.assert_array_equal(stillgraph.load(path)(X)[0], X * 2)
+    assert stillgraph.verify(export_aware, path, [X], in_onnx_export=True).passed
+    assert stillgraph.verify(export_aware, path, [X]).verdict == "fail" and not torch.onnx.is_in_onnx_export()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def symbolic(graph, x):
+        return graph.op("custom::Doubled", x)
+
+
+def test_a_symbolic_that_is_not_used_is_named(path):
+    def model(x):
+        return Doubled.apply(x)
+
+    (warning,) = judge.check(model, [(X,)], path).warnings
+    assert f"py:{model.__code__.co_firstlineno + 1} calls Doubled" in warning
