@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,16 +51,18 @@ class Stages:
 class _Recorder(TorchFunctionMode):
     """Notes the result of each torch function that a model calls."""
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._model = model
         self.results: dict[_Step, Any] = {}
         self._calls: Counter[tuple[Site, str]] = Counter()
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def around(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self._run, model)
+
+    def _run(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.results, self._calls = {}, Counter()
         with self:
-            return self._model(*args, **kwargs)
+            return model(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -118,13 +121,9 @@ class _Diagnosis:
         values = self._values(outputs)
         if not self._case.raised and not self._is_wrong([values[node] for node in outputs if node in values]):
             return None
-        session, in_eager, in_capture = (
-            self._stages.session,
-            _Recorder(self._job.model),
-            _Recorder(self._job.model),
-        )
-        eager_case(in_eager.run, "", self._given.load())
-        session.capture(in_capture.run, [session.samples[self._place]], max_paths=0)
+        session, in_eager, in_capture = self._stages.session, _Recorder(), _Recorder()
+        eager_case(in_eager.around(self._job.model), "", self._given.load())
+        session.capture(in_capture.around(self._job.model), [session.samples[self._place]], max_paths=0)
         nodes = self._values(node for node in in_capture.results.values() if isinstance(node, Node))
         found = "The fault is in the capture: the model does something else during an export, or a lowering is wrong."
         for step, want in in_eager.results.items():

@@ -11,11 +11,11 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from stillgraph._errors import RefusalError, UsageError, VerificationError
+from stillgraph._export_flag import export_flag
 from stillgraph._onnx_files import read_model, static_faults
 from stillgraph._providers import LoadError, Session
 from stillgraph._result import Capacity, ExportResult
 from stillgraph._state.watch import unwatched
-from stillgraph._export_flag import export_flag
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker

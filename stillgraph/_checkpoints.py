@@ -93,7 +93,8 @@ def _chosen(path: Path, wanted: Mapping[str, Any], key: str | None) -> tuple[Sta
         max(found, key=lambda c: len(c.state))
     ]
     if key is None:
-        allowed = [candidate for candidate in fitting if candidate.nest in _USUAL_KEYS] or fitting
+        usual = [candidate for candidate in fitting if candidate.nest in _USUAL_KEYS] or fitting
+        allowed = [candidate for candidate in usual if candidate.name in _USUAL_KEYS] or usual
     else:
         allowed = [c for c in fitting if c.name == key] or [c for c in fitting if f".{key}." in f".{c.name}."]
     if not allowed:

@@ -23,7 +23,7 @@ Entered = Sequence[tuple[CodeType, dict[str, Any]]]  # functions' code, each wit
 
 # The parts of Python and NumPy that are written in Python and look at the numbers that they get.
 _COMPUTING_LIBRARIES = set(
-    "ast calendar colorsys configparser csv dataclasses difflib fractions heapq json numbers numpy statistics string".split()
+    "calendar colorsys csv dataclasses fractions heapq json numbers numpy statistics string".split()
 )
 
 

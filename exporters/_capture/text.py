@@ -130,7 +130,7 @@ class _Walk:
                 continue
             seen.add(state)
             for after, depth in self.flow.handlers(place):
-                todo.append((after, [*values, _OTHER, _OTHER][: depth - 1] + [_OTHER], dict(names)))
+                todo.append((after, [*[*values, _OTHER][: depth - 1], _OTHER], dict(names)))
             for after, jump in self.flow.following(place) or [(None, False)]:
                 next_values, next_names = list(values), dict(names)
                 self._step(place, jump, next_values, next_names)

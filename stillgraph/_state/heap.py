@@ -150,7 +150,8 @@ class Heap:
             return []
         if issubclass(kind, torch.Tensor):
             return self._visit_tensor(value, path)
-        if parts.is_inert(value) or (kind is FunctionType and self._is_trusted(value)):
+        is_ours = str(kind.__module__).startswith("stillgraph.")
+        if is_ours or parts.is_inert(value) or (kind is FunctionType and self._is_trusted(value)):
             return []
         if issubclass(kind, parts.GENERATORS):
             self.generators.append(value)

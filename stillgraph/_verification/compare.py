@@ -17,6 +17,7 @@ from stillgraph._verification.report import OutputResult, Status
 
 _TIED_MARGIN = 1e-5
 _TIED_CHURN = 0.1  # when so small a margin changes this share of eager's rows, they are ties
+_FEWEST_UNTIED = 3  # wrong entries; fewer may have stayed in place through all replays by chance
 _NOISE_FACTOR = 8  # two implementations may differ this many times as much as eager does from itself
 _MOST_CANCELLED = 1e-5  # of the inputs' or the output's magnitude
 _MASK = 1e4  # a larger value is taken for a mask, and not for a term that cancels
@@ -50,6 +51,7 @@ class _Group:
         self.ways: list[list[Dispute]] = []
         self.is_noisy = self.is_half = self._all_tie = False
         self._noises: list[float] = []
+        self._unmoved: list[Array | None] = [np.asarray(True) for _ in self.want]  # entries that no replay has changed
         self.matches = all(w.agrees(g, tolerance) for w, g in zip(self.wanted, self.got, strict=True))
         pairs = list(zip(self.want, self.got, strict=True))
         if self.matches:
@@ -81,6 +83,12 @@ class _Group:
         if not replay.margin:
             self._consider_noise(replayed, HALF_PRECISION in replay.flipped, input_magnitude)
             return
+        self._unmoved = [
+            unmoved & (tol.distance(w.array, r) <= w.slack(self.tolerance))
+            if unmoved is not None and w.array.shape == r.shape
+            else None
+            for unmoved, w, r in zip(self._unmoved, self.wanted, replayed, strict=True)
+        ]
         kind = (
             "another order of ties"
             if replay.margin == TIES
@@ -142,7 +150,16 @@ class _Group:
 
     @property
     def is_tied(self) -> bool:
-        return self._all_tie or any(dispute.churn >= _TIED_CHURN for way in self.ways[:2] for dispute in way)
+        is_churned = any(dispute.churn >= _TIED_CHURN for way in self.ways[:2] for dispute in way)
+        return self._all_tie or (is_churned and not self._differs_where_nothing_ties())
+
+    def _differs_where_nothing_ties(self) -> bool:
+        for unmoved, wanted, got in zip(self._unmoved, self.wanted, self.got, strict=True):
+            if unmoved is not None and unmoved.shape == got.shape:
+                is_off = (tol.distance(wanted.array, got) > wanted.slack(self.tolerance))[unmoved]
+                if is_off.sum() >= max(len(is_off) / 2, _FEWEST_UNTIED):
+                    return True
+        return False
 
     def problem(self) -> str:
         if self.is_noisy and not self.is_tied:

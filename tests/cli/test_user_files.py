@@ -135,3 +135,55 @@ def test_a_fine_tuned_faster_rcnn_needs_like(cli):
         options += " --weights tuned.pt --like DEFAULT"
         assert cli(f"export torchvision:{name} -o tuned.onnx --input photos/a.png {options}").status == 0
     assert stillgraph.verify(trained, "tuned.onnx", Path("photos/a.png"), derive=False).passed
+
+
+def moved(by):
+    return {key: value + by for key, value in TinyDetector().state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "names"),
+    [
+        (prefixed(moved(1), "teacher.") | prefixed(moved(2), "student."), ("teacher", "student")),
+        ({"teacher": moved(1), "student": moved(2)}, ("teacher", "student")),
+        ({"state_dict": prefixed(moved(1), "online.") | prefixed(moved(2), "target.net.")}, ("online", "target")),
+        ({"model": moved(1), "state_dict": moved(2)}, ("model", "state_dict")),
+    ],
+)
+def test_two_models_in_a_checkpoint_need_a_choice(stored, names, tmp_path):
+    torch.save(stored, file := tmp_path / "both.pt")
+    with pytest.raises(stillgraph.StillgraphError, match="--weights-key") as caught:
+        load_checkpoint(TinyDetector(), file)
+    for number, name in enumerate(names, 1):
+        assert name in str(caught.value)
+        load_checkpoint(model := TinyDetector(), file, key=name)
+        torch.testing.assert_close(dict(model.state_dict()), moved(number))
+    with pytest.raises(stillgraph.StillgraphError, match="no such model under 'third'"):
+        load_checkpoint(TinyDetector(), file, key="third")
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"ema": moved(2), "model": moved(1)},
+        moved(1) | prefixed(moved(2), "ema."),
+        prefixed(moved(2), "ema.") | prefixed(moved(1), "model."),
+    ],
+)
+def test_the_usual_place_wins_and_the_other_is_mentioned(stored, tmp_path):
+    torch.save(stored, tmp_path / "both.pt")
+    model = TinyDetector()
+    assert "also holds 'ema'" in load_checkpoint(model, tmp_path / "both.pt")
+    torch.testing.assert_close(dict(model.state_dict()), moved(1))
+
+
+@pytest.mark.parametrize("pixels", [np.full((4, 4), 70_000, np.int32), np.full((4, 4), 200, np.float32)])
+def test_a_tiff_of_unknown_range_is_refused(pixels, tmp_path):
+    Image.fromarray(pixels).save(tmp_path / "deep.tif")
+    with pytest.raises(stillgraph.StillgraphError, match=r"deep\.tif has .* which value is white"):
+        read_photo(tmp_path / "deep.tif")
+
+
+def test_a_tiff_of_16_bits(tmp_path):
+    Image.fromarray(np.full((4, 4), 13107, np.uint16)).save(tmp_path / "deep.tif")
+    np.testing.assert_allclose(read_photo(tmp_path / "deep.tif"), 0.2)

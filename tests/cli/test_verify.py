@@ -107,3 +107,31 @@ def test_the_page_in_a_browser(exported):
     )
     for colour in (verdict, bars, eager, file):
         assert (pixels == colour).all(axis=2).sum() > 300, colour
+
+
+@pytest.mark.parametrize("victim", ["net.py", "helper.py", "photos/a.png", "net.onnx", "net.onnx.data", "link"])
+def test_a_report_does_not_replace_an_input(victim, cli, tmp_path):
+    (tmp_path / "helper.py").write_text("from support.models import TinyDetector as Net\n")
+    (tmp_path / "net.py").write_text("from helper import Net\n")
+    (tmp_path / "link").symlink_to("net.py")
+    assert cli("export net.py:Net -o net.onnx --input photos/a.png --external-data").status == 0
+    before = (tmp_path / victim).read_bytes()
+    lines = [f"verify net.py:Net net.onnx --samples photos --json {victim}"]
+    lines += [
+        f"inspect net.onnx --csv {victim}" if "onnx" in victim else f"export net.py:Net --samples photos -o {victim}"
+    ]
+    for line in lines:
+        ended = cli(line)
+        assert ended.status == 2 and "would destroy" in ended.err
+    assert (tmp_path / victim).read_bytes() == before
+
+
+def test_a_special_file_is_not_replaced(exported, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for line in (
+        "verify net.py:Net net.onnx --samples photos --html pipe",
+        "export net.py:Net --samples photos -o pipe",
+    ):
+        ended = exported(line)
+        assert ended.status == 2 and "a pipe" in ended.err
+    assert (tmp_path / "pipe").is_fifo()

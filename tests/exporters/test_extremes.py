@@ -35,16 +35,21 @@ FLOATS = [
 ]
 
 ON_FLOATS = """
-a + b; a * b; a / b; a // b; a.clamp(-1e6, 1e6).fmod(b); a ** b; a.maximum(b); a.fmin(b); a.atan2(b); a.hypot(b); a.copysign(b); a < b
+a + b; a * b; a / b; a // b; a.clamp(-1e6, 1e6).fmod(b); a ** b; a.maximum(b); a.fmin(b); a.atan2(b); a.hypot(b)
+a.copysign(b); a < b
 a.exp(); a.expm1(); a.log(); a.log1p(); a.log2(); a.sqrt(); a.rsqrt(); a.reciprocal(); a.tanh(); a.erf(); a.erfc()
 a.asinh(); a.atanh(); a.sinh(); a.round(); a.trunc(); a.sign(); a.angle(); a.relu(); a.clamp(-1, 1); a.nan_to_num()
-a.sigmoid().log(); a.sigmoid().sqrt(); 1 / a.sigmoid(); a.sigmoid() * 1e12; a.sigmoid() > 0; F.logsigmoid(a); F.softplus(a)
+a.sigmoid().log(); a.sigmoid().sqrt(); 1 / a.sigmoid(); a.sigmoid() * 1e12; a.sigmoid() > 0; F.logsigmoid(a)
+F.softplus(a)
 torch.stack([a, b]).clamp(-45, 50).softmax(0).log(); a.logaddexp(b); a.bool(); a.sort(stable=True).indices
-a.view(21, 21).max(1); a.view(21, 21).argmin(0); a.cummax(0); torch.searchsorted(b[:21], a); a.clamp(-999, 999).nan_to_num().byte()
+a.view(21, 21).max(1); a.view(21, 21).argmin(0); a.cummax(0); torch.searchsorted(b[:21], a)
+a.clamp(-999, 999).nan_to_num().byte()
 """
 ON_INTEGERS = """
-a + b; a * b; a // c; a % c; a.div(c, rounding_mode="trunc"); a.fmod(c); a ** b; a ** 5; a << b; a >> b; a & b; -a; a.abs()
-a.sum(); a.prod(); (a | 1).prod(); a.view(8, 8).sum(0); a.view(8, 8).prod(1); a.cumsum(0); a.cumprod(0); a.max(); a.argmin()
+a + b; a * b; a // c; a % c; a.div(c, rounding_mode="trunc"); a.fmod(c); a ** b; a ** 5; a << b; a >> b; a & b; -a
+a.abs()
+a.sum(); a.prod(); (a | 1).prod(); a.view(8, 8).sum(0); a.view(8, 8).prod(1); a.cumsum(0); a.cumprod(0); a.max()
+a.argmin()
 a.sort(stable=True); a.unique(); a.maximum(b); a.clamp(3, 100); a < b; a.view(8, 8) @ b.view(8, 8); a.view(8, 8).trace()
 a.int(); a.byte(); a.double(); a[a > 0].sum(); a[a != 0].prod(); a.scatter_reduce(0, torch.arange(64) // 8, b, "mean")
 """

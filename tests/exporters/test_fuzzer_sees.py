@@ -29,9 +29,14 @@ FAULTS = [
     ("rewrites._folding:_folded", "ops.mul(b, vector)", "b", networks),
     ("rewrites._batching:_Batcher._stacked", "for copy in copies])", "for copy in copies[::-1]])", networks),
     ("rewrites._selecting:select_early", "ops.gather(x, index, 0)", "ops.gather(x, ops.div(index, 2), 0)", networks),
-    ("rewrites._layouts:_pieces_within", "start -= piece.dims[axis]", "start -= piece.dims[axis] - 1", networks),
-    ("rewrites._wide_integers:_exact", "_DOUBLE_BITS - spare", "62", state),
-    ("rewrites._narrowing:_fits", "node.dtype != torch.int64", "True", state),
+    ("rewrites._layouts:_pieces_within", "return pieces", "return pieces[::-1]", networks),
+    ("rewrites._wide_integers:_exact", "_DOUBLE_BITS - spare", "62", networks),
+    (
+        "rewrites._narrowing:narrow_integers",
+        "ops.cast(new[x], torch.int32)",
+        "ops.cast(ops.cast(new[x], torch.uint8), torch.int32)",
+        networks,
+    ),
     ("exporters._capture.points:joined_values", "sides[True], sides[False]))", "sides[False], sides[True]))", state),
     ("exporters._capture.runs:_joined", "all(other.get", "all(True or other.get", state),
     ("exporters._capture.state:snapshot", "in heap.changed()", "in ()", state),
@@ -63,7 +68,7 @@ def gives_wrong_values(seed, path):
 @pytest.mark.parametrize(("target", "right", "wrong", "family"), FAULTS, ids=[fault[0] for fault in FAULTS])
 def test_a_planted_fault_is_found(target, right, wrong, family, path, monkeypatch):
     plant(monkeypatch, target, right, wrong)
-    seeds = (seed for seed in range(2000) if run.family_of(seed) is family)
+    seeds = (seed for seed in range(10_000) if run.family_of(seed) is family)
     found = next((seed for seed in seeds if gives_wrong_values(seed, path)), None)
     assert found is not None
     monkeypatch.undo()

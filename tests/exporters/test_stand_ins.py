@@ -1,28 +1,19 @@
 """Whatever Python asks of a tensor or of a data-dependent number gives eager's answer, or is declined."""
 
-import builtins
 import contextlib
 import copy
 import functools
 import io
 import json
 import logging
-import math
-import numbers
-import operator
-import pickle
-import statistics
 import struct
 import sys
 import warnings
-from decimal import Decimal
-from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
 from support import ordinary
-from torch.nn import functional as F
 
 right, declined = ordinary.Programs(), ordinary.Programs()
 LOGGER = logging.getLogger(__name__)
@@ -62,13 +53,15 @@ x.to(torch.float32, copy=True) is x; x.view(2, 3).T.is_contiguous(); x.view(2, 3
 x.view(2, 3)[x[:2] > 0].T.is_contiguous(); x.view(2, 3)[x[:2] > 0].stride(0); (x.view(2, 3).T + 1).stride(0)
 str(count(x)) == "2"; f"{count(x):02d}" == "01"; "%d" % count(x) == "3"; "{}".format(flag(x)) == "True"
 len(repr(x[x > 0].shape)); int(str(count(x)) * 2); f"{(x[:3] > 0).sum()}" in "12"; len(bin(count(x)))
-{1: 5, 2: 7}.get(count(x), 0); count(x) in {0, 3}; len({count(x), 1, flag(x)}); hash(count(x)); {True: 2}.get(flag(x), 3)
+{1: 5, 2: 7}.get(count(x), 0); count(x) in {0, 3}; len({count(x), 1, flag(x)}); hash(count(x))
+{True: 2}.get(flag(x), 3)
 isinstance(max(count(x), 1.5), int); max(count(x), 1.5); torch.tensor(min(count(x), 2.0)).is_floating_point()
 max(flag(x), 0) is True; max([], default=count(x)); max(count(x), 2, key=lambda v: -v); sorted([count(x), 1, 2])[1]
 2 ** (count(x) * 30) % 7; (count(x) + 2**70) % 5; (count(x) << 62) // 2**60; count(x) * 10**20 / 1e20; count(x) < 2**80
 math.factorial(count(x) * 9) % 11; pow(count(x), 70, 13); count(x) ** -1 if count(x) else 0; count(x) >> 1
 count(x).bit_length(); x[0].item().is_integer(); round(count(x) * 7, -1); type(round(count(x), 1)) is int
-round(x[3].item(), 1); divmod(7, count(x) + 1)[1]; -count(x) // 2; count(x) == Decimal(2); float(count(x) * Fraction(1, 2))
+round(x[3].item(), 1); divmod(7, count(x) + 1)[1]; -count(x) // 2; count(x) == Decimal(2)
+float(count(x) * Fraction(1, 2))
 count(x) == 2.0; count(x) == "2"; count(x) * np.float64(0.5); float(np.float32(2) * count(x)); float(np.sqrt(count(x)))
 len("ab" * count(x)); copy.deepcopy(count(x)); pickle.loads(pickle.dumps(count(x)))
 struct.pack("b", count(x))[0]; math.gcd(count(x), 6); math.isclose(count(x), 2); sum((x > 0).tolist()); 0.5 in x

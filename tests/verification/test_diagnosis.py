@@ -2,7 +2,6 @@
 
 import onnxsim
 import pytest
-import torch
 from support import judge
 from support.models import is_captured
 

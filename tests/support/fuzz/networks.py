@@ -39,6 +39,7 @@ PIECES = [
     boxes = torch.cat([corners, corners + table[:12, 2:].abs() * 12], 1).clamp(0, 32)
     out.append(POOL({{"0": image, "1": image[..., ::2, ::2] * {k}}}, [boxes], [(32, 32)]))""",
     """out.append((table[:9] * {k} * 8).sigmoid().log())""",
+    """out.append(((table[:9] * 8).long() * (2**50 + {k}) + 1).sum(0))""",
     """places = (table[:40, 0] > 0).nonzero()[:, 0] * {k} + scores[:5].argmax()
     out.append(table[places % 50, places % 4])""",
 ]

@@ -155,7 +155,8 @@ STATE = [
     ("step = make_counter()", "step() | step = make_counter()", "x = x * step()"),
     (
         "it = gains(1.0, 2.0)",
-        "next(it) | it = gains({g}, x) | it = itertools.repeat({g}) | it = itertools.count({i}) | it = map(abs, it) | it = itertools.cycle([{g}, 1])",
+        "next(it) | it = gains({g}, x) | it = itertools.repeat({g}) | it = itertools.count({i}) | "
+        "it = map(abs, it) | it = itertools.cycle([{g}, 1])",
         "x = x * next(it)",
     ),
     (
@@ -175,18 +176,21 @@ STATE = [
     ),
     (
         "m = x.view(2, 3) * 1",
-        "m = m.T.contiguous().T | m = m.contiguous() | m = m.T.masked_fill(m.T < 0, 0).T | m = (m.T * 2).T | m = m.T.cumsum(0).T",
+        "m = m.T.contiguous().T | m = m.contiguous() | m = m.T.masked_fill(m.T < 0, 0).T | m = (m.T * 2).T | "
+        "m = m.T.cumsum(0).T",
         "m.flatten().add_(1); x = x + m.reshape(6) | x = x + m.is_contiguous()",
     ),
     (
         "kept = x[x > 0.0137]",
-        "kept = kept[1:] | kept = x[x < {t}] | kept = torch.cat([kept, kept * 2])[:7] | kept = x[:{i}] | kept = kept * {g}",
+        "kept = kept[1:] | kept = x[x < {t}] | kept = torch.cat([kept, kept * 2])[:7] | kept = x[:{i}] | "
+        "kept = kept * {g}",
         "x = x + kept.sum() | x = x * len(kept) | x = x + (kept.max() if len(kept) else 0) | x = x + sum(kept[:2])",
     ),
     (
         "n = int((x > 0.0137).sum())",
         "n = n + 1 | n = {i} | n = min(n, 2) | n = max(n, 1.5) | n = n > 2 | n = int(x.abs().argsort(stable=True)[0])",
-        "x = x * n | x = x + (type(n) is int) | x = x + (n is True) | x = x + len(str(n)) | x = x + {{1: 2, 2: 5}}.get(n, 0)",
+        "x = x * n | x = x + (type(n) is int) | x = x + (n is True) | x = x + len(str(n)) | "
+        "x = x + {{1: 2, 2: 5}}.get(n, 0)",
     ),
     (
         "flag = (x[0] > {t}).item()",
@@ -195,14 +199,17 @@ STATE = [
     ),
     (
         "big = ids",
-        "big = big * big | big = big // 3 | big = -big | big = big.flip(0) | big = big.cumsum(0) | big = big << {i} | big = big ** 3",
+        "big = big * big | big = big // 3 | big = -big | big = big.flip(0) | big = big.cumsum(0) | "
+        "big = big << {i} | big = big ** 3",
         "x = x + big.sum() % 7 | x = x + big.prod() % 5 | x = x + big.max() % 11 | x = x + big.argmin() | "
         "x = x + big.sort().values % 3 | x = x + (big >> 60) | x = x + (big > 0) | x = x + big.clamp(min=5) % 9",
     ),
     (
         "odd = extremes",
-        "odd = odd * x | odd = odd.roll(1) | odd = -odd | odd = odd.relu() | odd = odd.clamp(max=1) | odd = odd.cummax(0).values",
-        "x = x + odd.isnan() | x = x + odd.argmax() | x = x + odd.nan_to_num(1, 2, 3).clamp(-4, 4) | x = x + (odd > 0) | "
+        "odd = odd * x | odd = odd.roll(1) | odd = -odd | odd = odd.relu() | odd = odd.clamp(max=1) | "
+        "odd = odd.cummax(0).values",
+        "x = x + odd.isnan() | x = x + odd.argmax() | x = x + odd.nan_to_num(1, 2, 3).clamp(-4, 4) | "
+        "x = x + (odd > 0) | "
         "x = x + odd.max().isfinite() | x = x + odd.argsort(stable=True)",
     ),
 ]
