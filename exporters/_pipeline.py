@@ -114,10 +114,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         Session(path)
         warnings.append("the file was not verified")
     warnings += [*state.warnings, *captured.warnings]
-    warnings += [
-        f"the NumPy array {name} in the arguments is fixed at export; make it a tensor to make it an input"
-        for name in session.example.frozen_arrays()
-    ]
+    warnings += session.example.warnings(example.input_names)
     warnings += [f"{x.site}: {x.message}; there, exact is false" for x in static.limits if x.kind == "branch"]
     seen = report.needed if report is not None else {}
     return ExportResult(

@@ -19,6 +19,7 @@ T = TypeVar("T", bound=torch.Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _C: Any = torch._C
+GUARD_TYPES = (_C._InferenceMode, torch.autograd.profiler.record_function)
 ASSERTIONS = (torch._assert, torch._check)
 TensorMeta: Any = _C._TensorMeta
 OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)

@@ -68,7 +68,7 @@ def _white_level(image: Image.Image, name: object) -> int:
         return int(2 ** getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))[0] - 1)
     if image.mode == "I" and image.format in ("PNG", "PPM"):
         return 65535
-    low, high = np.min(image), np.max(image)
+    low, high = np.asarray(image).min(), np.asarray(image).max()
     if image.mode == "F" and image.format is None and 0 <= low <= high <= 1:  # made in memory, for this call
         return 1
     raise UsageError(

@@ -22,7 +22,7 @@ from stillgraph._state import parts
 from stillgraph._state.carried import is_stand_in
 from stillgraph.exporters._torch_private import pytree
 
-_OPENED = (object, types.SimpleNamespace, dict, OrderedDict, defaultdict, list, tuple)
+_OPENED: tuple[type, ...] = (object, types.SimpleNamespace, dict, OrderedDict, defaultdict, list, tuple)
 
 
 class _Attribute(str):
@@ -76,7 +76,8 @@ def _blank_like(value: Any) -> Any:
     kind: Any = type(value)
     if isinstance(value, (tuple, types.MappingProxyType)):
         return None
-    blank = parts.native_base(kind).__new__(kind)
+    base: Any = parts.native_base(kind)
+    blank = base.__new__(kind)
     if isinstance(value, defaultdict):
         blank.default_factory = value.default_factory
     return blank
@@ -282,11 +283,23 @@ class Call:
         found = {names.get(id(leaf), "an argument"): leaf for leaf in shared if not parts.is_value(leaf)}
         return {"self": model, **found, "the arguments": tuple(shared)}
 
-    def frozen_arrays(self) -> list[str]:
-        """The names of the NumPy arrays inside the arguments' objects."""
+    def warnings(self, names: Sequence[str]) -> list[str]:
+        """About what a file cannot take as the model does. `names` are those of the tensors."""
         args, kwargs = self.with_tensors(self.tensors)
         leaves = _Tree.of([*args, *kwargs.values()], "", (), (), opens_all=True).leaves()
-        return [leaf.name for leaf in leaves if isinstance(leaf.value, np.ndarray)]
+        arrays = [leaf.name for leaf in leaves if isinstance(leaf.value, np.ndarray)]
+        kinds = {name: type(tensor) for name, tensor in zip(names, self.tensors, strict=True)}
+        return [
+            *(
+                f"the NumPy array {name} in the arguments is fixed at export; as a tensor it is an input"
+                for name in arrays
+            ),
+            *(
+                f"the input {name} has the class {kind.__name__}, and the file computes what the model does for a plain tensor"
+                for name, kind in kinds.items()
+                if kind not in (torch.Tensor, torch.nn.Parameter)
+            ),
+        ]
 
     def check_like(self, first: Call, label: str) -> None:
         """A file has one shape for each input, and the first call's other arguments are part of it."""

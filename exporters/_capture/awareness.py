@@ -1,4 +1,4 @@
-"""Notices code that acts otherwise under torch's own exporter than in eager, and so here."""
+"""Notices code that asks about the world outside the model: whether it is being exported, or the time."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ import torch
 
 from stillgraph._state.watch import Watcher
 from stillgraph.exporters._capture.frames import current_site, owner, site_from
+
+_CLOCKS = {f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")}
+_CLOCKS |= {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
 
 
 class ExportAwareness:
@@ -28,6 +31,11 @@ class ExportAwareness:
                 "in_onnx_export=True, or --in-onnx-export, makes it true for the file and for its reference"
             ] = None
 
+    def on_native_call(self, frame: FrameType, function: Any) -> None:
+        is_clock = getattr(function, "__qualname__", "") in _CLOCKS
+        if is_clock and owner(frame.f_code.co_filename) in ("user", "package"):
+            self._found[f"{current_site()} reads a clock; whatever depends on that is fixed at export"] = None
+
     def on_new_code(self, frame: FrameType) -> None:
         for function in _subclasses(torch.autograd.Function) if frame.f_code.co_name == "forward" else ():
             if (
@@ -40,5 +48,5 @@ class ExportAwareness:
                 ] = None
 
 
-def _subclasses(kind: type) -> list[Any]:
-    return [found for child in type.__subclasses__(kind) for found in (child, *_subclasses(child))]
+def _subclasses(kind: Any) -> list[Any]:
+    return [found for child in kind.__subclasses__() for found in (child, *_subclasses(child))]

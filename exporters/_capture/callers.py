@@ -10,6 +10,7 @@ import functools
 import gc
 import operator
 import types
+import weakref
 from typing import Any
 
 from stillgraph.exporters._capture.flow import CALLS, flow_of
@@ -55,9 +56,13 @@ def _held(running: types.FrameType, inner: types.FrameType) -> list[Any]:
     if code.co_name == "__init__":  # the class returns the instance, whatever the method still does with it
         live |= {*code.co_varnames[:1]}
     variables = [
-        (name, value) for name, value in frame.variables().items() if name in live or hasattr(type(value), "__del__")
+        (name, value) for name, value in frame.variables().items() if name in live or _is_missed_when_gone(value)
     ]
     return [code, frame.place, id(running.f_globals), tuple(variables), tuple(frame.waiting()), tuple(operands)]
+
+
+def _is_missed_when_gone(value: Any) -> bool:
+    return hasattr(type(value), "__del__") or weakref.getweakrefcount(value) > 0
 
 
 def _operands_in_use(frame: Frame, inner: types.FrameType) -> list[Any] | None:

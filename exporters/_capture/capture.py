@@ -56,7 +56,7 @@ class _Runner:
         self._heap, self._redirector = heap, redirector
         self._watcher, self._draws = Watcher(heap), Draws(heap)
         self._awareness = ExportAwareness(self._watcher)
-        self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._draws.on_native_call
+        self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
         self._changed: dict[str, bool] = {}
 
@@ -72,6 +72,10 @@ class _Runner:
         self._awareness.on_new_code(frame)
         self._rewrite(frame)
 
+    def _on_native_call(self, frame: FrameType, function: Any) -> None:
+        self._draws.on_native_call(frame, function)
+        self._awareness.on_native_call(frame, function)
+
     def _on_new_library_code(self, frame: FrameType) -> None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] in _COMPUTING_LIBRARIES:
             self._rewrite(frame)
@@ -86,6 +90,7 @@ class _Runner:
         end = run.to_end(self._model, self._call, self._inputs)
         if end.error is None:
             self._note_changes(run.overwritten_storages())
+        self._heap.restore()  # eager may run before the next run does
         return end
 
     def _note_changes(self, storages: list[int]) -> None:
@@ -107,8 +112,11 @@ class _Runner:
             except JoinedTooMuch:
                 joins = Joins(joins - 1)
             except Unrepeatable:
-                if len(self._heap) == objects:  # else states were only described in another way
+                if len(self._heap) != objects:  # states are described in another way now
+                    continue
+                if joins is Joins.NONE:
                     raise
+                joins = Joins.NONE
             else:
                 captured.warnings += self._awareness.warnings
                 captured.changed_state = self._changed

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from stillgraph._errors import first_line
+from stillgraph._state.parts import by_class
 from stillgraph.exporters._capture.frames import current_site, site_of
 from stillgraph.exporters._torch_private import OPERATOR_TYPES
 from stillgraph.rewrites._sites import Unsupported
@@ -27,6 +28,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Retry(BaseException):
     """The stand-ins have new values."""
+
+
+class Abandoned(BaseException):
+    """The run must not go on."""
 
 
 @dataclass
@@ -44,15 +49,21 @@ class Entries:
     on_enter: Callable[[], int]  # gives the number of effects so far
     current: Entry | None = None
     refusal: Unsupported | None = None  # kept, in case the model or a C function swallows it
+    abandoned: Abandoned | None = None  # likewise
     caught: Exception | None = None  # one that a stand-in caused, and that reached a handler of the model
     streams: tuple[object, object] = field(default_factory=lambda: (sys.stdout, sys.stderr))
 
-    def keep(self, refusal: Unsupported) -> None:
-        refusal.site = refusal.site or current_site()
-        self.refusal = self.refusal or refusal
+    def keep(self, signal: Unsupported | Abandoned) -> None:
+        if isinstance(signal, Abandoned):
+            self.abandoned = self.abandoned or signal
+        else:
+            signal.site = signal.site or current_site()
+            self.refusal = self.refusal or signal
 
     def check(self) -> None:
-        """If the model goes on after either, it runs what eager does not."""
+        """If the model goes on after any of these, it runs what eager does not."""
+        if self.abandoned:
+            raise self.abandoned
         if self.refusal:
             raise self.refusal
         if self.caught:
@@ -89,7 +100,7 @@ def _may_run_model_code(values: Iterable[Any]) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def _is_never_the_models(kind: type) -> bool:
     plain = (int, float, bool, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.Tensor, torch.nn.Parameter)
     native = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, *OPERATOR_TYPES)
@@ -114,8 +125,8 @@ def entry(function: F) -> F:
                     return function(*args, **kwargs)
                 except Retry:
                     continue
-        except Unsupported as refusal:
-            entries.keep(refusal)
+        except (Unsupported, Abandoned) as signal:
+            entries.keep(signal)
             raise
         finally:
             entries.current = None
@@ -129,9 +140,9 @@ def keeping_refusal() -> Iterator[None]:
     """For an operator that reaches us by no entry, as from TorchScript."""
     try:
         yield
-    except Unsupported as refusal:
+    except (Unsupported, Abandoned) as signal:
         if entries := _ENTRIES.get():
-            entries.keep(refusal)
+            entries.keep(signal)
         raise
 
 
@@ -139,7 +150,7 @@ def keeping_refusal() -> Iterator[None]:
 def forgiving() -> Iterator[None]:
     """For an attempt of our own, after whose refusal another is made."""
     entries = _ENTRIES.get()
-    before = entries and entries.refusal
+    before = entries.refusal if entries else None
     try:
         yield
     finally:

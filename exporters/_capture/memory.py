@@ -82,8 +82,8 @@ class RealTensors:
     def _recipe(self, tensor: torch.Tensor) -> Recipe:
         if id(tensor) in self._views:
             return self._views[id(tensor)][1]
-        alias, is_mirrored = tensor.detach(), _may_change_unseen(tensor)  # `tensor` itself may move
-        return lambda: self._root(alias, is_mirrored or (is_shared_with_numpy(alias) and self.is_born(alias)))
+        alias, is_weight = tensor.detach(), isinstance(tensor, torch.nn.Parameter)  # `tensor` itself may move
+        return lambda: self._root(alias, is_mirrored=not is_weight and is_shared_with_numpy(alias))
 
     def _root(self, tensor: torch.Tensor, is_mirrored: bool) -> Traced:
         roots, place = self._roots.setdefault(storage_key(tensor), {}), geometry_of(tensor)

@@ -97,7 +97,7 @@ def _plainly(name: str, operands: tuple[Any, ...]) -> Any:
 
 def _with_numpy(name: str, operands: tuple[Any, ...]) -> Any:
     """A NumPy scalar of 64 bits acts as Python's number does."""
-    if all(is_symbolic(x) or type(x) in (np.int64, np.float64, np.float32, np.int32, np.bool_) for x in operands):
+    if all(is_symbolic(x) or type(x) in (np.int64, np.float64, np.float32, np.bool_) for x in operands):
         return apply(name, *(x if is_symbolic(x) else x.item() for x in operands))
     return _plainly(name, operands)
 
@@ -202,7 +202,7 @@ def _add_operators() -> None:
 _add_operators()
 
 
-class DataInt(_DataWhole, torch.SymInt):  # type: ignore[misc]
+class DataInt(_DataWhole, torch.SymInt):
     plain = int
 
 

@@ -24,6 +24,7 @@ from bytecode import BinaryOp, Bytecode, Instr
 
 from stillgraph._state.heap import Heap
 from stillgraph._state.watch import unwatched
+from stillgraph.exporters._capture.entries import Abandoned
 from stillgraph.exporters._capture.flow import flow_of
 from stillgraph.exporters._capture.frames import model_frames, site_from
 from stillgraph.exporters._capture.stack import function_of
@@ -32,11 +33,11 @@ from stillgraph.rewrites._sites import Refused, Site
 _MOST_ATTEMPTS = 16
 
 
-class Rerun(BaseException):
+class Rerun(Abandoned):
     """This run entered a function that has been rewritten since. No earlier run did."""
 
 
-class Restart(BaseException):
+class Restart(Abandoned):
     """All runs so far may have gone otherwise."""
 
 
@@ -114,11 +115,11 @@ class Redirector:
             self._new[id(code)], self._new[id(new)] = (code, new), (new, new)
         return self._new[id(code)][1]
 
-    def _replacement(self, step: dis.Instruction, variables: dict[str, Any]) -> Any:
+    def _replacement(self, step: dis.Instruction, following: str, variables: dict[str, Any]) -> Any:
         if step.opname != "LOAD_GLOBAL":
             return None
         original = variables.get(step.argval, getattr(builtins, step.argval, None))
-        is_called = bool((step.arg or 0) & 1)
+        is_called = bool((step.arg or 0) & 1) and following not in ("LOAD_ATTR", "LOAD_METHOD")
         return self._rewrites.globals.get(id(original)) if is_called or isinstance(original, ModuleType) else None
 
     def _translated(self, code: CodeType, variables: dict[str, Any]) -> CodeType:
@@ -131,7 +132,7 @@ class Redirector:
         if not any(edits):
             return code
         listing, remaining = Bytecode.from_code(code), iter(edits)
-        items = []
+        items: list[Any] = []
         for item in listing:
             edit = next(remaining) if isinstance(item, Instr) else None
             items += [Instr(*new, location=item.location) for new in edit] if edit else [item]  # type: ignore[union-attr]
@@ -139,8 +140,8 @@ class Redirector:
         return listing.to_code()
 
     def _edit(self, code: CodeType, place: int, variables: dict[str, Any]) -> list[tuple[Any, ...]]:
-        step = flow_of(code).steps[place]
-        if (replacement := self._replacement(step, variables)) is not None:
+        step, *rest = flow_of(code).steps[place : place + 2]
+        if rest and (replacement := self._replacement(step, rest[0].opname, variables)) is not None:
             load: list[tuple[Any, ...]] = [("LOAD_CONST", replacement)]
             null = [("PUSH_NULL",)] if (step.arg or 0) & 1 else []
             return [*load, *null] if sys.version_info >= (3, 13) else [*null, *load]

@@ -55,6 +55,8 @@ class Run:
         self._point, self._side = guide.start, True
         self._tracer, self._oracle = Tracer(watcher.heap), Oracle(self._choose)
         self._entries = entries.Entries(self._on_enter)
+        self._unseen_changes = watcher.unseen_changes
+        self._last_unseen_change: Hashable = None
         self._turns: Counter[Hashable] = Counter()
 
     def to_end(self, model: Callable[..., Any], call: Call, inputs: list[Node]) -> End:
@@ -91,6 +93,8 @@ class Run:
 
     def _check(self) -> None:
         """Before anything of this run is kept."""
+        if self._entries.abandoned:
+            raise self._entries.abandoned
         redirect.apply_pending()
         if self._watcher.heap.is_stale:
             raise redirect.Restart
@@ -118,7 +122,7 @@ class Run:
         self._check()
         site, entry = current().site, self._entries.current
         place = tuple([(id(frame.f_code), frame.f_lineno) for frame in frames.model_frames()])
-        stamps = self._watcher.heap.stamps((self._point, self._side))
+        stamps = self._stamps()
         obstacle = ""
         if entry and not entry.has_asked:
             entry.has_asked = True
@@ -136,6 +140,13 @@ class Run:
         current().site = site
         return self._side
 
+    def _stamps(self) -> tuple[Hashable, ...]:
+        """When this run last changed what cannot be compared. Equal stamps are from before two paths parted."""
+        now = self._point, self._side
+        if self._watcher.unseen_changes != self._unseen_changes:
+            self._unseen_changes, self._last_unseen_change = self._watcher.unseen_changes, now
+        return self._last_unseen_change, *self._watcher.heap.stamps(now)
+
     def _count_turn(self, place: Hashable) -> None:
         self._turns[place] += 1
         if self._turns[place] > MAX_TURNS:
@@ -145,7 +156,7 @@ class Run:
                 current().site,
             )
 
-    def _meet(self, entry: entries.Entry, stamps: list[tuple[int, Hashable]]) -> None:
+    def _meet(self, entry: entries.Entry, stamps: Hashable) -> None:
         """Passes the meeting before a fork. Where paths have joined there, the call starts again on their values."""
         known = self._point.sides.get(self._side)
         if known and not isinstance(known.target, Meeting):
@@ -158,7 +169,7 @@ class Run:
         held = (*held_by_callers(entry.frame), entry.call[0].__code__, *entry.call[1:])
         found = state.snapshot(held, self._watcher.heap, self._tracer.real, self._tracer.modes)
         constants = () if self._guide.joins_constants else [x if x.is_constant else None for x in found.values]
-        key = found.key, tuple(stamps), tuple(constants)
+        key = found.key, stamps, tuple(constants)
         meeting = known.target if known else self._guide.meeting_for(key, self._point)
         assert isinstance(meeting, Meeting)
         if meeting.key != key:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextvars
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -19,7 +20,7 @@ import torch
 
 from stillgraph._state import parts
 from stillgraph._state.heap import Heap
-from stillgraph._state.records import geometry_of
+from stillgraph._state.records import TensorRecord, geometry_of
 from stillgraph.exporters._capture import numbers, views
 from stillgraph.exporters._capture.callers import Unknown
 from stillgraph.exporters._capture.memory import RealTensors
@@ -65,7 +66,8 @@ def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[
     description = _Description(heap, real, ours)
     description.add((*held, _settings(), sys.exception()))
     for record in heap.changed():
-        description.add((id(record), tuple(record.change() or ())))
+        moved = record.value if isinstance(record, TensorRecord) else None
+        description.add((id(record), tuple(record.change() or ()), moved))
     description.add(tuple(real.overwritten()))
     return description.finished()
 
@@ -107,7 +109,7 @@ class _Description:
             return tuple(value)
         elif id(value) in self._met:
             self._key += ("again", self._met[id(value)][0])
-        elif value in self._heap and issubclass(kind, torch.Tensor) and self._real.is_rebound(value):
+        elif value in self._heap and issubclass(kind, torch.Tensor) and self._has_new_memory(value):
             self._met[id(value)] = len(self._met), value
             self._key.append(_Same(value))
             self._tensors.append(value)
@@ -118,8 +120,15 @@ class _Description:
             return self._contents(value)
         return ()
 
+    def _has_new_memory(self, tensor: torch.Tensor) -> bool:
+        return self._real.is_rebound(tensor) or self._real.is_born(tensor)
+
     def _contents(self, value: Any) -> Sequence[Any]:
         kind = type(value)
+        if any(
+            type(watch) is not weakref.ref or watch.__callback__ is not None for watch in weakref.getweakrefs(value)
+        ):
+            raise Unknown(f"something runs when a {kind.__qualname__} is freed")
         if issubclass(kind, numbers.SYMBOLIC):
             self._key.append(id(kind))
             self._add_value(numbers.value_of(value), lambda node: numbers.replace_value(value, node))
@@ -133,7 +142,7 @@ class _Description:
         if issubclass(kind, np.ndarray):
             self._arrays.append(value)
         if kind is FunctionType:
-            found += [value.__code__, id(value.__globals__)]
+            self._key += (_Same(value.__code__), _Same(value.__globals__))
         return (len(found), *found)
 
     def _add_value(self, value: Node, setter: Callable[[Node], None]) -> None:
@@ -143,7 +152,7 @@ class _Description:
 
     def finished(self) -> State:
         """Tensors come last: how one is described depends on which others share its memory."""
-        groups: dict[object, list[tuple[int, torch.Tensor]]] = {}
+        groups: dict[Storage | int, list[tuple[int, torch.Tensor]]] = {}
         for number, tensor in enumerate(self._tensors):
             memory = self._real.lift(tensor).stands_for.memory if self._real.is_traced(tensor) else storage_key(tensor)
             groups.setdefault(memory, []).append((number, tensor))
@@ -170,14 +179,15 @@ class _Description:
             return
         self._key += ("shared", memory.origin, memory.is_overlapped, twins, *chains)
         if memory.origin is not None and not memory.was_written:
-            return
-        self._add_value(memory.value, memory.replace)
+            self._key.append(memory.current())
+        else:
+            self._add_value(memory.current(), memory.replace)
 
     def _add_sole(self, tensor: torch.Tensor, layout: views.Layout) -> None:
         """The only tensor on its memory. It can take any value, of any size."""
         self._key += ("sole", layout)
-        device = tensor.device
-        self._add_value(self._real.node(tensor), lambda x: self._real.rebind(tensor, Traced.holding(x, device, layout)))
+        real, device = self._real, tensor.device  # a setter that held `self` would keep all that it met alive
+        self._add_value(self._real.node(tensor), lambda x: real.rebind(tensor, Traced.holding(x, device, layout)))
 
     def _add_real(self, tensors: list[torch.Tensor]) -> None:
         first = tensors[0]

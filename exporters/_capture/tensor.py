@@ -25,7 +25,7 @@ class _TracedClass(Disguised, TensorMeta):  # type: ignore[misc]
     pass
 
 
-class Traced(torch.Tensor, metaclass=_TracedClass):
+class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
     __slots__ = ("stands_for",)  # its `__dict__` is the model's
     stands_for: View
 
@@ -65,6 +65,10 @@ class Traced(torch.Tensor, metaclass=_TracedClass):
             return numbers.number_of(sizes.product(self.stands_for.chain.shape))
 
     nelement = numel
+
+    @property
+    def nbytes(self) -> Any:  # type: ignore[override]
+        return self.numel() * self.element_size()
 
     @entry
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
@@ -187,7 +191,7 @@ class Traced(torch.Tensor, metaclass=_TracedClass):
         raise Unsupported("The model asks where this tensor lies in memory, and a graph has no such thing.")
 
     data_ptr = untyped_storage = storage = storage_offset = is_set_to = __dlpack__ = __reduce_ex__ = _about_memory
-    _base = _version = property(_about_memory)  # type: ignore[assignment]
+    _base = _version = property(_about_memory)
 
 
 Traced.__module__, Traced.__qualname__ = torch.Tensor.__module__, torch.Tensor.__qualname__
@@ -197,9 +201,10 @@ def _rows(tensor: Traced) -> Iterator[Any]:
     with oracle.building():
         mask, places = subscripts.listed_positions(tensor.stands_for.node)
     if mask is not None:  # one question for each position, and its answer is a plain number
+        value = tensor.stands_for.memory.value
         for place in places:
-            if _is_set(mask, place):
-                yield torch.full(tensor.shape[1:], place, device=tensor.device)
+            if _is_set(mask, place, is_unchanged=tensor.stands_for.memory.value is value):
+                yield _known_row(tensor, place)
         return
     row = 0
     while _has_row(tensor, row):
@@ -207,8 +212,17 @@ def _rows(tensor: Traced) -> Iterator[Any]:
         row += 1
 
 
+def _known_row(tensor: Traced, place: int) -> Traced:
+    with oracle.building():
+        row = Traced.holding(ops.full(tensor.stands_for.chain.shape[1:], place, torch.int64), tensor.device)
+        row.stands_for.memory.is_overlapped = True  # in eager it is a view
+        return row
+
+
 @entry
-def _is_set(mask: Node, place: int) -> bool:
+def _is_set(mask: Node, place: int, is_unchanged: bool) -> bool:
+    if not is_unchanged:
+        raise Unsupported("The model writes to these positions while it loops over them.", "Loop over a clone().")
     with oracle.building():
         return oracle.decide(ops.pick(mask, 0, place))
 

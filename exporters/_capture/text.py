@@ -30,6 +30,7 @@ from stillgraph.rewrites._sites import Unsupported
 PLACEHOLDER = "<depends on the data>"
 
 _TEXT, _OTHER = object(), object()
+_NOWHERE = -1  # the place after a return
 _MOST_HELPERS = 4
 _LOGGING = {"logging", "warnings", "loguru", "structlog", "absl", "rich", "tqdm"}
 _PRINTING = (print, pprint.pprint, pprint.pp, warnings.warn, *ASSERTIONS)
@@ -131,10 +132,10 @@ class _Walk:
             seen.add(state)
             for after, depth in self.flow.handlers(place):
                 todo.append((after, [*[*values, _OTHER][: depth - 1], _OTHER], dict(names)))
-            for after, jump in self.flow.following(place) or [(None, False)]:
+            for after, jump in self.flow.following(place) or [(_NOWHERE, False)]:
                 next_values, next_names = list(values), dict(names)
                 self._step(place, jump, next_values, next_names)
-                todo += [] if after is None else [(after, next_values, next_names)]
+                todo += [] if after == _NOWHERE else [(after, next_values, next_names)]
 
     def _step(self, place: int, jump: bool, stack: list[Any], local: dict[str, Any]) -> None:
         step = self.flow.steps[place]
@@ -175,7 +176,7 @@ class _Walk:
             return logging.root if callee is logging.getLogger else _OTHER
         keywords = self._keywords(place, arguments)
         if isinstance(callee, types.MethodType):
-            callee, arguments = callee.__func__, [callee.__self__, *arguments]
+            arguments, callee = [callee.__self__, *arguments], callee.__func__
         if _prints(callee, arguments, keywords, self.flow.code):
             return _OTHER
         if callee is _TEXT or _formats(callee):

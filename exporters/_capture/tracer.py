@@ -56,7 +56,7 @@ class Tracer(private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.real, self.heap = RealTensors(), heap
         self.writes = 0
-        self.modes = [PythonMethods(self), self]
+        self.modes: list[Any] = [PythonMethods(self), self]
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -59,7 +59,7 @@ class Storage:
         for _, shared in self.living_twins():
             if shared.is_constant and shared.bounds[0]:
                 raise Unsupported(
-                    "Whether this writes to a view or to a copy depends on a layout in memory that is not known.",
+                    "This writes to a tensor that eager may hold as a view of another, where the export has a copy.",
                     "Make it a copy with clone(), or a view of a contiguous() tensor.",
                 )
             require(ops.invert(shared), "at this size eager writes through a view, where it else has a copy")

@@ -40,6 +40,7 @@ class Heap:
         self._known: dict[int, Any] = {}
         self._restorable, self._lasting = Pool(), Pool()
         self._stamps: dict[Record, Hashable] = {}  # when this run last changed a lasting object
+        self._left_changed: dict[str, Any] = {}
         self._contents: dict[int, Contents] = {}
         self._tallies: dict[int, Record] = {}
         self._unread: dict[Namespace, set[str]] = {}  # globals that no code has named yet
@@ -133,7 +134,7 @@ class Heap:
 
     def _walk(self, found: list[_Found]) -> None:
         todo = deque(found)  # breadth first, so that each object gets its shortest path
-        while todo or todo.extend(self._named_globals()) or todo:
+        while todo := todo or deque(self._named_globals()):
             value, path, is_variable = todo.popleft()
             if id(value) in self._tallies and path != self._tallies[id(value)].path:
                 self._stop_sparing(self._tallies[id(value)])
@@ -222,6 +223,7 @@ class Heap:
         """For what cannot be put back: when this run last changed it. Call it at every `now`."""
         for record in self._lasting.changed():
             self._stamps[record] = now
+            self._left_changed.update({path: new for path, _, new in record.differences()})
             record.accept()
             self._lasting.forget()
         return [(id(record), stamp) for record, stamp in self._stamps.items()]
@@ -231,7 +233,8 @@ class Heap:
         with untraced():
             found = [difference for record in self.changed() for difference in record.differences()]
             self.stamps(True)
-            found += [(record.path, parts.MISSING, record.before) for record in self._stamps if type(record) is Record]
+            lasting = self._left_changed.items()
+            found += [(path, parts.MISSING, new) for path, new in lasting if not isinstance(new, ModuleType)]
             return found + [(c.path, parts.MISSING, c.copy()) for c in self._contents.values() if c.has_changed]
 
     def restore(self) -> None:
@@ -250,6 +253,7 @@ class Heap:
                     contents.restore()
             self.stamps(True)
             self._stamps.clear()
+            self._left_changed.clear()
             self.is_stale = False
 
     @contextlib.contextmanager

@@ -21,14 +21,15 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from stillgraph.exporters._torch_private import OPERATOR_TYPES
+from stillgraph.exporters._torch_private import GUARD_TYPES, OPERATOR_TYPES
 
 Parts = list[Any]
+T = TypeVar("T")
 
 MISSING = object()
 CACHE: Any = type(functools.cache(int))
@@ -51,6 +52,10 @@ _PICKLED_MODULES = {"itertools", "operator", "_operator", "datetime", "decimal",
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7
 
 
+def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=4096)(function)
+
+
 def is_value(value: Any) -> bool:
     """Whether it is immutable, holds no other object, and compares by value."""
     return id(type(value)) in _VALUE_IDS
@@ -64,7 +69,7 @@ def are_same(a: Parts | None, b: Parts | None) -> bool:
     return a is b if a is None or b is None else len(a) == len(b) and all(map(is_same, a, b))
 
 
-@functools.lru_cache(maxsize=4096)
+@by_class
 def _is_inert_class(kind: type) -> bool:
     is_native_enum = not is_python_class(kind) and hasattr(kind, "__members__")
     return issubclass(kind, _INERT) or kind.__name__ in _INERT_NAMES or kind.__module__ == "typing" or is_native_enum
@@ -84,13 +89,13 @@ def is_python_class(kind: type) -> bool:
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NO_INSTANCES) == _HEAP_TYPE and not has_native_new
 
 
-@functools.lru_cache(maxsize=4096)
+@by_class
 def native_base(kind: type) -> type:
     """The class, written in C, that holds whatever is not in the attributes."""
     return next(base for base in kind.__mro__ if not is_python_class(base))
 
 
-@functools.lru_cache(maxsize=4096)
+@by_class
 def slots_of(kind: type) -> list[types.MemberDescriptorType]:
     members = (member for base in reversed(kind.__mro__) if is_python_class(base) for member in vars(base).values())
     return [member for member in members if type(member) is types.MemberDescriptorType]
@@ -123,7 +128,8 @@ def _flat(reduced: Any) -> Iterator[Any]:
 def _pickled_state(value: Any) -> Parts | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # itertools loses its pickling in Python 3.14
-            return list(_flat(native_base(type(value)).__reduce__(value)[1:]))
+            base: Any = native_base(type(value))
+            return list(_flat(base.__reduce__(value)[1:]))
     except TypeError:
         return None
 
@@ -182,7 +188,7 @@ _CONTENTS: dict[type, Callable[[Any], Parts | None]] = {
     collections.defaultdict: lambda value: [*_of_dict(dict)(value), value.default_factory],
     **{kind: _of_items(kind) for kind in (list, set, frozenset)},
     collections.deque: lambda value: [*collections.deque.__iter__(value), value.maxlen],
-    **{kind: lambda value, kind=kind: [kind.__repr__(value)] for kind in (int, float, str, bytes)},  # type: ignore[misc]
+    **{kind: lambda value, kind=kind: [kind.__repr__(value)] for kind in (int, float, str, bytes)},
     bytearray: lambda value: [bytes(value)],
     array.array: lambda value: [value.tobytes(), value.typecode],
     io.StringIO: lambda value: [value.getvalue(), value.tell()],
@@ -237,7 +243,10 @@ def contents_of(value: Any) -> Parts | None:
 
 def parts_of(value: Any) -> Parts | None:
     """Its class, its attributes' dict, its slots, then its contents."""
-    contents, kind = contents_of(value), type(value)
+    kind = type(value)
+    if kind in GUARD_TYPES:  # what they switch on is read from torch's settings
+        return [kind, None]
+    contents = contents_of(value)
     if contents is None:
         return None
     return [kind, attributes_of(value), *(slot_value(slot, value) for slot in slots_of(kind)), *contents]
@@ -266,7 +275,7 @@ def _refill_cell(cell: types.CellType, contents: Parts) -> None:
         del cell.cell_contents
 
 
-def _refill_array(value: np.ndarray[Any, Any], contents: Parts) -> None:
+def _refill_array(value: Any, contents: Parts) -> None:
     value.flat = contents[2:] if value.dtype.hasobject else np.frombuffer(contents[2], value.dtype)
 
 
@@ -299,7 +308,7 @@ _REFILLS: dict[type, Callable[[Any, Parts], None]] = {
 
 
 def is_restorable(value: Any) -> bool:
-    return native_base(type(value)) in _REFILLS
+    return native_base(type(value)) in _REFILLS and type(value) not in GUARD_TYPES
 
 
 def is_iterator(value: Any) -> bool:

@@ -6,7 +6,7 @@ import gc
 import operator
 from collections import OrderedDict
 from collections.abc import Collection
-from itertools import chain
+from itertools import chain, compress
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ from stillgraph._state.parts import MISSING, Parts
 from stillgraph.exporters._torch_private import storage_key
 
 _BOOKKEEPING = {"__slotnames__", "__annotations__", "__warningregistry__"}  # Python adds these by itself
+_TABLES = (dict, OrderedDict, list, set)
 _BATCH_SIZE = 256
 _PLAINLY_HELD = {object, SimpleNamespace, CellType, FunctionType}
 
@@ -205,10 +206,16 @@ class Pool:
     def __init__(self) -> None:
         self._batches: list[_Batch] = []
         self._others: list[Record] = []
+        self._empty: list[Record] = []  # most of a module's tables are, and those are the quickest to look at
+        self._empty_values: list[Any] = []
 
     def add(self, record: Record) -> None:
         if record.watched is None:
             self._others.append(record)
+            return
+        if type(record) is Record and type(record.value) in _TABLES and not record.value:
+            self._empty.append(record)
+            self._empty_values.append(record.value)
             return
         if not self._batches or len(self._batches[-1].records) == _BATCH_SIZE:
             self._batches.append(_Batch())
@@ -216,9 +223,13 @@ class Pool:
 
     def changed(self) -> list[Record]:
         found = [record for batch in self._batches for record in batch.changed()]
-        return found + [record for record in self._others if record.change() is not None]
+        others = [*self._others, *compress(self._empty, self._empty_values)]
+        return found + [record for record in others if record.change() is not None]
 
     def forget(self) -> None:
         """For when what counts as a change is no longer the same."""
+        for place in [place for place, record in enumerate(self._empty) if record.before and record.before[2:]][::-1]:
+            self._others.append(self._empty.pop(place))
+            self._empty_values.pop(place)
         for batch in self._batches:
             batch.forget()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from stillgraph._state.effects import changes_unseen_state, enters_unseen_state
 from stillgraph._state.heap import Heap
 from stillgraph.exporters._capture.frames import code_owner, owner
 
@@ -24,6 +25,7 @@ class Watcher:
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
         self.calls = 0  # of the model's own functions
+        self.unseen_changes = 0  # its calls that may have changed what the heap does not show
         self.was_displaced = False  # by a profiler that the model starts, or by an error inside the hook
         self.on_entry: dict[int, Callable[[FrameType], None]] = {}  # by the id of the code
         self.on_new_code: Callable[[FrameType], None] = lambda frame: None
@@ -52,6 +54,7 @@ class Watcher:
                 self.on_entry[code](frame)
         elif event == "c_call":
             self.on_native_call(frame, argument)
+            self.unseen_changes += self._is_model.get(id(frame.f_code), False) and changes_unseen_state(argument)
 
     def _meet(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -62,8 +65,13 @@ class Watcher:
         elif self._is_model[id(code)]:
             self.heap.enter(code, frame.f_globals)
             self.on_new_code(frame)
+        elif enters_unseen_state(frame):
+            self.on_entry[id(code)] = self._on_unseen_state
         elif owner(code.co_filename) == "python":
             self.on_new_library_code(frame)
+
+    def _on_unseen_state(self, frame: FrameType) -> None:
+        self.unseen_changes += frame.f_back is not None and self._is_model.get(id(frame.f_back.f_code), False)
 
     def _mute(self, frame: FrameType) -> None:
         self._muting = frame

@@ -15,13 +15,15 @@ import os
 import re
 import threading
 import types
+import warnings
 import weakref
 from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
-from support import ordinary
+import torch.utils.checkpoint
+from support import judge, ordinary
 from torch import nn
 from torch.nn import functional as F
 
@@ -488,6 +490,166 @@ class ArrayBehindATensor(nn.Module):
         before = x * self.tensor
         self.array[0] = 2 if x[0] > 0 else 3
         return before + self.tensor if x[1] > 0 else before
+
+
+@right
+class BufferWithNewMemory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(6))
+
+    def forward(self, x):
+        self.gain.data = torch.full([6], 2.0 if x[0] > 0 else 3.0)
+        return x * self.gain if x[1] > 0 else x
+
+
+def asks_by_identity(found):
+    return found is True
+
+
+@right
+def bare_except_around_a_new_function(x):
+    if x[0] > 0:
+        try:
+            gain = 2 if asks_by_identity((x[1] > 0).item()) else 3
+            return x * gain if x[2] > 0 else x
+        except:  # noqa: E722
+            return -x
+    return x
+
+
+@right
+def recursion(x, place=0):
+    if place == 3:
+        return x
+    return recursion(x * 2, place + 1) + place if x[place] > 0 else -recursion(x, place + 1)
+
+
+@torch.jit.script
+def scripted(x):
+    gain = 2.0 if bool(x[0] > 0) else 3.0
+    return x * gain if bool(x[1] > 0) else x
+
+
+@right
+def branches_in_torchscript(x):
+    return scripted(x)
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.gain = 2 if x[0] > 0 else 3
+        return x * context.gain if x[1] > 0 else x * 1
+
+
+@right
+def branches_in_an_autograd_function(x):
+    return torch.utils.checkpoint.checkpoint(Gate.apply, x, use_reentrant=False)
+
+
+@right
+def branches_in_a_callback_of_torch(x):
+    gains = []
+
+    def distance(a, b):
+        gains.append(2 if x[len(gains)] > 0 else 3)
+        return (a - b).abs().sum() * gains[0]
+
+    return F.triplet_margin_with_distance_loss(x, -x, x * 2, distance_function=distance) + len(gains)
+
+
+@right
+def rank_that_the_data_decides(x):
+    gain = 2 if x[0] > 0 else 3
+    places = (x[1:3] > 0).nonzero().squeeze()
+    return x * gain + places.dim() + places.sum()
+
+
+@right
+def generator_that_is_sent_values(x):
+    def running():
+        total = 0
+        while True:
+            total = total * 2 + (yield total)
+
+    totals = running()
+    next(totals)
+    for value in x[:3]:
+        last = totals.send(1 if value > 0 else 0)
+    return x * last
+
+
+@right
+def coroutine(x):
+    async def gain(value):
+        return 2 if value > 0 else 3
+
+    async def both():
+        return await gain(x[0]) + 10 * await gain(x[1])
+
+    try:
+        both().send(None)
+    except StopIteration as stop:
+        return x * stop.value
+
+
+@right
+def reduce_with_branches(x):
+    return functools.reduce(lambda total, value: total * 2 if value > 0 else total + 1, x[:3], x)
+
+
+@right
+def finaliser_of_a_dead_variable(x):
+    gains = [1]
+
+    def inner():
+        keeper = Scaler(0)
+        weakref.finalize(keeper, gains.append, 2 if x[0] > 0 else 3)
+        return x * 5 if x[1] > 0 else x
+
+    return inner() * gains[-1]
+
+
+@right
+def filter_of_warnings(x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error" if x[0] > 0 else "ignore")
+        try:
+            if x[1] > 0:
+                warnings.warn("too large", stacklevel=1)
+        except UserWarning:
+            return -x
+    return x
+
+
+@right
+def setting_of_torch(x):
+    torch.use_deterministic_algorithms(bool(x[0] > 0))
+    try:
+        return x + torch.are_deterministic_algorithms_enabled() if x[1] > 0 else x
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_state_in_a_file(path, tmp_path):
+    def program(x):
+        (tmp_path / "gain").write_text("2" if x[0] > 0 else "3")
+        return x * int((tmp_path / "gain").read_text()) if x[1] > 0 else x
+
+    ordinary.assert_right(program, path)
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, torch.no_grad, lambda: torch.profiler.record_function("a")])
+def test_paths_join_inside_torchs_contexts(context, path):
+    def model(x):
+        with context():
+            for place in range(12):
+                if x[place % 6] > place / 9:
+                    x = x.roll(1) + 0.25
+            return x
+
+    judge.check(model, ordinary.SAMPLES, path, max_paths=20)
 
 
 @pytest.mark.parametrize("program", right)

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import random
 import secrets
+import time
 import types
 import warnings
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 from support import judge
 from torch import nn
+from torchvision import tv_tensors
 
 import stillgraph
 
@@ -294,6 +296,22 @@ DRAWS = [
 def test_a_draw_on_any_path_is_refused(model, path):
     with pytest.raises(stillgraph.StillgraphError, match=rf"(?s)random numbers.*py:{model.__code__.co_firstlineno},"):
         stillgraph.export(model, (X,), path)
+
+
+def test_a_clock_is_named(path):
+    result = stillgraph.export(lambda x: x * time.time() if x[0] < 0 else x, (X,), path)
+    assert "reads a clock" in result.warnings[-1]
+
+
+def test_an_input_of_a_tensor_subclass_is_named(path):
+    result = stillgraph.export(lambda image: image * 2, (tv_tensors.Image(torch.ones(1, 2, 2)),), path)
+    assert "the input image has the class Image" in result.warnings[0]
+
+
+def test_a_lazy_module(path):
+    model = nn.Sequential(nn.LazyLinear(2), nn.ReLU())
+    assert stillgraph.export(model, (X,), path).report.passed
+    assert judge.File(path).outcome(model, (-X,)) == "exact"
 
 
 def export_aware(x):

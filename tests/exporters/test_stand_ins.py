@@ -1,19 +1,28 @@
 """Whatever Python asks of a tensor or of a data-dependent number gives eager's answer, or is declined."""
 
+import builtins
 import contextlib
 import copy
 import functools
 import io
 import json
 import logging
+import math
+import numbers
+import operator
+import pickle
+import statistics
 import struct
 import sys
 import warnings
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
 from support import ordinary
+from torch.nn import functional as F
 
 right, declined = ordinary.Programs(), ordinary.Programs()
 LOGGER = logging.getLogger(__name__)
@@ -65,6 +74,9 @@ float(count(x) * Fraction(1, 2))
 count(x) == 2.0; count(x) == "2"; count(x) * np.float64(0.5); float(np.float32(2) * count(x)); float(np.sqrt(count(x)))
 len("ab" * count(x)); copy.deepcopy(count(x)); pickle.loads(pickle.dumps(count(x)))
 struct.pack("b", count(x))[0]; math.gcd(count(x), 6); math.isclose(count(x), 2); sum((x > 0).tolist()); 0.5 in x
+x[x > 0].shape.numel(); math.prod(x[x > 0].shape); int(np.prod(x[x > 0].shape)); x[x > 0].nbytes; x[x > 0].shape == (3,)
+x[x > 0].shape in {(3,), (4,)}; int.from_bytes(*[bytes([count(x)]), "big"]); hasattr(x[0].item(), "__index__")
+len(range(1, count(x))); [5, 6, 7, 8][:count(x)].count(6); complex(count(x), 1).real; len(list(reversed(x[x > 0])))
 """
 DECLINED = """
 len(str(x[0].item())); f"{x[0]:.1f}" == "1.0"; "-" in str(x); len(repr(x[x > 0])); len(str(int(x[0] * 1000)))
@@ -316,6 +328,14 @@ def write_through_numpy_to_a_global(x):
     if x[0] > 0:
         TABLE.numpy()[0] = 1
     return x * TABLE[0]
+
+
+@declined
+def write_to_a_row_of_positions(x):
+    places = (x > 0).nonzero()
+    for place in places:
+        place += 1
+    return places
 
 
 @declined
