@@ -25,11 +25,10 @@ TensorMeta: Any = _C._TensorMeta
 OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 
 
-def wrapper_tensor(cls: type[T], shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> T:
+def wrapper_tensor(
+    cls: type[T], shape: Sequence[Any], dtype: torch.dtype, device: torch.device, strides: Sequence[Any] | None = None
+) -> T:
     """A tensor with no data, whose sizes may be symbolic."""
-    strides: list[Any] = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
     make: Any = torch.Tensor._make_wrapper_subclass
     tensor: T = make(cls, shape, strides=strides, dtype=dtype, device=device)
     return tensor

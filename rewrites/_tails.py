@@ -36,6 +36,8 @@ def _need_of_inputs(node: Node, own: int) -> int:
         return _MATTERS_THROUGH_PRODUCTS
     if node.op in ("matmul", "conv"):
         return own if own == _MATTERS_THROUGH_PRODUCTS else _IGNORED
+    if node.op == "eq" and node.inputs[0] is node.inputs[1]:  # a test for NaN
+        return _IGNORED
     if node.op in ("lt", "le", "eq"):
         return _IGNORED if sizes and sizes[0].min() >= _SMALLEST_THRESHOLD else _MATTERS
     if node.op == "topk":

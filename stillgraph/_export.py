@@ -50,7 +50,7 @@ def export(
         samples: More argument tuples, tensors, files or folders, to size capacities and verify on.
         capacity: Slots for all data-dependent sizes, or a mapping by site, where "*" is all others.
         providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu" or "gpu".
-        tolerance: The allowed error, as a share of each output's magnitude.
+        tolerance: The allowed error, as a share of each value's magnitude.
         target: "tensorrt", "openvino", "cuda" or "webgpu": choose forms that this runtime takes.
         max_paths: How often the model may be run to capture its branches.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.

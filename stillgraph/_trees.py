@@ -295,7 +295,7 @@ class Call:
                 for name in arrays
             ),
             *(
-                f"the input {name} has the class {kind.__name__}, and the file computes what the model does for a plain tensor"
+                f"the input {name} has the class {kind.__name__}, and is exported as a plain tensor"
                 for name, kind in kinds.items()
                 if kind not in (torch.Tensor, torch.nn.Parameter)
             ),

@@ -10,7 +10,7 @@ from typing import Literal
 
 from stillgraph._state.watch import unwatched
 from stillgraph.exporters._capture.frames import current_site
-from stillgraph.exporters._torch_private import untraced
+from stillgraph.exporters._torch_private import traced_again, untraced
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._graph import Node, Size, as_size, current
@@ -81,6 +81,7 @@ def _as_range(condition: Node) -> tuple[Node, int, int]:
 
 _ORACLE: ContextVar[Oracle | None] = ContextVar("stillgraph oracle", default=None)
 _BUILDING = ContextVar("stillgraph building", default=False)
+_ALREADY = contextlib.nullcontext()
 
 
 def is_capturing() -> bool:
@@ -104,14 +105,29 @@ def _oracle() -> Oracle:
     return oracle
 
 
-@contextlib.contextmanager
-def building() -> Iterator[None]:
+def building() -> contextlib.AbstractContextManager[None]:
     """For adding nodes from Python code that the model called."""
+    return _ALREADY if _BUILDING.get() else _building()
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
     _oracle()
     current().site = current_site()
     token = _BUILDING.set(True)
     try:
         with untraced(), unwatched():
+            yield
+    finally:
+        _BUILDING.reset(token)
+
+
+@contextlib.contextmanager
+def tracing_again() -> Iterator[None]:
+    """Lifts `building`."""
+    token = _BUILDING.set(False)
+    try:
+        with traced_again():
             yield
     finally:
         _BUILDING.reset(token)

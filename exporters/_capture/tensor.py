@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -35,8 +36,10 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
 
     @staticmethod
     def over(memory: Storage, chain: Node, device: torch.device) -> Traced:
-        shape = [numbers.number_of(size) for size in chain.shape]
-        tensor = wrapper_tensor(Traced, shape, chain.dtype, device)
+        with contextlib.nullcontext() if chain.is_static else oracle.building():
+            strides = [sizes.product(chain.shape[axis + 1 :]) for axis in range(chain.rank)]
+            shape, strides = (list(map(numbers.number_of, values)) for values in (chain.shape, strides))
+            tensor = wrapper_tensor(Traced, shape, chain.dtype, device, strides)
         tensor.stands_for = View(memory, chain)
         return tensor
 

@@ -142,7 +142,7 @@ class Tracer(private.TorchDispatchMode):
         return self._decomposed(func, args, kwargs)
 
     def _again(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
-        with private.traced_again():
+        with oracle.tracing_again():
             return self._call(func, args, kwargs)
 
     def argument(self, value: Any, is_size: bool) -> Any:
@@ -179,7 +179,7 @@ class Tracer(private.TorchDispatchMode):
             map(numbers.is_symbolic, _leaves(args))
         )
         with oracle.building():
-            add_domain_checks(func, lambda place: self.argument(args[place], False))
+            add_domain_checks(func, lambda place, is_size=False: self.argument(args[place], is_size))
         failure: BaseException | None = None
         for decomposition in [] if is_fixed and lowering.has_native_form(func) else private.decompositions(func):
             try:

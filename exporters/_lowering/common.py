@@ -97,6 +97,16 @@ def as_node(value: Value, dtype: torch.dtype) -> Node:
     return scalar(value, dtype)
 
 
+def as_fill(value: Value, dtype: torch.dtype) -> Node:
+    """Eager refuses to fill a tensor of integers with a number that it cannot hold."""
+    if isinstance(value, Number) and not dtype.is_floating_point and dtype != torch.bool:
+        number, most = value.node, torch.iinfo(dtype).max
+        least = torch.iinfo(dtype).min if number.is_float or dtype.is_signed else -most  # unsigned ones wrap once
+        if number.is_float or number.bounds[0] < least or number.bounds[1] > most:
+            require(ops.both(ops.le(least, number), ops.le(number, most)), "a number does not fit the tensor's dtype")
+    return as_node(value, dtype)
+
+
 def as_extent(size: Size) -> Size:
     """A size that the model asks for. One that is read from a tensor becomes a site with a capacity."""
     size = as_size(size)

@@ -10,7 +10,7 @@ import torch
 
 from stillgraph.exporters._capture.oracle import require
 from stillgraph.exporters._lowering import arithmetic
-from stillgraph.exporters._lowering.common import Number, Value, as_extent, as_node, result_dtype, widened
+from stillgraph.exporters._lowering.common import Number, Value, as_extent, as_fill, as_node, result_dtype, widened
 from stillgraph.exporters._lowering.registry import lowers
 from stillgraph.rewrites import _ops as ops
 from stillgraph.rewrites import _sizes as sizes
@@ -22,7 +22,7 @@ Dtype = torch.dtype | None
 
 @lowers("full")
 def full(size: Sequence[Size], fill_value: Value, dtype: Dtype = None) -> Node:
-    return ops.expand(as_node(fill_value, dtype or result_dtype(fill_value)), map(as_extent, size))
+    return ops.expand(as_fill(fill_value, dtype or result_dtype(fill_value)), map(as_extent, size))
 
 
 @lowers("new_full")
@@ -32,7 +32,7 @@ def new_full(x: Node, size: Sequence[Size], fill_value: Value, dtype: Dtype = No
 
 @lowers("full_like")
 def full_like(x: Node, fill_value: Value, dtype: Dtype = None) -> Node:
-    return ops.expand(as_node(fill_value, dtype or x.dtype), x.shape)
+    return ops.expand(as_fill(fill_value, dtype or x.dtype), x.shape)
 
 
 @lowers("fill")
@@ -57,7 +57,7 @@ lowers("new_empty_strided")(lambda x, size, stride, dtype=None: new_full(x, size
 
 @lowers("scalar_tensor")
 def scalar_tensor(s: Value, dtype: Dtype = None) -> Node:
-    return as_node(s, dtype or torch.get_default_dtype())
+    return as_fill(s, dtype or torch.get_default_dtype())
 
 
 @lowers("arange")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from stillgraph.exporters._capture.oracle import require
+from stillgraph.exporters._lowering.common import checked_index
 from stillgraph.exporters._torch_private import Operator, schema
 from stillgraph.rewrites import _ops as ops
+from stillgraph.rewrites import _sizes as sizes
 from stillgraph.rewrites._graph import Node
 
-Argument = Callable[[int], Node]
+Argument = Callable[..., Any]  # by its place
 
 
 def _require_all(holds: Node, failure: str) -> None:
@@ -21,7 +24,15 @@ def _probabilities(argument: Argument) -> None:
         _require_all(ops.both(ops.le(0, x), ops.le(x, 1)), "a probability is not between 0 and 1")
 
 
-_CHECKS: dict[str, Callable[[Argument], None]] = {"aten::binary_cross_entropy": _probabilities}
+def _unpooled_places(argument: Argument) -> None:
+    checked_index(argument(1), sizes.product(argument(2, is_size=True)), wraps=False)
+
+
+_CHECKS: dict[str, Callable[[Argument], None]] = {
+    "aten::binary_cross_entropy": _probabilities,
+    "aten::max_unpool2d": _unpooled_places,
+    "aten::max_unpool3d": _unpooled_places,
+}
 
 
 def add_domain_checks(func: Operator, argument: Argument) -> None:

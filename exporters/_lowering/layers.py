@@ -169,6 +169,11 @@ def embedding_bag(
 ) -> tuple[Node, ...]:
     if padding_idx is not None:
         raise Decline
+    edges = ops.concat([ops.cast(offsets, torch.int64), ops.reshape(sizes.node(indices.shape[0]), [1])], 0)
+    starts, ends = (ops.narrow(edges, 0, first, offsets.shape[0]) for first in (0, 1))
+    starts_late = ops.both(ops.eq(ops.iota(offsets.shape[0]), 0), ops.invert(ops.eq(starts, 0)))
+    is_wrong = ops.either(ops.lt(ends, starts), starts_late)
+    require(ops.invert(ops.any_of(is_wrong)), "the offsets do not rise from 0 to the number of indices")
     bags = ops.sub(searchsorted(offsets, ops.iota(indices.shape[0]), out_int32=False, right=True), 1)
     rows = embedding(weight, indices)
     rows = rows if per_sample_weights is None else ops.mul(rows, ops.unsqueeze(per_sample_weights, 1))

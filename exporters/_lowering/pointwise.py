@@ -13,6 +13,7 @@ from stillgraph.exporters._lowering.common import (
     Decline,
     Number,
     Value,
+    as_fill,
     as_node,
     broadcast,
     expand_to,
@@ -295,7 +296,7 @@ def prims_where(pred: Node, x: Value, b: Value) -> Node:
 
 @lowers("masked_fill")
 def masked_fill(x: Node, mask: Node, value: Value) -> Node:
-    return ops.where(*broadcast(mask, as_node(value, x.dtype), x))
+    return ops.where(*broadcast(mask, as_fill(value, x.dtype), x))
 
 
 @lowers("_to_copy clone lift_fresh_copy prims::convert_element_type prims::clone")

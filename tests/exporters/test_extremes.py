@@ -122,6 +122,10 @@ def test_circular_padding_wraps_round_what_a_cut_leaves(path):
         (lambda n: n * (n[0].item() * n[1].item() % 7), [3, 4], [2**40, 2**40]),
         (lambda n: n * (n[0].item() // n[1].item() % 7), [3, 4], [-(2**63), -1]),
         (lambda n: F.max_pool2d(n.view(1, 1, 2), (1, 2)), [3, 4], [2**53 + 1, 0]),
+        (lambda n: torch.full([2], n[0].item(), dtype=torch.int8), [3], [200]),
+        (lambda x: torch.full([2], x[0].item(), dtype=torch.int64), [3.5], [NAN]),
+        (lambda n: F.max_unpool1d(n.float()[None], n[None], 2), [0, 3], [0, -1]),
+        (lambda n: F.embedding_bag(n, torch.eye(3), n), [0, 1], [1, 2]),
         (lambda x: x * 10.0 ** x[0].item(), [1.0], [400.0]),
     ],
 )

@@ -1,28 +1,19 @@
 """Whatever Python asks of a tensor or of a data-dependent number gives eager's answer, or is declined."""
 
-import builtins
 import contextlib
 import copy
 import functools
 import io
 import json
 import logging
-import math
-import numbers
-import operator
-import pickle
-import statistics
 import struct
 import sys
 import warnings
-from decimal import Decimal
-from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
 from support import ordinary
-from torch.nn import functional as F
 
 right, declined = ordinary.Programs(), ordinary.Programs()
 LOGGER = logging.getLogger(__name__)
