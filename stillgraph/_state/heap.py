@@ -13,7 +13,7 @@ import gc
 import importlib.util
 import os
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -144,6 +144,9 @@ class Heap:
 
     def _visit(self, value: Any, path: str, is_variable: bool) -> list[_Found]:
         kind = type(value)
+        if kind in (dict, OrderedDict, set) and not value:  # most of a module's tables
+            self._restorable.add(Record(value, path))
+            return []
         if issubclass(kind, type):
             return self._visit_class(value)
         if issubclass(kind, ModuleType):
@@ -224,8 +227,7 @@ class Heap:
         for record in self._lasting.changed():
             self._stamps[record] = now
             self._left_changed.update({path: new for path, _, new in record.differences()})
-            record.accept()
-            self._lasting.forget()
+            self._lasting.accept(record)
         return [(id(record), stamp) for record, stamp in self._stamps.items()]
 
     def differences(self) -> list[tuple[str, Any, Any]]:
@@ -264,8 +266,7 @@ class Heap:
         yield
         with untraced():
             for record in set(self.changed()) - earlier:
-                record.accept()
-        self._restorable.forget()
+                self._restorable.accept(record)
 
 
 def _can_tally(value: Any) -> bool:

@@ -244,6 +244,8 @@ def contents_of(value: Any) -> Parts | None:
 def parts_of(value: Any) -> Parts | None:
     """Its class, its attributes' dict, its slots, then its contents."""
     kind = type(value)
+    if kind is dict or kind is collections.OrderedDict:  # the most common by far
+        return [kind, attributes_of(value) if kind is not dict else None, *value, *value.values()]
     if kind in GUARD_TYPES:  # what they switch on is read from torch's settings
         return [kind, None]
     contents = contents_of(value)

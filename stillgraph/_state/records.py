@@ -226,10 +226,16 @@ class Pool:
         others = [*self._others, *compress(self._empty, self._empty_values)]
         return found + [record for record in others if record.change() is not None]
 
+    def accept(self, record: Record) -> None:
+        """Takes what it holds now for what it held."""
+        record.accept()
+        if record in self._empty:
+            self._empty_values.pop(self._empty.index(record))
+            self._empty.remove(record)
+            self._others.append(record)
+        self.forget()
+
     def forget(self) -> None:
         """For when what counts as a change is no longer the same."""
-        for place in [place for place, record in enumerate(self._empty) if record.before and record.before[2:]][::-1]:
-            self._others.append(self._empty.pop(place))
-            self._empty_values.pop(place)
         for batch in self._batches:
             batch.forget()

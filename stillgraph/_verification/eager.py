@@ -45,13 +45,17 @@ def _full_precision(call: Call) -> Iterator[None]:
         yield
 
 
+def _watcher_for(model: Model, call: Call) -> Watcher:
+    with in_eval_mode(model):
+        return Watcher(Heap(call.roots(model), is_eager=True))
+
+
 @contextlib.contextmanager
-def _watched(model: Model, call: Call) -> Iterator[Watcher]:
+def _for_inference(model: Model, call: Call, watcher: Watcher) -> Iterator[None]:
     """Afterwards all that the model can reach is as it was."""
     with in_eval_mode(model), torch.no_grad(), _full_precision(call):
-        watcher = Watcher(Heap(call.roots(model), is_eager=True))
         try:
-            yield watcher
+            yield
         finally:
             watcher.heap.restore()
 
@@ -66,8 +70,9 @@ def _run(model: Model, watcher: Watcher, call: Call, mode: Any = None) -> tuple[
 def eager_case(model: Model, name: str, call: Call, derived: bool = False, state: CarriedState | None = None) -> Case:
     """`state` learns what the call leaves for the next one."""
     case = Case(name, [to_array(tensor) for tensor in call.tensors], call.names(model), derived)
+    watcher = _watcher_for(model, call)
     try:
-        with _watched(model, call) as watcher:
+        with _for_inference(model, call, watcher):
             named, case.tables = result = _run(model, watcher, call)
             case.entered = list(watcher.heap.entered.values())
             if state is not None:
@@ -84,26 +89,30 @@ def eager_case(model: Model, name: str, call: Call, derived: bool = False, state
 
 def _replays(model: Model, call: Call) -> Iterator[Replay]:
     """Runs that raise, or in which no decision flipped, are no evidence."""
+    watcher = _watcher_for(model, call)
 
     def outputs(call: Call, mode: Any) -> list[Array] | None:
         try:
-            with _watched(model, call) as watcher:
+            with _for_inference(model, call, watcher):
                 return [array for _, array in _run(model, watcher, call, mode)[0]]
         except Exception:
             return None
 
+    def near(seed: int, margin: float) -> Iterator[Replay]:
+        for sign in (1, -1):
+            mode = NearDecisions(margin, seed, sign)
+            if (arrays := outputs(call, mode)) is not None and mode.flipped:
+                yield Replay(arrays, margin, list(mode.flipped))
+
+    yield from near(0, MARGINS[0])  # these explain most differences, and then no more are made
     ties = LowerIndexFirst()
     if (arrays := outputs(call, ties)) is not None and ties.flipped:
         yield Replay(arrays, TIES, list(ties.flipped))
     is_half = ties.saw_half or any(tensor.dtype == torch.float16 for tensor in call.tensors)
     if is_half and (arrays := outputs(call, RoundingNoise(0, halves=True))) is not None:
         yield Replay(arrays, 0.0, [HALF_PRECISION])
-    for seed, margin in enumerate(MARGINS):
-        margin *= _HALF_FACTOR if is_half else 1
-        for sign in (1, -1):
-            mode = NearDecisions(margin, seed, sign)
-            if (arrays := outputs(call, mode)) is not None and mode.flipped:
-                yield Replay(arrays, margin, list(mode.flipped))
+    for seed, margin in enumerate(MARGINS[1:], 1):
+        yield from near(seed, margin * (_HALF_FACTOR if is_half else 1))
     for seed in range(_NOISE_RUNS):
         noise = RoundingNoise(seed)
         if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:
