@@ -165,9 +165,10 @@ def embedding_bag(
     offsets: Node,
     mode: int,
     per_sample_weights: Node | None,
+    include_last_offset: bool,
     padding_idx: int | None = None,
 ) -> tuple[Node, ...]:
-    if padding_idx is not None:
+    if include_last_offset or padding_idx is not None:
         raise Decline
     edges = ops.concat([ops.cast(offsets, torch.int64), ops.reshape(sizes.node(indices.shape[0]), [1])], 0)
     starts, ends = (ops.narrow(edges, 0, first, offsets.shape[0]) for first in (0, 1))

@@ -27,6 +27,7 @@ _OVERLAP_FACTOR = 10  # an overlap is a ratio of differences, and so less exact 
 _COMPARISONS = {"gt", "ge", "lt", "le"}
 _ROUNDINGS = {"floor", "ceil", "round", "trunc"}
 _RANKINGS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian"}
+_NEGLIGIBLE = 0.01
 _OPEN_ON_TIES = {"topk", "sort", "kthvalue", "median", "nanmedian"}
 _ADDING_UP = {"convolution", "mm", "addmm", "bmm", "baddbmm", "mv", "dot", "sum", "mean"}
 _HALVES = (torch.float16, torch.bfloat16)
@@ -46,6 +47,14 @@ def _magnitudes(x: Tensor) -> Tensor:
     values = np.atleast_1d(x.detach().cpu().double().numpy())
     kinds = Kinds(values)
     return torch.from_numpy(np.maximum(kinds.of(values), min(kinds.largest, 1.0))).view(x.shape).to(x.device)
+
+
+def _scale_beside(threshold: float, x: Tensor) -> Tensor:
+    """The size of the threshold, but an entry's own magnitude where the threshold is nothing beside it."""
+    if threshold >= _NEGLIGIBLE * float(x.abs().max().clamp(min=1)):  # no magnitude is larger than that
+        return torch.full_like(x, threshold, dtype=torch.float64)
+    magnitudes = _magnitudes(x)
+    return torch.where(threshold < _NEGLIGIBLE * magnitudes, magnitudes, threshold)
 
 
 def _place(what: str) -> str:
@@ -156,9 +165,8 @@ class NearDecisions(TorchDispatchMode):
         if name in _RANKINGS and (isinstance(result, tuple) or name.startswith("arg")):
             return self._rank(name, func, result, args, kwargs)
         if name in _COMPARISONS or name in _ROUNDINGS or (name == "_to_copy" and not result.is_floating_point()):
-            scale = _magnitudes(x)
-            if name in _COMPARISONS and not isinstance(args[1], Tensor):
-                scale = torch.where(abs(args[1]) < 0.01 * scale, scale, abs(args[1]))
+            has_threshold = name in _COMPARISONS and not isinstance(args[1], Tensor)
+            scale = _scale_beside(abs(args[1]), x) if has_threshold else _magnitudes(x)
             nudged = func(self._nudged(x, scale), *args[1:], **kwargs)
             self._note("a comparison" if name in _COMPARISONS else "a rounding", result, nudged)
             return nudged

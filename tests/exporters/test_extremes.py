@@ -146,6 +146,18 @@ def test_roi_align_does_not_fault_on_a_side_that_is_not_taken(box, ratio, path):
     judge.check(model, [(features, torch.tensor([row])) for row in ([0.0, 0, 4, 4], box)], path)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bags_full_and_empty(mode, path):
+    bags = torch.nn.EmbeddingBag(5, 3, mode=mode)
+
+    def model(indices, offsets, weights):
+        return bags(indices, offsets, weights if mode == "sum" else None), bags(indices.view(2, 2))
+
+    indices, weights = torch.tensor([4, 0, 2, 2]), torch.rand(4)
+    offsets = [[0, 1, 3], [0, 0, 0], [0, 2, 2], [0, 4, 4]]
+    judge.check(model, [(indices, torch.tensor(starts), weights) for starts in offsets], path)
+
+
 def test_a_division_does_not_fault_on_a_side_that_is_not_taken(path):
     samples = [(torch.tensor(pair),) for pair in ([7, 2], [7, 0], [-(2**63), -1])]
     judge.check(lambda n: n[0] // n[1] + n[0] % n[1] if n[1] > 0 else n[0], samples, path)
