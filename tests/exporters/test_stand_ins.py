@@ -1,14 +1,22 @@
 """Whatever Python asks of a tensor or of a data-dependent number gives eager's answer, or is declined."""
 
+import builtins
 import contextlib
 import copy
 import functools
 import io
 import json
 import logging
+import math
+import numbers
+import operator
+import pickle
+import statistics
 import struct
 import sys
 import warnings
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -17,6 +25,9 @@ from support import ordinary
 
 right, declined = ordinary.Programs(), ordinary.Programs()
 LOGGER = logging.getLogger(__name__)
+# Names that only the programs in strings use.
+NAMES = {item.__name__: item for item in (builtins, math, numbers, operator, pickle, statistics, Decimal, Fraction)}
+NAMES["F"] = torch.nn.functional
 
 
 def count(x):
@@ -84,7 +95,7 @@ def expressions(text):
 
 def as_program(expression):
     code = compile(f"lambda x: x + ({expression})", __file__, "eval")
-    return eval(code, globals())
+    return eval(code, globals() | NAMES)
 
 
 @pytest.mark.parametrize("expression", expressions(RIGHT))
@@ -374,7 +385,7 @@ m.T.index_fill(0, torch.tensor([0]), 1); F.mish(m.T); m.T.repeat(1, 1); F.layer_
 
 @pytest.mark.parametrize("expression", expressions(LAYOUTS))
 def test_flatten_is_a_view_where_eagers_is(expression, path):
-    make = eval(f"lambda m: {expression}")
+    make = eval(f"lambda m: {expression}", globals() | NAMES)
 
     def program(x):
         result = make(x.view(2, 3))
