@@ -39,4 +39,4 @@ def assert_declined(program, path):
         try:
             assert "flagged" in _outcomes(program, example, path)
         except stillgraph.StillgraphError as error:
-            assert ".py:" in str(error)
+            assert ".py:" in str(error) and "itself fails" not in str(error)
