@@ -36,7 +36,7 @@ PIECES = [
     """boxes = torch.cat([table[:600, :2] * 8, table[:600, :2] * 8 + 5], 1) + 32
     out.append(torchvision.ops.batched_nms(boxes, scores[:600], torch.arange(600) // {k}00, 0.37))""",
     """corners = table[:12, :2].abs() * 6
-    boxes = torch.cat([corners, corners + table[:12, 2:].abs() * 12], 1).clamp(0, 32)
+    boxes = torch.cat([corners, corners + table[:12, 2:].abs() * 12], 1)[scores[:12] > 0.2].clamp(0, 32)
     out.append(POOL({{"0": image, "1": image[..., ::2, ::2] * {k}}}, [boxes], [(32, 32)]))""",
     """out.append((table[:9] * {k} * 8).sigmoid().log())""",
     """out.append(((table[:9] * 8).long() * (2**50 + {k}) + 1).sum(0))""",
