@@ -157,7 +157,7 @@ KERNELS: dict[str, Kernel] = {
     "grid_sample": lambda shape, x, grid, **a: torch.grid_sampler(x, grid, *a.values()),
     "roi_align": _roi_align,
     "layer": lambda shape, *inputs, call, **_: call(*inputs),
-    "count": lambda shape, mask: mask.sum(),
+    "count": lambda shape, mask, name=None: mask.sum(),
     "nonzero": lambda shape, mask: mask.nonzero()[: shape[0], 0],
     "rank": lambda shape, mask, positions: (mask.cumsum(0) - 1).clamp(min=0)[positions],
     "nms": lambda shape, *inputs, threshold: greedy_nms(*inputs, threshold=threshold)[: shape[0]],

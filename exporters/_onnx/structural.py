@@ -187,6 +187,9 @@ def _softmax(g: Builder, node: Node) -> ir.Value:
         compute_dtype(node.dtype),
     )
     x = g.typed(node.inputs[0], dtype)
+    if node.dims[axis] == 1:  # the simplifier would make a constant of this, also where x is not finite
+        zero = g.op("Sub", x, x)
+        return g.cast(zero if node.attrs["log"] else g.op("Exp", zero), dtype, node.dtype)
     if g.opset >= 13 or math.prod(node.dims[axis + 1 :]) == 1:
         return g.cast(g.op(op_type, x, axis=axis), dtype, node.dtype)
     swap = list(range(node.rank))  # before opset 13, it runs over all axes from `axis` on

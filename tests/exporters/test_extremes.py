@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import judge
 from torch.nn import functional as F
-from torchvision.ops import roi_align
+from torchvision.ops import nms, roi_align
 
 import stillgraph
 
@@ -156,6 +156,20 @@ def test_embedding_bags_full_and_empty(mode, path):
     indices, weights = torch.tensor([4, 0, 2, 2]), torch.rand(4)
     offsets = [[0, 1, 3], [0, 0, 0], [0, 2, 2], [0, 4, 4]]
     judge.check(model, [(indices, torch.tensor(starts), weights) for starts in offsets], path)
+
+
+@pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
+def test_softmax_of_one_entry_that_is_not_finite(softmax, path):
+    samples = [(torch.tensor([row]),) for row in ([1.0, 2, 3, 4], [NAN, INF, -INF, 4])]
+    judge.check(lambda x: softmax(x, 0), samples, path)
+
+
+def test_nms_of_one_box(path):
+    def model(boxes, scores):
+        best = scores.argsort(descending=True)[:1]
+        return nms(boxes[best], scores[best], 0.5)[:3]
+
+    judge.check(model, [(torch.tensor([[0.0, 0, 1, 1], [2, 2, 3, 3]]), torch.tensor([0.2, 0.7]))], path)
 
 
 def test_a_division_does_not_fault_on_a_side_that_is_not_taken(path):
