@@ -73,10 +73,17 @@ def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[
 
 
 def _settings() -> tuple[Any, ...]:
-    context = [(variable, value) for variable, value in contextvars.copy_context().items() if not _is_ours(variable)]
+    variables = contextvars.copy_context().items()
+    context = [(variable, _spelled_out(value)) for variable, value in variables if not _is_ours(variable)]
     autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
     return *sorted(context, key=lambda entry: id(entry[0])), *autocast, *modes, *active_modes()
+
+
+def _spelled_out(setting: Any) -> Any:
+    """The arithmetic contexts of `decimal` and `gmpy2`, which torch's sympy may set up, show all in their text."""
+    is_arithmetic = (type(setting).__module__, type(setting).__name__) in (("decimal", "Context"), ("gmpy2", "context"))
+    return repr(setting) if is_arithmetic else setting
 
 
 def _is_ours(variable: contextvars.ContextVar[Any]) -> bool:

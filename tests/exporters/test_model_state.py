@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import decimal
 import itertools
 import random
 import secrets
@@ -264,6 +265,22 @@ def test_64_idle_experts_cost_about_64_runs(path):
     stillgraph.export(model := experts_model(count), samples[0], path, verify=False)
     assert 64 < runs <= 67
     assert {judge.File(path).outcome(model, sample) for sample in samples} == {"exact"}
+
+
+def test_the_decimal_context_lets_paths_join_only_where_it_is_equal(path):
+    def model(x):
+        decimal.getcontext().prec = 9
+        for value in x:
+            if value > 0:
+                x = x + 1
+        if x[0] > 0:
+            decimal.getcontext().prec = 2
+        return x * decimal.getcontext().prec if x[1] > 0 else x
+
+    samples = [(torch.tensor([a, b, 1.0, -1.0, 1.0, -1.0]),) for a, b in itertools.product([9.0, -9.0], repeat=2)]
+    with decimal.localcontext():
+        stillgraph.export(model, samples[0], path, verify=False, max_paths=40)
+        assert {judge.File(path).outcome(model, sample) for sample in samples} == {"exact"}
 
 
 def test_an_object_that_cannot_be_seen_into_keeps_paths_apart_and_is_named(path):
