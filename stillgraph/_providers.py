@@ -15,12 +15,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime as ort
-from onnx import TensorProto, defs, helper
+from onnx import ModelProto, TensorProto, defs, helper
 
 from stillgraph._errors import UsageError, first_line
 from stillgraph._external_data import checked_data_files, entries_of, external_tensors, set_entries
 from stillgraph._manifest import Array, Manifest
-from stillgraph._onnx_files import PathLike, existing_file, read_model
+from stillgraph._onnx_files import PathLike, existing_file, metadata_of, read_model
 
 _NAMES = {
     "cpu": "CPUExecutionProvider",
@@ -88,8 +88,15 @@ class LoadError(UsageError):
 
 
 class Session:
-    def __init__(self, path: PathLike, provider: str = "cpu", inner: Sequence[str] = (), optimise: bool = True) -> None:
-        """`inner` names tensors to return besides the file's outputs."""
+    def __init__(
+        self,
+        path: PathLike,
+        provider: str = "cpu",
+        inner: Sequence[str] = (),
+        optimise: bool = True,
+        with_sides: bool = False,
+    ) -> None:
+        """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken."""
         self.path, self.provider = existing_file(path, "an ONNX file"), resolve(provider)
         options = ort.SessionOptions()
         options.log_severity_level = 4  # errors are raised; logging them too would print them twice
@@ -97,7 +104,12 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self.provider != "cpu":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        source = _source(self.path, inner, options)
+        model = read_model(self.path)
+        self.manifest = Manifest.read(metadata_of(model), self.path)
+        if with_sides and self.manifest and self.manifest.sides_taken:
+            inner = [*inner, self.manifest.sides_taken]
+        source = _source(model, self.path, inner, options)
+        del model  # it holds a copy of the weights
         try:
             self.runtime = self._open(source, options)
         except Exception as error:  # onnxruntime's errors have no common base
@@ -108,7 +120,6 @@ class Session:
             raise UsageError(
                 f"The provider {self.provider} is installed but did not start. Check its driver and libraries."
             )
-        self.manifest = Manifest.read(self.runtime.get_modelmeta().custom_metadata_map, self.path)
         self.output_names: list[str] = [output.name for output in self.runtime.get_outputs()]
         self.inputs = {value.name: (_dtype(value.type), value.shape) for value in self.runtime.get_inputs()}
 
@@ -155,9 +166,8 @@ def _dtype(onnx_type: str) -> str:
     return _DTYPES.get(name, name)
 
 
-def _source(path: Path, names: Sequence[str], options: Any) -> str | bytes:
+def _source(model: ModelProto, path: Path, names: Sequence[str], options: Any) -> str | bytes:
     """The path, or the model with `names` as further outputs and with the links to its weights resolved."""
-    model = read_model(path)
     files = checked_data_files(model, path)
     if not names and all(file == path.parent.resolve() / location for location, file in files.items()):
         return str(path)

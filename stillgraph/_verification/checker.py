@@ -12,7 +12,7 @@ import numpy as np
 
 from stillgraph._errors import UsageError, first_line
 from stillgraph._manifest import Array, Manifest
-from stillgraph._onnx_files import PathLike, metadata_of, read_model
+from stillgraph._onnx_files import PathLike
 from stillgraph._providers import Session
 from stillgraph._verification.cases import Case
 from stillgraph._verification.compare import compare
@@ -36,9 +36,8 @@ class Rules:
 
 class Checker:
     def __init__(self, path: PathLike, providers: Sequence[str], rules: Rules, optimise: bool = True) -> None:
-        manifest = Manifest.read(metadata_of(read_model(path)), path)
-        inner = [manifest.sides_taken] if manifest and manifest.sides_taken else []
-        self._sessions = [Session(path, provider, inner, optimise) for provider in providers]
+        self._sessions = [Session(path, provider, optimise=optimise, with_sides=True) for provider in providers]
+        manifest = self._sessions[0].manifest
         self._manifest, self._rules = manifest, rules
         self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
         self._report.providers = {session.provider: session.placement() for session in self._sessions}

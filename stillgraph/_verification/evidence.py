@@ -175,18 +175,26 @@ class NearDecisions(TorchDispatchMode):
             return nudged.item()
         return result
 
-    def _keys(self, x: Tensor, ties_are_ordered: bool) -> Tensor:
+    def _key_noise(self, x: Tensor, axis: int | None) -> Tensor:
+        """The first two replays push neighbours in the order opposite ways, so that one of them swaps any near pair."""
+        if self._seed or axis is None or not x.dim():
+            return self._noise(x, ends_only=False)
+        is_odd = x.argsort(dim=axis, stable=True).argsort(dim=axis) % 2
+        return (2.0 * is_odd - 1) * (self._sign * self._margin)
+
+    def _keys(self, x: Tensor, ties_are_ordered: bool, sorted_axis: int | None) -> Tensor:
         if not x.is_floating_point():
             return x.double() + self._noise(x, ends_only=False) * (0.25 / self._margin)
         size = x.abs().nan_to_num(0, 0, 0) + 0.1 * _magnitudes(x)
-        noise = self._noise(x, ends_only=False) * size.clamp(min=0 if ties_are_ordered else 1e-30)
+        noise = self._key_noise(x, sorted_axis) * size.clamp(min=0 if ties_are_ordered else 1e-30)
         return x.double() + (torch.where(_is_rounded(x), noise, 0) if ties_are_ordered else noise)
 
     def _rank(self, name: str, func: Operator, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, is_free = args[0], _is_open_on_ties(name, result, kwargs)
         if name == "topk" and not _named(func, args, kwargs)["sorted"]:
             args, kwargs = args[:4], kwargs | {"sorted": True}  # torch leaves the order open, and files sort
-        nudged = func(self._keys(x, ties_are_ordered=not is_free), *args[1:], **kwargs)
+        sorted_axis = _named(func, args, kwargs)["dim"] if name == "sort" else None
+        nudged = func(self._keys(x, not is_free, sorted_axis), *args[1:], **kwargs)
         if not isinstance(result, tuple):
             self._note(name, result, nudged)
             return nudged
@@ -205,8 +213,7 @@ class NearDecisions(TorchDispatchMode):
                 self.flipped = {_SHIFT_NOTE: None, **self.flipped}
         if _is_rounded(boxes).any():
             threshold += _OVERLAP_FACTOR * float(self._noise(scores[0], ends_only=True))
-        keep = greedy_nms(boxes, self._keys(scores, ties_are_ordered=True), groups, threshold=threshold).to(
-            result.device
-        )
+        keys = self._keys(scores, ties_are_ordered=True, sorted_axis=0)
+        keep = greedy_nms(boxes, keys, groups, threshold=threshold).to(result.device)
         self._note("NMS", result, keep)
         return keep

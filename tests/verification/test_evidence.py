@@ -7,6 +7,9 @@ from support.models import random_boxes
 from torchvision.ops import nms
 
 import stillgraph
+from stillgraph._trees import Call
+from stillgraph._verification.eager import eager_case
+from stillgraph._verification.evidence import MARGINS
 
 NUDGE = 3e-7
 
@@ -145,3 +148,12 @@ def test_the_open_order_of_an_unsorted_top_k(path):
 
     report, strict = verdicts(model, model, (torch.rand(50),), path)
     assert (report.verdict, strict) == ("pass", "fail")
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_the_first_two_replays_swap_any_near_pair(first):
+    boxes, scores = scored()
+    scores[first + 1] = scores[first] * (1 - 1.7e-6)
+    case = eager_case(lambda *given: nms(*given, 1.0), "", Call.of((boxes, scores), {}))
+    replay = next(iter(case.replays()))
+    assert replay.margin == MARGINS[0] and replay.outputs[0][first : first + 2].tolist() == [first + 1, first]
