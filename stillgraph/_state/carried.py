@@ -23,8 +23,10 @@ def are_equal(a: Any, b: Any, depth: int = _DEPTH) -> bool:
     if type(a) is not type(b) or parts.is_value(a) or not depth:
         return False
     if isinstance(a, (torch.Tensor, np.ndarray)):
-        if isinstance(a, torch.Tensor) and (is_stand_in(a) or a.layout != torch.strided or a.is_meta):
-            return False
+        if isinstance(a, torch.Tensor):
+            if is_stand_in(a) or any(x.layout != torch.strided or x.is_meta for x in (a, b)):
+                return False
+            b = b.to(a.device)  # a first call moves torchvision's anchors to the GPU
         return bool(a.shape == b.shape and a.dtype == b.dtype and ((a == b) | ((a != a) & (b != b))).all())
     first, second = parts.parts_of(a), parts.parts_of(b)
     if first is None or second is None or len(first) != len(second):
