@@ -76,7 +76,7 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> tuple[Any, float
 
 
 def runner(path: Path, provider: str, arrays: list[Any]) -> Callable[[], object]:
-    from stillgraph._providers import Session
+    from stillgraph._runtime.providers import Session
 
     session = Session(path, provider)
     feed = dict(zip(session.inputs, arrays, strict=True))
@@ -97,7 +97,11 @@ def export_with_torch(model: Any, args: tuple[Any, ...], path: Path, dynamo: boo
 def machine(provider: str) -> dict[str, Any]:
     from importlib.metadata import version
 
+    import torch
+
     info = Path("/proc/cpuinfo")
     named = info.read_text().partition("model name")[2].partition("\n")[0].strip("\t :") if info.exists() else ""
     packages = {name: version(name) for name in ("torch", "torchvision", "onnx", "onnxruntime")}
+    if provider != "cpu" and torch.cuda.is_available():
+        packages["gpu"] = torch.cuda.get_device_name()
     return {"cpu": named or platform.processor(), "cores": os.cpu_count(), "provider": provider, **packages}

@@ -1,5 +1,6 @@
 """Our export of each detector beside torch's `dynamo=False` export, eager, and the network alone."""
 
+import copy
 import statistics
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,26 @@ class Network(torch.nn.Module):
         return self.head(list(self.backbone(batch).values()))
 
 
+def _on_device(model: Any, provider: str) -> tuple[Any, list[tuple[list[torch.Tensor]]]]:
+    """The model and the photos. Beside a GPU provider they live on the GPU, if torch has one."""
+    device = "cuda" if provider != "cpu" and torch.cuda.is_available() else "cpu"
+    return copy.deepcopy(model).to(device), [([photo.to(device)],) for photo in zoo.photos()]
+
+
+def _export(model: Any, provider: str, path: Path, **options: Any) -> None:
+    """For the provider, and verified on it."""
+    moved, (example, *_) = _on_device(model, provider)
+    stillgraph.export(
+        moved, example, path, providers=provider, target=None if provider == "cpu" else provider, **options
+    )
+
+
 def _files(
-    model: Any, photo: torch.Tensor, batch: torch.Tensor, folder: Path
+    model: Any, photo: torch.Tensor, batch: torch.Tensor, provider: str, folder: Path
 ) -> tuple[dict[str, Path], dict[str, float]]:
     files = {name: folder / f"{place}.onnx" for place, name in enumerate(("ours", BASE, "simplified", "network"))}
     exports = {
-        "ours": lambda: stillgraph.export(model, ([photo],), files["ours"]),
+        "ours": lambda: _export(model, provider, files["ours"]),
         BASE: lambda: common.export_with_torch(model, ([photo],), files[BASE], dynamo=False),
         "simplified": lambda: onnx.save(onnxsim.simplify(onnx.load(files[BASE]))[0], files["simplified"]),
         "network": lambda: common.export_with_torch(Network(model).eval(), (batch,), files["network"], dynamo=True),
@@ -50,8 +65,10 @@ def _files(
 def measure(name: str, provider: str, seconds: float, folder: Path) -> dict[str, Any]:
     model, photo = zoo.build(name), zoo.photos()[0]
     batch = model.transform([photo])[0].tensors
-    files, export_seconds = _files(model, photo, batch, folder)
-    runs, found = {"eager": torch.no_grad()(lambda: model([photo]))}, {}
+    files, export_seconds = _files(model, photo, batch, provider, folder)
+    moved, (example, *_) = _on_device(model, provider)
+    # Its results are fetched, as a file's are. That also waits for the GPU.
+    runs, found = {"eager": torch.no_grad()(lambda: [{k: x.cpu() for k, x in moved(*example)[0].items()}])}, {}
     for kind, path in files.items():
         arrays = [(batch if kind == "network" else photo).numpy()]
         try:
@@ -88,8 +105,8 @@ def measure_slots(name: str, provider: str, seconds: float, folder: Path) -> dic
     for threshold in (1.0, float(scores[4:6].mean())):
         model.roi_heads.score_thresh = threshold
         files = {kind: folder / f"slots{place}.onnx" for place, kind in enumerate((BASE, "100 slots", "10 slots"))}
-        stillgraph.export(model, ([photo],), files["100 slots"])
-        stillgraph.export(model, ([photo],), files["10 slots"], capacity={"nms2_kept": 10})
+        _export(model, provider, files["100 slots"])
+        _export(model, provider, files["10 slots"], capacity={"nms2_kept": 10})
         common.export_with_torch(model, ([photo],), files[BASE], dynamo=False)
         runs = {kind: common.runner(path, provider, [photo.numpy()]) for kind, path in files.items()}
         times = common.interleaved(runs, seconds / 4)

@@ -101,6 +101,9 @@ def main() -> None:
     import scaling
     import zoo
 
+    from stillgraph._runtime.providers import resolve
+
+    options.provider = resolve(options.provider)
     jobs = [("detectors", name, detectors.measure) for name in zoo.DETECTORS]
     jobs += [("slots", name, detectors.measure_slots) for name in zoo.DETECTORS if name.startswith(_WITH_HEADS)]
     jobs += [("nms", count, nms.measure) for count in nms.COUNTS]

@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import torch
 
-from stillgraph.exporters import _lowering
-from stillgraph.exporters._lowering.registry import LOWERINGS
-from stillgraph.exporters._torch_private import decompositions
+from stillgraph._torch.private import decompositions
+from stillgraph.exporters.from_torch import lowering
+from stillgraph.exporters.from_torch.lowering.registry import LOWERINGS
 
 HEAD = """\
 # Operators
@@ -31,7 +31,7 @@ def core_operators() -> list:
 def fate(operator) -> str | None:
     """What becomes of a core operator that has no rule."""
     name = operator.name().partition("::")[2].partition(".")[0]
-    if _lowering.rules_for(operator):
+    if lowering.rules_for(operator):
         return None
     if name.startswith("sym_"):
         return "Answered from the shape"
@@ -63,7 +63,7 @@ def page() -> str:
     lines += [f"| {what} | {listed(others[what])} |" for what in sorted(filter(None, others))]
     lines += ["\n## Operators with a rule"]
     for family, names in sorted(families.items()):
-        purpose = getattr(_lowering, family).__doc__.partition("\n")[0]
+        purpose = getattr(lowering, family).__doc__.partition("\n")[0]
         lines += [f"\n### {family.capitalize()}\n\n{purpose}\n\n{textwrap.fill(listed(names), 110)}"]
     return "\n".join(lines)
 

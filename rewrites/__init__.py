@@ -1,3 +1,3 @@
-"""Dynamic graph to static graph: the padding pass, its operator rules, and NMS. All private."""
+"""The graph, and the passes that make it static. All private."""
 
 __all__: list[str] = []

@@ -5,17 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stillgraph._errors import InexactError, StillgraphError, VerificationError
+from stillgraph._base.errors import InexactError, StillgraphError, VerificationError
 
 if TYPE_CHECKING:
     from stillgraph import testing
-    from stillgraph._export import export
-    from stillgraph._result import ExportResult
-    from stillgraph._runtime import load
-    from stillgraph._static_export import static_export
+    from stillgraph._api.export import export
+    from stillgraph._api.static_export import static_export
+    from stillgraph._api.verify import verify
+    from stillgraph._runtime.load import load
     from stillgraph._verification.report import Report
-    from stillgraph._verify import verify
-    from stillgraph.exporters._hooks import hook
+    from stillgraph.exporters.from_torch.hooks.registry import hook
+    from stillgraph.exporters.result import ExportResult
 
 __all__ = [
     "ExportResult",
@@ -33,13 +33,13 @@ __all__ = [
 
 # Imported on first use, so that `load` needs no torch and the command line starts at once.
 _HOMES = {
-    "ExportResult": "_result",
+    "ExportResult": "exporters.result",
     "Report": "_verification.report",
-    "export": "_export",
-    "hook": "exporters._hooks",
-    "load": "_runtime",
-    "static_export": "_static_export",
-    "verify": "_verify",
+    "export": "_api.export",
+    "hook": "exporters.from_torch.hooks.registry",
+    "load": "_runtime.load",
+    "static_export": "_api.static_export",
+    "verify": "_api.verify",
 }
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from stillgraph._errors import VerificationError
-from stillgraph._onnx_files import PathLike
+from stillgraph._api.verify import verify
+from stillgraph._base.errors import VerificationError
+from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._verification.report import Report
-from stillgraph._verify import verify
 
 __all__ = ["assert_equivalent"]
 

@@ -1,11 +1,11 @@
 import os
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["STILLGRAPH_VERIFY_PASSES"] = "1"
 
 import pytest
 import torch
 
-from stillgraph.exporters import _hooks
+from stillgraph.exporters.from_torch.hooks import registry
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("support.judge")
@@ -19,7 +19,7 @@ def path(tmp_path):
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch):
     """Each test has its own hooks, and the same random numbers."""
-    _hooks.registered()
-    monkeypatch.setattr(_hooks, "_REGISTRY", dict(_hooks._REGISTRY))
+    registry.registered()
+    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
     monkeypatch.delenv("STILLGRAPH_DEBUG", raising=False)
     torch.manual_seed(0)

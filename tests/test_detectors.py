@@ -12,8 +12,10 @@ import zoo
 from support import judge
 
 import stillgraph
-from stillgraph import _inspect, _targets
-from stillgraph._trees import Call
+from stillgraph._base import targets
+from stillgraph._runtime.restrictions import target_faults
+from stillgraph._tools import inspection
+from stillgraph._torch.trees import Call
 from stillgraph._verification.compare import compare
 from stillgraph._verification.eager import eager_case
 
@@ -45,7 +47,7 @@ def test_the_script_of_onnx_tools_issue_66(path):
     script()
     judge.assert_static(path)
     assert onnx.load(path).opset_import[0].version == 11
-    profile = _inspect.profile(path)
+    profile = inspection.profile(path)
     assert profile.macs == pytest.approx(34_985_765_664, rel=0.02)
     assert sum(row["Type"] == "Conv" for row in csv.DictReader(profile.csv.splitlines())) == 35
 
@@ -96,4 +98,4 @@ def test_a_batch_of_two_at_800_by_1333(name, path, request):
     ).stdout
     print(printed)
     assert int(printed.split()[-1]) * 1024 < 8e9
-    assert _targets.named("tensorrt").faults(onnx.load(path)) == []
+    assert target_faults(onnx.load(path), targets.named("tensorrt")) == []

@@ -77,6 +77,6 @@ def test_installed_outside_the_checkout(source, tmp_path):
 
     assert {path.name for path in packages.iterdir() if path.is_dir() and "-info" not in path.name} == {"stillgraph"}
     command = "stillgraph export torchvision:ssdlite320_mobilenet_v3_large -o ssdlite.onnx --input 1x3x320x320"
-    where = "python -c 'import stillgraph.rewrites._nms as m; print(m.__file__)'"
+    where = "python -c 'import stillgraph.rewrites.nms.expand_nms as m; print(m.__file__)'"
     printed = run(f"{command} && {where}", tmp_path, scripts=tmp_path / "env" / "bin")
     assert "ssdlite.onnx: static" in printed and str(packages) in printed

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 import typer
 
+from stillgraph._base.errors import StillgraphError, VerificationError, first_line, wants_debug
 from stillgraph._cli import export, files, verify
-from stillgraph._errors import StillgraphError, VerificationError, first_line
 
 app = typer.Typer(
     help="Export PyTorch models as static ONNX graphs, and prove them right.",
@@ -26,9 +25,9 @@ def main() -> None:
     try:
         app()
     except Exception as error:
-        if os.environ.get("STILLGRAPH_DEBUG") or "--debug" in sys.argv:
+        if wants_debug() or "--debug" in sys.argv:
             raise
-        from stillgraph._verification.formats import printable
+        from stillgraph._base.text import printable
 
         is_ours = isinstance(error, StillgraphError)
         message = str(error) if is_ours else f"{first_line(error)}. Add --debug for the traceback."

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from stillgraph._base.errors import UsageError, wants_debug
+from stillgraph._base.staging import require_distinct
 from stillgraph._cli import options
-from stillgraph._errors import UsageError
-from stillgraph._staging import require_distinct
 
 
 def _capacities(given: list[str]) -> dict[str, int]:
@@ -46,7 +46,7 @@ def export(
         list[str] | None, Option(metavar="N|SITE=N", help="Slots for all sizes, or for one site.")
     ] = None,
     opset: Annotated[int, Option(help="The ONNX opset, from 11 on.")] = 18,
-    target: options.Target = None,
+    target: options.TargetName = None,
     hooks: options.Hooks = None,
     providers: options.Providers = None,
     tolerance: options.Tolerance = None,
@@ -55,6 +55,9 @@ def export(
     verify: Annotated[bool, Option(help="Check the file against eager.")] = True,
     external_data: Annotated[bool, Option("--external-data", help="Put the weights in a second file.")] = False,
     in_onnx_export: options.InOnnxExport = False,
+    dump: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the graph there after each pass that changes it.")
+    ] = None,
     debug: options.Debug = False,
 ) -> None:
     """Export a model as a static ONNX graph, checked against eager PyTorch."""
@@ -67,26 +70,27 @@ def export(
     def on_stage(stage: str) -> None:
         print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
 
-    from stillgraph import _sample_files
+    from stillgraph._torch import sample_files
 
-    files = [file for source in samples or [] for file in _sample_files.files_in(source)]
+    files = [file for source in samples or [] for file in sample_files.files_in(source)]
     require_distinct([output], files)
     on_stage("build the model")
-    from stillgraph import _export
+    from stillgraph._api.export import make_job
     from stillgraph._cli import inputs as example
     from stillgraph._cli import models
-    from stillgraph.exporters import _pipeline, _saving
+    from stillgraph.exporters import pipeline
+    from stillgraph.exporters.to_onnx import saving
 
     extent = example.parse_size(size) if size else None
     built = models.build_model(model, arg or [], weights, like, weights_key)
     for path in hooks or []:
         models.import_file(path)
     options.require_no_source([output])
-    require_distinct([_saving.data_path(output)], read)
+    require_distinct([saving.data_path(output)], read)
     if not inputs:
         inputs = [str(files.pop(0))] if files else ["x".join(map(str, (1, 3, *(extent or ()))))]
     args, image = example.example_arguments(built, inputs, extent, fit)
-    job = _export.make_job(
+    job = make_job(
         built,
         args,
         output,
@@ -103,6 +107,8 @@ def export(
         verify=verify,
         external_data=external_data,
         in_onnx_export=in_onnx_export,
+        dump=dump,
+        debug=debug or wants_debug(),
         on_stage=on_stage,
     )
-    print(_pipeline.run(job))
+    print(pipeline.run(job))

@@ -6,24 +6,27 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from stillgraph._cli import options
+from stillgraph.exporters.from_torch.hooks import patching
 
 
 def inspect(
     file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX file.")],
     csv: Annotated[Path | None, Option(help="Write onnx-tool's profile of each node.")] = None,
-    target: options.Target = None,
+    target: options.TargetName = None,
     debug: options.Debug = False,
 ) -> None:
     """Tell whether an ONNX file is static, and show its operators, MACs and manifest."""
-    from stillgraph import _inspect, _onnx_files, _staging, _targets
+    from stillgraph._base import staging, targets
+    from stillgraph._runtime import onnx_files
+    from stillgraph._tools import inspection
 
     if csv:
-        _staging.require_distinct([csv], _onnx_files.files_of(file))
-        _staging.require_plain_file(csv)
-    found = _inspect.inspect_file(file, _targets.named(target) if target else None, needs_profile=csv is not None)
+        staging.require_distinct([csv], onnx_files.files_of(file))
+        staging.require_plain_file(csv)
+    found = inspection.inspect_file(file, targets.named(target) if target else None, needs_profile=csv is not None)
     print(found.text)
     if csv and found.profile:
-        _staging.write_text(csv, found.profile.csv)
+        staging.write_text(csv, found.profile.csv)
     elif csv:
         print("No CSV was written: only a static graph has a true profile.")
     raise Exit(0 if found.is_fit else 1)
@@ -35,8 +38,8 @@ def diff(
     debug: options.Debug = False,
 ) -> None:
     """Compare two ONNX files in structure and weights, regardless of names."""
-    from stillgraph._diff import first_difference
-    from stillgraph._verification.formats import printable
+    from stillgraph._base.text import printable
+    from stillgraph._tools.diff import first_difference
 
     difference = first_difference(a, b)
     print(printable(difference or "The graphs are equal in structure and weights."))
@@ -45,17 +48,14 @@ def diff(
 
 def hooks(hooks: options.Hooks = None, debug: options.Debug = False) -> None:
     """List the hooks that an export applies: ours, installed packages' and your own."""
+    from stillgraph._base.text import printable
     from stillgraph._cli.models import import_file
-    from stillgraph._verification.formats import printable
-    from stillgraph.exporters import _hooks
+    from stillgraph.exporters.from_torch.hooks import registry
 
     for path in hooks or []:
         import_file(path)
-    for entry in _hooks.registered():
-        _hooks.resolve(entry)
+    for entry in registry.registered():
+        patching.resolve(entry)
         purpose = (entry.replacement.__doc__ or "").strip().partition("\n")[0]
-        print(
-            printable(
-                f"{entry.target}\n    {'built in' if entry.is_built_in else entry.name}{f': {purpose}' * bool(purpose)}"
-            )
-        )
+        origin = "built in" if entry.is_built_in else entry.name
+        print(printable(f"{entry.target}\n    {origin}{f': {purpose}' if purpose else ''}"))

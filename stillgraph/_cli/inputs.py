@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from stillgraph import _images, _sample_files, _samples
-from stillgraph._errors import UsageError
-from stillgraph._images import ImageSpec
-from stillgraph._state.modules import modules_of
+from stillgraph._base.errors import UsageError
+from stillgraph._runtime import images
+from stillgraph._runtime.images import ImageSpec
+from stillgraph._torch import sample_files, samples
+from stillgraph._torch.state.modules import modules_of
 
 _DTYPES = "float32 float16 float64 int64 int32 int16 int8 uint8 bool".split()
 
@@ -22,7 +23,7 @@ def parse_size(size: str) -> tuple[int, int]:
     if not found:
         raise UsageError(f"--size is HEIGHTxWIDTH, as in 480x640; got {size!r}.")
     height, width = int(found[1]), int(found[2] or found[1])
-    _samples.require_room("of --size", torch.empty(3, height, width, device="meta"))
+    samples.require_room("of --size", torch.empty(3, height, width, device="meta"))
     return height, width
 
 
@@ -48,8 +49,8 @@ def example_arguments(
 ) -> tuple[tuple[Any, ...], ImageSpec | None]:
     """The model's arguments, and how the first photo among them was fitted."""
     weights = (w for module in modules_of(model) for w in module.parameters(recurse=False) if w.is_floating_point())
-    usual, device = next((weight.dtype for weight in weights), torch.float32), _samples.device_of(model)
-    layout = "CHW" if _samples.takes_image_list(model) else "NCHW"
+    usual, device = next((weight.dtype for weight in weights), torch.float32), samples.device_of(model)
+    layout = "CHW" if samples.takes_image_list(model) else "NCHW"
     tensors, specs = [], []
     for text in inputs:
         path = Path(text)
@@ -57,16 +58,16 @@ def example_arguments(
             raise UsageError(f"--input {text} is a folder. Pass it as --samples.")
         if not path.exists():
             tensors.append(_from_shape(text, usual))
-        elif _sample_files.is_image(path):
-            pixels = _images.read_photo(path)
+        elif sample_files.is_image(path):
+            pixels = images.read_photo(path)
             height, width = size or pixels.shape[:2]
             specs.append(ImageSpec(height, width, fit or "letterbox", layout))
-            tensors.append(torch.from_numpy(_images.fit_photo(pixels, specs[-1]).array).to(device, usual))
+            tensors.append(torch.from_numpy(images.fit_photo(pixels, specs[-1]).array).to(device, usual))
         else:
-            tensors += [torch.tensor(array, device=device) for array in _sample_files.read_arrays(path)]
+            tensors += [torch.tensor(array, device=device) for array in sample_files.read_arrays(path)]
     first = tensors[0]
     if size and not specs and first.shape[-2:] != size:
         raise UsageError(f"--size fits photos, but --input has the shape {list(first.shape)}.")
     if not specs and (size or fit) and first.dim() in (3, 4):
         specs.append(ImageSpec(first.shape[-2], first.shape[-1], fit or "letterbox", "NCHW"[-first.dim() :]))
-    return _samples.arguments_for(model, tensors), specs[0] if specs else None
+    return samples.arguments_for(model, tensors), specs[0] if specs else None

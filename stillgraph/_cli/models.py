@@ -19,13 +19,13 @@ from unittest import mock
 
 import torch
 
-from stillgraph._checkpoints import load_checkpoint
+from stillgraph._base.errors import StillgraphError, UsageError, first_line
+from stillgraph._base.lines import NOWHERE
+from stillgraph._base.text import printable
 from stillgraph._cli.options import MODEL_FORMS
-from stillgraph._errors import StillgraphError, UsageError, first_line
-from stillgraph._onnx_files import existing_file
-from stillgraph._verification.formats import printable
-from stillgraph.exporters._capture.frames import site_of
-from stillgraph.rewrites._sites import NOWHERE
+from stillgraph._runtime.onnx_files import existing_file
+from stillgraph._torch.checkpoints import load_checkpoint
+from stillgraph._torch.frames import line_of
 
 
 @contextlib.contextmanager
@@ -35,9 +35,9 @@ def _users_code(doing: str) -> Iterator[None]:
     except StillgraphError:
         raise
     except Exception as error:
-        site = site_of(error)
+        line = line_of(error)
         raise UsageError(
-            f"{doing} failed: {first_line(error)}" + ("" if site == NOWHERE else f"\n{site.show()}")
+            f"{doing} failed: {first_line(error)}" + ("" if line == NOWHERE else f"\n{line.show()}")
         ) from error
 
 

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,14 +8,9 @@ from typing import Annotated
 
 from typer import Option
 
-from stillgraph._errors import UsageError
-from stillgraph._staging import require_distinct
-
-
-def _set_debug(wanted: bool) -> None:
-    if wanted:
-        os.environ["STILLGRAPH_DEBUG"] = "1"
-
+from stillgraph._base.errors import UsageError
+from stillgraph._base.staging import require_distinct
+from stillgraph._base.targets import TARGETS
 
 MODEL_FORMS = "torchvision:NAME, package.module:factory or file.py:factory"
 
@@ -39,8 +33,8 @@ Fit = Annotated[str | None, Option(metavar="letterbox|stretch", help="How photos
 Hooks = Annotated[
     list[Path] | None, Option("--hooks", metavar="FILE.py", help="A file with @stillgraph.hook functions.")
 ]
-Target = Annotated[str | None, Option(help="tensorrt, openvino, cuda or webgpu.")]
-Debug = Annotated[bool, Option("--debug", callback=_set_debug, help="Show tracebacks.")]
+TargetName = Annotated[str | None, Option(help=f"One of {', '.join(TARGETS)}.")]
+Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and verify the graph after each pass.")]
 
 
 def checked_fit(fit: str | None) -> str | None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from stillgraph._base.errors import UsageError
 from stillgraph._cli import options
-from stillgraph._errors import UsageError
 
 
 def verify(
@@ -46,17 +46,21 @@ def verify(
     from rich.console import Console
     from rich.progress import Progress
 
-    from stillgraph import _onnx_files, _providers, _sample_files, _staging, _verify
+    from stillgraph._api.verify import run
+    from stillgraph._base import staging
+    from stillgraph._runtime import onnx_files
+    from stillgraph._runtime.providers import resolve_all
+    from stillgraph._torch import sample_files
     from stillgraph._verification import formats, page
-    from stillgraph._verification.checker import Checker, Rules
+    from stillgraph._verification.checker import Checker, Criteria
 
-    files = [found for source in samples or [] for found in _sample_files.files_in(source)]
-    _staging.require_distinct(written, [*_onnx_files.files_of(file), model, model.rpartition(":")[0], weights, *files])
+    files = [found for source in samples or [] for found in sample_files.files_in(source)]
+    staging.require_distinct(written, [*onnx_files.files_of(file), model, model.rpartition(":")[0], weights, *files])
     for path in filter(None, written):
-        with _staging.staging(path):  # a path that cannot be written is told before the work, not after
+        with staging.staging(path):  # a path that cannot be written is told before the work, not after
             pass
-    names = _providers.resolve_all(providers or ["cpu"])
-    checker, gallery = Checker(file, names, Rules(tolerance, strict, require_coverage)), page.Gallery()
+    names = resolve_all(providers or ["cpu"])
+    checker, gallery = Checker(file, names, Criteria(tolerance, strict, require_coverage)), page.Gallery()
     reference: Any = model
     if not is_reference:
         from stillgraph._cli.models import build_model
@@ -66,14 +70,14 @@ def verify(
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Verifying", total=(len(files) + derive) * len(names) if files else None)
+        task = progress.add_task("Verifying", total=(len(files) + (1 if derive else 0)) * len(names) if files else None)
 
         def observe(case: Any, result: Any, got: Sequence[Any]) -> None:
             progress.advance(task, 0.2 if case.derived else 1)
             if html:
                 gallery.observe(case, result, got)
 
-        report = _verify.run(
+        report = run(
             checker,
             reference,
             files,
@@ -92,5 +96,5 @@ def verify(
         (html, lambda: page.as_html(report, gallery)),
     ):
         if target:
-            _staging.write_text(target, render())
+            staging.write_text(target, render())
     raise Exit(report.exit_status)

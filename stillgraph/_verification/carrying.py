@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from stillgraph._state import carried
-from stillgraph._state.heap import Heap
-from stillgraph._trees import Call
+from stillgraph._torch.state import carried
+from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.trees import Call
 
 Run = Callable[[Call], Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from stillgraph._manifest import Array
+from stillgraph._base.manifest import Array
 
 # A replay with this margin touches exact ties only, and puts the lower index first, as ONNX does.
 TIES = 1e-300

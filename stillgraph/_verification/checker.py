@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from stillgraph._errors import UsageError, first_line
-from stillgraph._manifest import Array, Manifest
-from stillgraph._onnx_files import PathLike
-from stillgraph._providers import Session
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Array, Manifest
+from stillgraph._runtime.onnx_files import PathLike
+from stillgraph._runtime.providers import Session
 from stillgraph._verification.cases import Case
 from stillgraph._verification.compare import compare
 from stillgraph._verification.report import Report, SampleResult
@@ -22,7 +22,7 @@ Observer = Callable[[Case, SampleResult, Sequence[Array]], None]
 
 
 @dataclass(frozen=True)
-class Rules:
+class Criteria:
     tolerance: float | None = None
     strict: bool = False
     require_coverage: bool = False
@@ -35,10 +35,10 @@ class Rules:
 
 
 class Checker:
-    def __init__(self, path: PathLike, providers: Sequence[str], rules: Rules, optimise: bool = True) -> None:
+    def __init__(self, path: PathLike, providers: Sequence[str], criteria: Criteria, optimise: bool = True) -> None:
         self._sessions = [Session(path, provider, optimise=optimise, with_sides=True) for provider in providers]
         manifest = self._sessions[0].manifest
-        self._manifest, self._rules = manifest, rules
+        self._manifest, self._criteria = manifest, criteria
         self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
         self._report.providers = {session.provider: session.placement() for session in self._sessions}
         self._sides = np.zeros((len(manifest.branches) if manifest else 0, 2), bool)
@@ -83,7 +83,7 @@ class Checker:
             if case.raised or not raw[manifest.exact]:
                 _judge_flag(manifest, bool(raw[manifest.exact]), case, result)
                 return got
-        found = compare(case, got, self._rules.tolerance, self._rules.strict)
+        found = compare(case, got, self._criteria.tolerance, self._criteria.strict)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -108,9 +108,9 @@ class Checker:
             worst = (failed or undecided)[0]
             report.verdict = "fail" if failed else "unknown"
             more = f" (and {len(failed or undecided) - 1} more)" if len(failed or undecided) > 1 else ""
-            lead = "exact is false: " * (worst.status == "inexact")
+            lead = "exact is false: " if worst.status == "inexact" else ""
             report.summary = f"{worst.name} on {worst.provider}{more}: {lead}{worst.problems[0]}"
-        elif report.gaps and self._rules.require_coverage:
+        elif report.gaps and self._criteria.require_coverage:
             report.verdict, report.summary = "fail", f"coverage is required, and {report.gaps[0]}"
         elif not self._saw_content:
             report.verdict, report.summary = "unknown", report.gaps[0]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stillgraph._manifest import Array
+from stillgraph._base.manifest import Array
 from stillgraph._verification import tolerance as tol
 from stillgraph._verification.cases import ALL_TIED, HALF_PRECISION, TIES, Case, Replay
 from stillgraph._verification.disputes import Dispute, EntryDispute, RowDispute

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from stillgraph._manifest import Array
+from stillgraph._base.manifest import Array
 from stillgraph._verification.pairing import Scores, Table, pair_rows
 from stillgraph._verification.tolerance import Wanted, distance
 
@@ -95,7 +95,9 @@ class RowDispute:
             self._misplaced -= set(self.partner[list(rows)].tolist())
 
     def describe(self) -> str:
-        problems = [f"the file has {len(self._got[0])} rows and eager {self._length}"] * self._needs_other_length
+        problems = (
+            [f"the file has {len(self._got[0])} rows and eager {self._length}"] if self._needs_other_length else []
+        )
         problems += [f"no partner for {_rows(self._missing)} of eager"] if self._missing else []
         problems += [f"no partner for {_rows(self._extra)} of the file"] if self._extra else []
         problems += [f"the file has {_rows(self._misplaced)} out of order"] if self._misplaced else []

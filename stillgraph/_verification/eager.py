@@ -10,39 +10,22 @@ from typing import Any
 
 import torch
 
-from stillgraph._errors import UsageError, first_line
-from stillgraph._manifest import Array
-from stillgraph._state.heap import Heap
-from stillgraph._state.modules import in_eval_mode
-from stillgraph._state.watch import Watcher
-from stillgraph._trees import Call, containers, named_tensors, unique_names
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Array
+from stillgraph._torch.frames import call_model, line_of
+from stillgraph._torch.precision import without_tf32
+from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.modules import in_eval_mode
+from stillgraph._torch.state.watch import Watcher
+from stillgraph._torch.trees import Call, containers, named_tensors, to_array, unique_names
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import HALF_PRECISION, TIES, Case, Replay
 from stillgraph._verification.evidence import MARGINS, LowerIndexFirst, NearDecisions, RoundingNoise
-from stillgraph.exporters._capture.frames import call_model, site_of
 
 Model = Callable[..., Any]
 
 _NOISE_RUNS = 3
 _HALF_FACTOR = 100  # margins are for float32
-
-
-def to_array(tensor: torch.Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        raise UsageError(
-            "NumPy and onnxruntime cannot exchange bfloat16. Let the model take and return float32 or float16."
-        )
-    return tensor.detach().cpu().resolve_conj().numpy().copy()
-
-
-@contextlib.contextmanager
-def _full_precision(call: Call) -> Iterator[None]:
-    """On a GPU, torch convolves in TF32 by default, which is no reference for float32."""
-    if not any(tensor.is_cuda for tensor in call.tensors):
-        yield
-        return
-    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
-        yield
 
 
 def _watcher_for(model: Model, call: Call) -> Watcher:
@@ -51,9 +34,9 @@ def _watcher_for(model: Model, call: Call) -> Watcher:
 
 
 @contextlib.contextmanager
-def _for_inference(model: Model, call: Call, watcher: Watcher) -> Iterator[None]:
+def _for_inference(model: Model, watcher: Watcher) -> Iterator[None]:
     """Afterwards all that the model can reach is as it was."""
-    with in_eval_mode(model), torch.no_grad(), _full_precision(call):
+    with in_eval_mode(model), torch.no_grad(), without_tf32():
         try:
             yield
         finally:
@@ -72,7 +55,7 @@ def eager_case(model: Model, name: str, call: Call, derived: bool = False, state
     case = Case(name, [to_array(tensor) for tensor in call.tensors], call.names(model), derived)
     watcher = _watcher_for(model, call)
     try:
-        with _for_inference(model, call, watcher):
+        with _for_inference(model, watcher):
             named, case.tables = result = _run(model, watcher, call)
             case.entered = list(watcher.heap.entered.values())
             if state is not None:
@@ -80,7 +63,7 @@ def eager_case(model: Model, name: str, call: Call, derived: bool = False, state
     except UsageError:
         raise
     except Exception as error:
-        case.raised, case.error = f"{first_line(error)}, at {site_of(error)}", error
+        case.raised, case.error = f"{first_line(error)}, at {line_of(error)}", error
         return case
     case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
     case.replays = functools.partial(_replays, model, call)
@@ -93,7 +76,7 @@ def _replays(model: Model, call: Call) -> Iterator[Replay]:
 
     def outputs(call: Call, mode: Any) -> list[Array] | None:
         try:
-            with _for_inference(model, call, watcher):
+            with _for_inference(model, watcher):
                 return [array for _, array in _run(model, watcher, call, mode)[0]]
         except Exception:
             return None

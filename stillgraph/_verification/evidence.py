@@ -6,18 +6,17 @@ Whatever a replay gives is an answer that rounding alone could have led to.
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stillgraph._torch.frames import current_line, model_frames
+from stillgraph._torch.private import CONVERT, READ_SCALAR, SHIFTING_NMS, Operator, TorchDispatchMode, schema
 from stillgraph._verification.cases import ALL_TIED
 from stillgraph._verification.magnitudes import Kinds
-from stillgraph.exporters._capture.frames import current_site, model_frames
-from stillgraph.exporters._torch_private import Operator, TorchDispatchMode, schema
-from stillgraph.rewrites._kernels import greedy_nms
+from stillgraph.rewrites.ir.primitives.dynamic import greedy_nms
 
 # A margin is a share of the values' magnitude. Each pair of replays pushes opposite ways.
 MARGINS = (1e-6, 1e-6, 1e-5, 1e-5, 1e-5, 1e-4)
@@ -58,8 +57,7 @@ def _scale_beside(threshold: float, x: Tensor) -> Tensor:
 
 
 def _place(what: str) -> str:
-    site = current_site()
-    return f"{what} at {os.path.basename(site.file)}:{site.line}"
+    return f"{what} at {current_line().place}"
 
 
 def _short_name(func: Operator) -> str:
@@ -164,13 +162,13 @@ class NearDecisions(TorchDispatchMode):
             return self._suppress(result, *args)
         if name in _RANKINGS and (isinstance(result, tuple) or name.startswith("arg")):
             return self._rank(name, func, result, args, kwargs)
-        if name in _COMPARISONS or name in _ROUNDINGS or (name == "_to_copy" and not result.is_floating_point()):
+        if name in _COMPARISONS or name in _ROUNDINGS or (func is CONVERT and not result.is_floating_point()):
             has_threshold = name in _COMPARISONS and not isinstance(args[1], Tensor)
             scale = _scale_beside(abs(args[1]), x) if has_threshold else _magnitudes(x)
             nudged = func(self._nudged(x, scale), *args[1:], **kwargs)
             self._note("a comparison" if name in _COMPARISONS else "a rounding", result, nudged)
             return nudged
-        if name == "_local_scalar_dense":  # Python may compare or round it
+        if func is READ_SCALAR:  # Python may compare or round it
             self._note("a number", x, nudged := self._nudged(x, _magnitudes(x)))
             return nudged.item()
         return result
@@ -204,7 +202,7 @@ class NearDecisions(TorchDispatchMode):
     def _suppress(self, result: Tensor, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
         groups = None
         for frame in model_frames():
-            if frame.f_code.co_name == "_batched_nms_coordinate_trick":
+            if frame.f_code.co_name == SHIFTING_NMS:
                 boxes, groups = frame.f_locals["boxes"], frame.f_locals["idxs"].cpu()
         boxes, scores = boxes.cpu(), scores.cpu()
         if groups is not None and boxes.min() < 0:

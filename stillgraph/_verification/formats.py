@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
+from stillgraph._base.text import printable
 from stillgraph._verification.report import Report, SampleResult
 
 _MOST_NOTES = 12
@@ -23,11 +24,6 @@ class Table:
             [cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in (self.header, *self.rows)
         ]
         return "\n".join("  " + "  ".join(line).rstrip() for line in lines)
-
-
-def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot steer a terminal or break XML."""
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def number(value: float | None) -> str:

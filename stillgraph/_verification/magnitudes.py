@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stillgraph._manifest import Array
+from stillgraph._base.manifest import Array
 
 LEAST = 2.5e-3  # runtimes approximate sigmoid and tanh to about 2e-7, however small the result
 _GAP, _WIDE_GAP = 6, 12  # powers of two with no entry in them, which part two kinds of values

@@ -11,7 +11,8 @@ from html import escape
 import numpy as np
 from PIL import Image
 
-from stillgraph._manifest import Array
+from stillgraph._base.manifest import Array
+from stillgraph._base.text import printable
 from stillgraph._verification import formats
 from stillgraph._verification.cases import Case
 from stillgraph._verification.report import ERROR_DECADES, OutputResult, Report, SampleResult
@@ -37,7 +38,7 @@ meter { width: 10rem; }
 
 
 def _text(value: str) -> str:
-    return escape(formats.printable(value))
+    return escape(printable(value))
 
 
 @dataclass

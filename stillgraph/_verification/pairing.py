@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stillgraph._manifest import Array
+from stillgraph._base.manifest import Array
 from stillgraph._verification.tolerance import Wanted, distance
 
 Table = Sequence[Array]

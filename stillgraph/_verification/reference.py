@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from stillgraph._errors import UsageError, first_line
-from stillgraph._manifest import Array, known_fields
-from stillgraph._onnx_files import PathLike, existing_file
-from stillgraph._staging import publish, staging, writing
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Array, known_fields
+from stillgraph._base.staging import publish, staging, writing
+from stillgraph._runtime.onnx_files import PathLike, existing_file
 from stillgraph._verification import tolerance
 from stillgraph._verification.cases import Case, Replay
 

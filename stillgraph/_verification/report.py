@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stillgraph._errors import UsageError, first_line
-from stillgraph._manifest import Array, Limit, known_fields
-from stillgraph._providers import Placement
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Array, Limit, known_fields
+from stillgraph._runtime.providers import Placement
 
 FORMAT = 1
 ERROR_DECADES = range(-9, 1)  # the histogram's bins end at these powers of ten; the last has no end

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stillgraph._manifest import Array
+from stillgraph._base.manifest import Array
 from stillgraph._verification.magnitudes import Scale, chunks
 
 FULL, HALF = 1e-4, 1e-2  # shares of an entry's magnitude, by precision

@@ -13,7 +13,7 @@ from support.models import TinyDetector, images, is_captured
 from torch import nn
 
 import stillgraph
-from stillgraph.exporters import _hooks
+from stillgraph.exporters.from_torch.hooks import patching, registry
 
 
 class Stateful(TinyDetector):
@@ -32,7 +32,7 @@ class Stateful(TinyDetector):
 
 
 def process_state():
-    targets = [getattr(*_hooks.resolve(hook)) for hook in _hooks.registered()]
+    targets = [getattr(*patching.resolve(hook)) for hook in registry.registered()]
     codes = [function.__code__ for function in (*targets, Stateful.forward, torchvision.ops.batched_nms)]
     modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
     keys = str(torch._C._dispatch_tls_local_exclude_set())
@@ -61,8 +61,8 @@ def test_a_kill_leaves_the_earlier_file(path):
     path.write_bytes(b"earlier")
     script = f"""
 import os, signal, torch, stillgraph
-from stillgraph.exporters import _pipeline
-_pipeline._verify = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+from stillgraph.exporters import pipeline
+pipeline._verify = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 stillgraph.export(torch.sin, (torch.ones(2),), {str(path)!r})
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torchvision.models.resnet import Bottleneck
 
 import stillgraph
-from stillgraph._diff import first_difference
+from stillgraph._tools.diff import first_difference
 
 
 def mlp(norm=nn.Identity):

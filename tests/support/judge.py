@@ -15,7 +15,7 @@ EAGER_ERRORS = (AssertionError, LookupError, RuntimeError, ValueError, Arithmeti
 
 
 def arrays(tree):
-    return [leaf.detach().numpy() for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf.detach().cpu().numpy() for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def assert_static(path):

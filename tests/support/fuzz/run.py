@@ -8,6 +8,7 @@ import collections
 import contextvars
 import gc
 import linecache
+import os
 import random
 import re
 import sys
@@ -96,6 +97,7 @@ def verdict(seed, path):
 
 def main(first, last, show):
     torch.set_num_threads(1)
+    os.environ["STILLGRAPH_VERIFY_PASSES"] = "1"
     tally = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(first, last):

@@ -1,0 +1,230 @@
+"""Finds where a failed export went wrong, by checking the result of each stage and each pass in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from stillgraph._base.errors import first_line
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.manifest import Array
+from stillgraph._base.refusals import Unsupported
+from stillgraph._runtime.onnx_files import read_model
+from stillgraph._runtime.providers import Session
+from stillgraph._torch.frames import current_line
+from stillgraph._verification import tolerance
+from stillgraph._verification.checker import Checker
+from stillgraph._verification.compare import compare
+from stillgraph._verification.eager import eager_case
+from stillgraph._verification.report import Report
+from stillgraph.exporters.from_torch import oracle
+from stillgraph.exporters.from_torch.capture.paths import Captured
+from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.exporters.from_torch.hooks import patching, registry
+from stillgraph.exporters.session import CaptureSession
+from stillgraph.exporters.to_onnx import model as onnx_model
+from stillgraph.exporters.to_onnx.assembly import assemble
+from stillgraph.rewrites.ir.evaluator import Evaluator
+from stillgraph.rewrites.ir.graph import Node, order
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.ir.verifier import IllFormed
+from stillgraph.rewrites.manager import Step
+from stillgraph.rewrites.planning.limits import PlannedLimit
+
+_CallAtLine = tuple[SourceLine, str, int]  # a line, a torch function, and which call of it there
+
+
+@dataclass
+class Evidence:
+    session: CaptureSession
+    captured: Captured
+    steps: list[Step]
+    limits: list[PlannedLimit]
+    fired: list[str]
+    input_names: list[str]
+    folder: Path
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes the result of each torch function that a model calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: dict[_CallAtLine, Any] = {}
+        self._calls: Counter[tuple[SourceLine, str]] = Counter()
+
+    def around(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self._run, model)
+
+    def _run(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.results, self._calls = {}, Counter()
+        with self:
+            return model(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            place = current_line(), getattr(func, "__name__", str(func))
+            self._calls[place] += 1
+            with oracle.building() if oracle.is_capturing() else contextlib.nullcontext():
+                self.results[*place, self._calls[place]] = (
+                    result.stands_for.node if isinstance(result, Traced) else result.clone()
+                )
+        return result
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()
+
+
+def _differ(want: Array, got: Array) -> bool:
+    return not tolerance.agree(want, got, tolerance.default_for([want]))
+
+
+def _at(what: str, line: SourceLine | None) -> str:
+    return f" The first tensor that differs is {what}" + (f", from\n{line.show()}" if line else ".")
+
+
+class _Diagnosis:
+    def __init__(self, evidence: Evidence, report: Report, path: Path) -> None:
+        self._evidence, self._job, self._path = evidence, evidence.session.job, path
+        failed = next(sample for sample in report.samples if sample.status == "fail")
+        self._provider = failed.provider
+        self._place = next(place for place, given in enumerate(self._job.inputs) if given.name == failed.name)
+        self._given = self._job.inputs[self._place]
+        self._case = eager_case(self._job.model, failed.name, self._given.load())
+        self._evaluator = Evaluator(evidence.session.inputs, self._given.load().tensors, pads=True)
+
+    def _is_wrong(self, got: Sequence[Array]) -> bool:
+        return compare(self._case, got, self._job.criteria.tolerance).status == "fail"
+
+    def _values(self, nodes: Iterable[Node]) -> dict[Node, Array]:
+        nodes = list(nodes)
+        return {n: _array(value) for n, value in zip(nodes, self._evaluator(*nodes), strict=True) if value is not None}
+
+    def hook(self) -> str | None:
+        for entry in registry.registered():
+            if entry.target in self._evidence.fired and not entry.is_built_in:
+                with patching.applied([entry], lambda: True):
+                    hooked = eager_case(self._job.model, "", self._given.load())
+                if bool(hooked.raised) != bool(self._case.raised) or self._is_wrong(hooked.outputs):
+                    code = getattr(entry.replacement, "__code__", None)
+                    where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+                    return f"The fault is in a hook: {entry.name}{where} gives other results than {entry.target}."
+        return None
+
+    def capture(self) -> str | None:
+        if self._is_right(self._evidence.captured.program):
+            return None
+        session, in_eager, in_capture = self._evidence.session, _Recorder(), _Recorder()
+        eager_case(in_eager.around(self._job.model), "", self._given.load())
+        session.capture(in_capture.around(self._job.model), [session.samples[self._place]], max_paths=0)
+        nodes = self._values(node for node in in_capture.results.values() if isinstance(node, Node))
+        found = "The fault is in the capture: the model does something else during an export, or a lowering is wrong."
+        for step, want in in_eager.results.items():
+            got = in_capture.results.get(step)
+            got = _array(got) if isinstance(got, torch.Tensor) else nodes.get(got) if got else None
+            if got is not None and "empty" not in step[1] and _differ(_array(want), got):
+                return found + _at(f"the result of {step[1]}", step[0])
+        lines = {line for line, _, _ in in_eager.results}
+        other = next((line for line, _, _ in in_capture.results if line not in lines), None)
+        return found + (f" Only the capture ran\n{other.show()}" if other else "")
+
+    def _is_right(self, program: Program) -> bool | None:
+        """None where it cannot be run on this sample."""
+        values, status = self._values(program.results), program.status
+        if any(values.get(failed) for failed in program.failures.values()):
+            return bool(self._case.raised)
+        if len(values) < len(set(program.results)):
+            return None
+        if self._case.raised:
+            return not values[status.exact] if status else False
+        got = [values[output] for output in program.outputs]
+        if status:
+            ends = [[None if n is None else int(values[status.counts[n]][0]) for n in axes] for axes in status.axes]
+            padded, got = got, [np.asarray(x[tuple(map(slice, end))]) for x, end in zip(got, ends, strict=True)]
+            if list(map(np.count_nonzero, padded)) != list(map(np.count_nonzero, got)):
+                return False
+        return not self._is_wrong(got)
+
+    def _first_departure(self, program: Program, held: Mapping[Node, Array]) -> str:
+        """The first captured node whose holder in `program` has other real entries."""
+        holders = program.holders or {}
+        nodes = [node for node in order(self._evidence.captured.program.roots) if holders.get(node) in held]
+        for node, want in self._values(nodes).items():
+            if _differ(want, np.asarray(held[holders[node]][tuple(map(slice, want.shape))])):
+                return _at(f"the result of {node.op}", node.line)
+        return ""
+
+    def passes(self) -> str | None:
+        suspects = []  # since the last graph that was seen to be right
+        for step in self._evidence.steps[1:]:
+            if not step.has_changed:
+                continue
+            suspects.append(step.name)
+            try:
+                step.verify(self._job.target)
+            except IllFormed as fault:
+                return f"The fault is in the pass {step.name}. {fault}"
+            is_right = self._is_right(step.program)
+            if is_right is False:
+                held = self._values((step.program.holders or {}).values())
+                return f"The fault is in the pass {' or '.join(suspects)}." + self._first_departure(step.program, held)
+            if is_right:
+                suspects = []
+        return None
+
+    def _fails(self, path: Path, optimise: bool) -> bool:
+        checker = Checker(path, ["cpu"], self._job.criteria, optimise)
+        return checker.check_all([self._case]).verdict == "fail"
+
+    def _tensors(self, path: Path, provider: str = "cpu") -> dict[str, Array]:
+        names = [name for node in read_model(path).graph.node for name in node.output]
+        session = Session(path, provider, names, optimise=False)
+        raw = session.run(dict(zip(session.inputs, self._case.inputs, strict=True)))
+        return {name: raw[name] for name in names if name in raw}
+
+    def file(self) -> str:
+        evidence, plain = self._evidence, self._evidence.folder / "unsimplified.onnx"
+        static, options = evidence.steps[-1].program, dataclasses.replace(self._job.file_options, simplify=False)
+        assembled = assemble(static, evidence.limits, evidence.input_names, evidence.captured.names, options)
+        onnx_model.write(assembled.model, plain, "unsimplified.data")
+        if self._fails(plain, optimise=False):
+            tensors = self._tensors(plain)
+            held = {node: tensors[name] for node, name in assembled.tensor_names.items() if name in tensors}
+            return "The fault is in the translation to ONNX." + self._first_departure(static, held)
+        if self._fails(self._path, optimise=False):
+            found, want, got = (
+                "the simplifier; simplify=False avoids it",
+                self._tensors(plain),
+                self._tensors(self._path),
+            )
+        elif self._provider == "cpu":
+            return "The fault is in the provider cpu: the file is right when onnxruntime's graph optimisations are off."
+        else:
+            found, want, got = (
+                f"the provider {self._provider}",
+                self._tensors(self._path),
+                self._tensors(self._path, self._provider),
+            )
+        lines = {name: node.line for node, name in assembled.tensor_names.items()}
+        first = next((name for name in got if name in want and _differ(want[name], got[name])), None)
+        return f"The fault is in {found}." + (_at(first, lines.get(first)) if first else "")
+
+
+def diagnose(evidence: Evidence, report: Report, path: Path) -> str:
+    try:
+        diagnosis = _Diagnosis(evidence, report, path)
+        return diagnosis.hook() or diagnosis.capture() or diagnosis.passes() or diagnosis.file()
+    except (Exception, Unsupported) as error:  # the failed check is what the user must hear of
+        return f"The search for the cause failed too ({first_line(error)})."

@@ -1,0 +1,106 @@
+"""What the rewritten code runs in the place of `len`, `int`, `float`, `type`, `min`, `max`, `math` and `is`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stillgraph.exporters.from_torch.capture import blame, entries, numbers, text
+from stillgraph.exporters.from_torch.capture.disguise import undisguised
+from stillgraph.exporters.from_torch.capture.redirect import Filter, Rewrites
+from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.exporters.from_torch.oracle import is_capturing
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Traced) and value.stands_for.chain.shape else len(value)
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    return undisguised(type(*args, **kwargs))
+
+
+def _on_numbers(original: Callable[..., Any], operation: str) -> Callable[..., Any]:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and is_capturing():
+            value = args[0].item() if isinstance(args[0], torch.Tensor) and args[0].numel() == 1 else args[0]
+            return numbers.apply(operation, value) if numbers.is_symbolic(value) else original(value)
+        return original(*args, **kwargs)
+
+    return replacement
+
+
+def _extreme(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Of an int and a float, the data decides the result's type, so there Python's own comparison is a branch."""
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if not args or kwargs.get("key") is not None or (len(args) > 1 and kwargs):
+            return original(*args, **kwargs)
+        values = list(args[0]) if len(args) == 1 else list(args)
+        kinds = {undisguised(type(value)) for value in values}
+        if kinds in ({int}, {float}) and any(map(numbers.is_symbolic, values)):
+            return functools.reduce(functools.partial(numbers.apply, original.__name__), values)
+        if kinds == {int, float}:
+            return _by_comparing(values, operator.lt if original is min else operator.gt)
+        return original(values, **kwargs)
+
+    return replacement
+
+
+def _by_comparing(values: list[Any], beats: Callable[[Any, Any], Any]) -> Any:
+    best = values[0]
+    for value in values[1:]:
+        if beats(value, best):
+            best = value
+    return best
+
+
+def _is(a: Any, b: Any) -> bool:
+    return numbers.are_identical(a, b)
+
+
+def _caught(error: BaseException) -> BaseException:
+    """Eager raises no such error, or another one. So a handler that gets it may run where eager's does not."""
+    if is_capturing() and isinstance(error, Exception):
+        shows_placeholder = any(isinstance(part, str) and text.PLACEHOLDER in part for part in error.args)
+        if blame.may_differ_in_eager(error) or (shows_placeholder and not text.is_only_logged_from(sys._getframe(2))):
+            entries.note_caught(error)
+    return error
+
+
+def _module_with(original: types.ModuleType, functions: dict[Any, Any]) -> types.ModuleType:
+    module = types.ModuleType(original.__name__)
+    vars(module).update(vars(original), **{old.__name__: new for old, new in functions.items()})
+    return module
+
+
+_MATH = {
+    getattr(math, name): _on_numbers(getattr(math, name), name)
+    for name in "sqrt exp log log2 sin cos tanh floor ceil trunc isnan isinf isfinite".split()
+}
+_OPERATOR = {operator.is_: _is, operator.is_not: lambda a, b: not _is(a, b)}
+_GLOBALS: dict[Any, Any] = {
+    len: _len,
+    type: _type,
+    issubclass: lambda kind, other: issubclass(undisguised(kind), other),
+    int: _on_numbers(int, "trunc"),
+    float: _on_numbers(float, "float"),
+    min: _extreme(min),
+    max: _extreme(max),
+    math: _module_with(math, _MATH),
+    operator: _module_with(operator, _OPERATOR),
+    **_MATH,
+    **_OPERATOR,
+}
+REWRITES = Rewrites(
+    {id(original): replacement for original, replacement in _GLOBALS.items()},
+    identity=Filter(lambda pair: numbers.are_identical(*pair)),
+    caught=Filter(_caught),
+)

@@ -1,0 +1,124 @@
+"""The capture stage as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from stillgraph._torch.precision import without_tf32
+from stillgraph._torch.state import carried
+from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.modules import in_eval_mode
+from stillgraph._torch.state.watch import Watcher
+from stillgraph._torch.trees import Call
+from stillgraph.exporters.from_torch.capture import builtins, redirect
+from stillgraph.exporters.from_torch.capture.awareness import ExportAwareness
+from stillgraph.exporters.from_torch.capture.draws import Draws
+from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
+from stillgraph.exporters.from_torch.capture.points import End
+from stillgraph.exporters.from_torch.capture.runs import Guide, Run, Unrepeatable
+from stillgraph.rewrites.ir.graph import Node
+
+Entered = Sequence[tuple[CodeType, dict[str, Any]]]  # functions' code, each with its globals
+
+# The parts of Python and NumPy that are written in Python and look at the numbers that they get.
+_COMPUTING_LIBRARIES = set(
+    "calendar colorsys csv dataclasses fractions heapq json numbers numpy statistics string".split()
+)
+
+
+def capture(
+    model: Callable[..., Any],
+    call: Call,
+    inputs: list[Node],
+    samples: Sequence[Sample],
+    max_paths: int,
+    entered: Entered,
+    hooks: Mapping[str, Any],
+) -> Captured:
+    """`entered` is the code that an eager run entered. Rewriting it at once spares a run."""
+    with in_eval_mode(model), without_tf32():  # work on weights alone is done now, and stored
+        heap = Heap({**call.roots(model), **hooks}, is_eager=False)
+        try:
+            with redirect.redirecting(builtins.REWRITES, heap) as redirector:
+                runner = _Runner(model, call, inputs, heap, redirector)
+                runner.prepare(entered)
+                return runner.explored(samples, max_paths)
+        finally:
+            heap.restore()
+
+
+class _Runner:
+    def __init__(
+        self, model: Callable[..., Any], call: Call, inputs: list[Node], heap: Heap, redirector: redirect.Redirector
+    ) -> None:
+        self._model, self._call, self._inputs = model, call, inputs
+        self._heap, self._redirector = heap, redirector
+        self._watcher, self._draws = Watcher(heap), Draws(heap)
+        self._awareness = ExportAwareness(self._watcher)
+        self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
+        self._watcher.on_new_library_code = self._on_new_library_code
+        self._changed: dict[str, bool] = {}
+
+    def prepare(self, entered: Entered) -> None:
+        for code, variables in entered:
+            self._heap.enter(code, variables)
+        for code, variables in entered:
+            if id(code) in self._heap.functions and self._redirector.wants(code, variables):
+                self._redirector.rewrite_functions_of(code)
+
+    def _on_new_code(self, frame: FrameType) -> None:
+        self._draws.look()
+        self._awareness.on_new_code(frame)
+        self._rewrite(frame)
+
+    def _on_native_call(self, frame: FrameType, function: Any) -> None:
+        self._draws.on_native_call(frame, function)
+        self._awareness.on_native_call(frame, function)
+
+    def _on_new_library_code(self, frame: FrameType) -> None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _COMPUTING_LIBRARIES:
+            self._rewrite(frame)
+
+    def _rewrite(self, frame: FrameType) -> None:
+        if self._redirector.wants(frame.f_code, frame.f_globals):
+            self._watcher.on_entry[id(frame.f_code)] = self._redirector.note
+
+    def _run(self, guide: Guide) -> End:
+        self._heap.restore()
+        run = Run(guide, self._watcher, self._draws, self._redirector)
+        end = run.to_end(self._model, self._call, self._inputs)
+        if end.error is None:
+            self._note_changes(run.overwritten_storages())
+        self._heap.restore()  # eager may run before the next run does
+        return end
+
+    def _note_changes(self, storages: list[int]) -> None:
+        heap = self._heap
+        written = {heap.storage_paths[key]: None for key in storages if key in heap.storage_paths}
+        for path, value in {**carried.changes(heap), **written}.items():
+            if (name := carried.variable_of(path)) in heap.read:
+                is_carried = carried.holds_stand_in(value) and name in heap.read_first
+                self._changed[path] = self._changed.get(path, False) or is_carried
+
+    def explored(self, samples: Sequence[Sample], max_paths: int) -> Captured:
+        joins = Joins.ALL
+        while True:
+            objects = len(self._heap)
+            try:
+                captured = Explorer(self._run, max_paths, joins).explore(self._inputs, samples)
+            except redirect.Restart:
+                continue
+            except JoinedTooMuch:
+                joins = Joins(joins - 1)
+            except Unrepeatable:
+                if len(self._heap) != objects:  # states are described in another way now
+                    continue
+                if joins is Joins.NONE:
+                    raise
+                joins = Joins.NONE
+            else:
+                captured.warnings += self._awareness.warnings
+                captured.changed_state = self._changed
+                return captured

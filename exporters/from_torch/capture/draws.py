@@ -1,0 +1,85 @@
+"""Refuses a model that draws from Python's or NumPy's random numbers, which a file would freeze."""
+
+from __future__ import annotations
+
+import os
+import random
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.refusals import Refused
+from stillgraph._torch.frames import current_line, model_frames, outward, owner
+from stillgraph._torch.state.heap import Heap
+from stillgraph.exporters.from_torch.capture.flow import flow_of
+
+_GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+_DRAWS = {name for kind in (np.random.RandomState, np.random.Generator, random.Random) for name in dir(kind)} | {"rvs"}
+_DRAWS -= {"f", "power", "beta", "gamma", "bytes", *dir(object)}  # more often something else
+_HELPERS = (random.__file__, "secrets.py", "uuid.py")
+
+
+def _position(generator: Any) -> object:
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return _plain(
+        generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.state
+    )
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, dict):
+        return [_plain(entry) for entry in value.values()]
+    return value.tobytes() if isinstance(value, np.ndarray) else value
+
+
+class Draws:
+    """A call of Python's generators is seen as it is made. NumPy's are compiled, and are seen to have moved."""
+
+    def __init__(self, heap: Heap) -> None:
+        self._heap = heap
+        self._positions: dict[Any, object] = {}
+        self._line: SourceLine | None = None
+        self.look()
+
+    def _generators(self) -> list[Any]:
+        # Other threads may draw from the global ones, so those count only for a model that can name them.
+        is_named = "random" in self._heap.read or self._heap.generators
+        return [*self._heap.generators, *_GLOBAL_GENERATORS] if is_named else []
+
+    def look(self) -> None:
+        """Notes the generators that have come within the model's reach."""
+        for generator in self._generators():
+            if generator not in self._positions:
+                self._positions[generator] = _position(generator)
+
+    def on_native_call(self, frame: FrameType, function: Any) -> None:
+        if function is os.urandom or isinstance(getattr(function, "__self__", None), random.Random):
+            callers = (caller.f_code.co_filename for caller in outward(frame))
+            caller = next((file for file in callers if not file.endswith(_HELPERS)), "")
+            if owner(caller) in ("user", "package"):
+                self._line = self._line or current_line()
+
+    def check(self) -> None:
+        if not self._line and any(_position(generator) != at for generator, at in self._positions.items()):
+            self._line = self._likely_line()
+        if self._line:
+            raise Refused(
+                "The model draws random numbers from Python or NumPy, so no file can equal eager.",
+                "Pass the noise as an input, or replace the function with a hook.",
+                self._line,
+            )
+
+    def _likely_line(self) -> SourceLine:
+        """The last line that names a draw: in the running functions, else in those that have returned."""
+        running = [(frame.f_code, frame.f_lasti) for frame in model_frames()]
+        returned = [(code, len(code.co_code)) for code, _ in reversed(self._heap.entered.values())]
+        for code, offset in (*running, *returned):
+            for step in reversed(flow_of(code).steps) if id(code) in self._heap.entered else ():
+                if step.offset <= offset and step.opname.startswith("LOAD_") and str(step.argval) in _DRAWS:
+                    return SourceLine(code.co_filename, (step.positions and step.positions.lineno) or 0, code.co_name)
+        return current_line()

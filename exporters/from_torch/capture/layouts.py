@@ -1,0 +1,76 @@
+"""Where eager's tensors lie in memory, which decides whether a `reshape` is a view or a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from stillgraph.exporters.from_torch.capture.views import Layout, View, steps_of
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir import sizes
+from stillgraph.rewrites.ir.graph import Size
+
+CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+Extents = Callable[[Sequence[Size]], list[int]]
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    if tensor.layout != torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
+        return None
+    layout = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
+    return None if layout == tuple(range(tensor.dim())) else layout
+
+
+def large(shape: Sequence[Size]) -> list[int]:
+    """Sizes for a large input, at which eager's strides are worked out."""
+    return [size if isinstance(size, int) else max(min(sizes.high(size), 1 << 12), 2) for size in shape]
+
+
+def shadow(view: View, extents_of: Extents = large) -> torch.Tensor:
+    """A tensor without data that has eager's strides for this view. The storage's layout must be known."""
+    layout, extents = view.memory.layout, extents_of(view.memory.value.shape)
+    assert layout != "unknown"
+    tensor = torch.empty_permuted(extents, layout or tuple(range(len(extents))), device="meta")
+    steps = steps_of(view.chain)
+    if steps is None:
+        return torch.empty(extents_of(view.chain.shape), device="meta")
+    for step in steps:
+        attrs, extents = step.attrs, extents_of(step.shape)
+        strides = list(tensor.stride())
+        if step.op is prims.PERMUTE:
+            strides = [strides[axis] for axis in attrs["axes"]]
+        elif step.op is prims.SLICE:
+            strides[attrs["axis"]] *= attrs["step"]
+        elif step.op is prims.GATHER:
+            strides[attrs["axis"] : attrs["axis"] + 1] = [strides[attrs["axis"]]] * step.inputs[1].rank
+        elif step.op is prims.EXPAND:
+            kept = [stride if size != 1 else 0 for stride, size in zip(strides, tensor.shape, strict=True)]
+            strides = [0] * (step.rank - tensor.dim()) + kept
+        else:
+            viewed = viewed_as(tensor, extents)
+            strides = list((torch.empty(extents, device="meta") if viewed is None else viewed).stride())
+        tensor = torch.empty_strided(extents, strides, device="meta")
+    return tensor
+
+
+def viewed_as(tensor: torch.Tensor, extents: list[int]) -> torch.Tensor | None:
+    """`tensor.view(extents)`, or None where `reshape` would copy."""
+    longest = max(range(len(extents)), key=extents.__getitem__, default=0)
+    for attempt in (extents, [*extents[:longest], -1, *extents[longest + 1 :]]):
+        try:
+            return torch.empty_strided(extents, tensor.view(attempt).stride(), device="meta")
+        except (RuntimeError, ValueError):
+            continue
+    return None
+
+
+def reshape_copies(view: View, shape: Sequence[Size]) -> bool | None:
+    """None where that is not known."""
+    if view.memory.layout == "unknown":
+        return None
+    tensor, extents = shadow(view), large(shape)
+    if viewed_as(tensor, extents) is not None:
+        return False
+    sizes_fit = viewed_as(torch.empty(tensor.shape, device="meta"), extents) is not None
+    return True if sizes_fit else None

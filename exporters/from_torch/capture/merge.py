@@ -1,0 +1,121 @@
+"""Joins the results of a branch's two sides, choosing between them as early as possible.
+
+Before: `select(c, head(a), head(b))`. After: `head(select(c, a, b))`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.refusals import Reason
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.deep import Memo
+from stillgraph.rewrites.ir.graph import Node, Size, at, remake, scalar
+
+
+@dataclass
+class Outcome:
+    outputs: list[Node] | None  # None where eager raises, or the path is not in the graph
+    failures: dict[Reason, Node]
+
+    def after(self, failures: list[tuple[Reason, Node]]) -> Outcome:
+        joined = dict(self.failures)
+        for reason, failed in failures:
+            known = joined.get(reason)
+            joined[reason] = failed if known in (None, failed) else ops.either(failed, known)
+        return Outcome(self.outputs, joined)
+
+
+def failure(reason: Reason) -> Outcome:
+    return Outcome(None, {reason: scalar(True, torch.bool)})
+
+
+def _interchangeable(a: Node, b: Node) -> bool:
+    if a is b:
+        return True
+    if a.is_constant and b.is_constant:  # other weights or indices mean another part of the model
+        return False
+    same_kind = [
+        m == n or (isinstance(m, Node) and isinstance(n, Node)) for m, n in zip(a.shape, b.shape, strict=False)
+    ]
+    return a.dtype == b.dtype and a.rank == b.rank and all(same_kind)
+
+
+class Choices:
+    """The choices of one fold, from its last fork to its first.
+
+    Two ways to one value, as `if a or b` has, become one condition. Else that value would be merged with itself.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[Node, tuple[Node, Node, Node]] = {}  # the condition and both values behind each result
+
+    def between(
+        self, condition: Node, line: SourceLine, is_earlier: Callable[[Node], bool]
+    ) -> Callable[[Node, Node], Node]:
+        """Gives `a` where the condition holds, else `b`. The nodes from before the branch stay as they are."""
+        mergers = functools.cache(lambda condition: _Merger(condition, is_earlier))
+
+        def choose(a: Node, b: Node) -> Node:
+            with at(line):
+                holds, a, b = self._flattened(condition, a, b)
+                result = mergers(holds).join(a, b)
+            if result is not a and result is not b:
+                self._made[result] = holds, a, b
+            return result
+
+        return choose
+
+    def _flattened(self, condition: Node, a: Node, b: Node) -> tuple[Node, Node, Node]:
+        yes, no = scalar(True, torch.bool), scalar(False, torch.bool)
+        if b in self._made and a in self._made[b][1:]:
+            inner, first, second = self._made[b]
+            return ops.branch(condition, yes if a is first else no, inner), first, second
+        if a in self._made and b in self._made[a][1:]:
+            inner, first, second = self._made[a]
+            return ops.branch(condition, inner, yes if b is first else no), first, second
+        return condition, a, b
+
+
+def chosen_outcome(choose: Callable[[Node, Node], Node], a: Outcome, b: Outcome) -> Outcome:
+    passed = scalar(False, torch.bool)
+    if a.outputs is None or b.outputs is None:
+        outputs = b.outputs if a.outputs is None else a.outputs
+    else:
+        outputs = [choose(x, y) for x, y in zip(a.outputs, b.outputs, strict=True)]
+    reasons = {**a.failures, **b.failures}
+    return Outcome(outputs, {why: choose(a.failures.get(why, passed), b.failures.get(why, passed)) for why in reasons})
+
+
+class _Merger:
+    def __init__(self, condition: Node, is_earlier: Callable[[Node], bool]) -> None:
+        self._condition, self._is_earlier = condition, is_earlier
+        self.join = Memo().remembering(self._join)
+
+    def _join(self, a: Node, b: Node) -> Node:
+        if a is b:
+            return a
+        return self._shared(a, b) if self._are_one_step(a, b) else ops.branch(self._condition, a, b)
+
+    def _are_one_step(self, a: Node, b: Node) -> bool:
+        if a.is_constant or self._is_earlier(a) or self._is_earlier(b):
+            return False
+        if (a.op, a.attrs, len(a.inputs)) != (b.op, b.attrs, len(b.inputs)) or a.op is prims.INPUT:
+            return False
+        return _interchangeable(a, b) and all(map(_interchangeable, a.inputs, b.inputs))
+
+    def _shape(self, a: Node, b: Node) -> list[Size]:
+        pairs = zip(a.shape, b.shape, strict=True)
+        return [m if m == n else self.join(sizes.node(m), sizes.node(n)) for m, n in pairs]
+
+    def _shared(self, a: Node, b: Node) -> Node:
+        inputs = [self.join(x, y) for x, y in zip(a.inputs, b.inputs, strict=True)]
+        shape = self._shape(a, b)
+        with at(a.line):
+            return remake(a, inputs, shape)

@@ -1,0 +1,66 @@
+"""Catches what never reaches the dispatcher: subscripts, `torch.tensor`, `tolist`, `.data =` and the like."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from stillgraph.exporters.from_torch import oracle
+from stillgraph.exporters.from_torch.capture import numbers, subscripts
+from stillgraph.exporters.from_torch.capture.entries import entry
+from stillgraph.exporters.from_torch.capture.tensor import Traced
+
+if TYPE_CHECKING:
+    from stillgraph.exporters.from_torch.capture.tracer import Tracer
+
+_OF_THE_STAND_IN = {
+    *"tolist numpy item __array__ __int__ __float__ __index__ __iter__ __deepcopy__ __repr__ __format__".split(),
+    *"__len__ __dlpack__ __reduce_ex__ size numel stride is_contiguous".split(),
+    *"data_ptr untyped_storage storage storage_offset is_set_to".split(),
+}
+_TO_NUMPY = ("numpy", "__array__")
+
+
+class PythonMethods(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    @entry
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name, kwargs, tracer = getattr(func, "__name__", ""), kwargs or {}, self._tracer
+        if name in ("__getitem__", "__setitem__") and tracer.depends_on_data(args):
+            return subscripts.get(*args) if name == "__getitem__" else subscripts.put(*args)
+        if name in _OF_THE_STAND_IN and args and isinstance(args[0], torch.Tensor):
+            if tracer.real.is_traced(args[0]):
+                with oracle.building():
+                    traced = tracer.real.lift(args[0])
+                return getattr(traced, name)(*args[1:], **kwargs)
+            if name in _TO_NUMPY:
+                return self._to_numpy(func, args, kwargs)
+        if name == "__set__" and func.__self__ is torch.Tensor.data:
+            return self._set_data(func, *args)
+        if name in ("tensor", "as_tensor", "asarray", "new_tensor") and args:
+            data = args[-1] if name == "new_tensor" else args[0]
+            if not isinstance(data, torch.Tensor) and tracer.depends_on_data([data]):
+                dtype = kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None)
+                return subscripts.tensor_from(data, dtype)
+        return numbers.adopted(func(*args, **kwargs))
+
+    def _to_numpy(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        array = func(*args, **kwargs)
+        if not self._tracer.real.is_born(args[0]) and not array.flags.owndata:
+            array.flags.writeable = False  # a write would reach the user's own tensor, and every later run
+        return array
+
+    def _set_data(self, setter: Any, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        tracer = self._tracer
+        tracer.writes += 1
+        with oracle.building():
+            if isinstance(tensor, Traced) or tracer.real.is_traced(source):
+                tracer.real.rebind(tensor, tracer.real.lift(source))
+            else:
+                setter(tensor, source)
+                tracer.note_moved(tensor)

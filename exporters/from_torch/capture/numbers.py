@@ -1,0 +1,229 @@
+"""Python numbers that depend on the data: a count, or the result of `.item()`.
+
+What has no symbolic form is done on a plain number, with one path for each value that it can take.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from numbers import Number
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from stillgraph.exporters.from_torch import oracle
+from stillgraph.exporters.from_torch.capture import redirect, text
+from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent_class, is_asked_by_model, undisguised
+from stillgraph.exporters.from_torch.capture.entries import entry
+from stillgraph.exporters.from_torch.capture.symbolic import DTYPES, SymbolicNode
+from stillgraph.exporters.from_torch.lowering import arithmetic
+from stillgraph.rewrites.ir.graph import Node, Size, scalar
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def is_symbolic(value: Any) -> bool:
+    return issubclass(type(value), SYMBOLIC)
+
+
+def node_of(number: Any) -> Node | None:
+    """None for what is no bool, float or int of 64 bits."""
+    if is_symbolic(number):
+        return value_of(number)
+    kind = next((kind for kind in DTYPES if isinstance(number, kind)), None)
+    if kind is None or (kind is int and not arithmetic.fits_int64(number, number)):
+        return None
+    return scalar(kind(number), DTYPES[kind])
+
+
+def value_of(number: Any) -> Node:
+    """The node behind a symbolic number."""
+    value: Node = number.node.value
+    return value
+
+
+def replace_value(number: Any, value: Node) -> None:
+    number.node = SymbolicNode(value)
+
+
+def number_of(value: Size) -> Any:
+    """The Python face of a scalar node: a plain number where it is known."""
+    if isinstance(value, int):
+        return value
+    if value.is_constant:
+        with oracle.building():
+            return value.value.item()
+    kind: Any = DataFloat if value.is_float else DataBool if value.dtype == torch.bool else DataInt
+    return kind(SymbolicNode(value))
+
+
+def adopted(result: Any) -> Any:
+    """torch hands numbers back in its own classes, which pass for no `int`."""
+    if type(result) in (tuple, torch.Size) and any(map(is_symbolic, result)):
+        return type(result)(map(adopted, result))
+    return number_of(value_of(result)) if is_symbolic(result) else result
+
+
+def plain(number: Any) -> Any:
+    if not is_symbolic(number):
+        return number
+    node = number.node
+    return node.guard_float() if node.is_float() else node.guard_bool() if node.is_bool() else node.guard_int()
+
+
+@entry
+def apply(name: str, *operands: Any) -> Any:
+    """Python's operator or `math` function `name`."""
+    if any(isinstance(operand, (np.generic, np.ndarray)) for operand in operands):
+        return _with_numpy(name, operands)
+    if not all(is_symbolic(operand) or isinstance(operand, Number) for operand in operands):
+        return NotImplemented
+    with oracle.building():
+        nodes = [node for node in map(node_of, operands) if node is not None]
+        if len(nodes) == len(operands) and not arithmetic.needs_plain_ints(name, nodes):
+            return number_of(arithmetic.apply(name, *nodes))
+    is_float = name == "truediv" or any(issubclass(type(x), (float, torch.SymFloat)) for x in operands)
+    if is_float and any(type(operand) is int and not arithmetic.fits_int64(operand, operand) for operand in operands):
+        return apply(name, *(float(operand) if type(operand) is int else operand for operand in operands))
+    return _plainly(name, operands)
+
+
+def _plainly(name: str, operands: tuple[Any, ...]) -> Any:
+    builtins: dict[str, Any] = {"min": min, "max": max, "round": round, "float": float}
+    function = builtins.get(name) or getattr(operator, f"__{name}__", None) or getattr(math, name)
+    return function(*map(plain, operands))
+
+
+def _with_numpy(name: str, operands: tuple[Any, ...]) -> Any:
+    """A NumPy scalar of 64 bits acts as Python's number does."""
+    if all(is_symbolic(x) or type(x) in (np.int64, np.float64, np.float32, np.bool_) for x in operands):
+        return apply(name, *(x if is_symbolic(x) else x.item() for x in operands))
+    return _plainly(name, operands)
+
+
+class _DataNumber(metaclass=Disguised):
+    """Python's operators, on top of the torch class that lets the number into torch's functions."""
+
+    plain: ClassVar[type] = Number
+    node: Any
+
+    __class__ = apparent_class
+    __array_priority__ = 1  # NumPy's scalars then leave `scalar * n` to us
+
+    @entry
+    def __bool__(self) -> bool:
+        redirect.request(("min", "max"))
+        return bool(self.node.guard_bool())
+
+    @entry
+    def __int__(self) -> int:
+        redirect.request()
+        return int(plain(apply("trunc", self)))
+
+    @entry
+    def __float__(self) -> float:
+        redirect.request()
+        return float(plain(self))
+
+    @entry
+    def __hash__(self) -> int:
+        return hash(plain(self))
+
+    @entry
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return apply("round", self)
+        if self.plain is not float:
+            return +self if digits >= 0 else round(plain(self), digits)  # type: ignore[operator]
+        return apply("round_to", self, digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return apply("floordiv", self, other), apply("mod", self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return apply("floordiv", other, self), apply("mod", other, self)
+
+    @entry
+    def __pow__(self, other: Any, modulus: Any = None) -> Any:
+        return apply("pow", self, other) if modulus is None else pow(*map(plain, (self, other, modulus)))
+
+    @entry
+    def __repr__(self) -> str:
+        return text.PLACEHOLDER if text.is_only_logged() else repr(self._for_text())
+
+    @entry
+    def __format__(self, spec: str) -> str:
+        return text.PLACEHOLDER if text.is_only_logged() else format(self._for_text(), spec)
+
+    def _for_text(self) -> Any:
+        value = value_of(self)
+        if value.is_float or value.bounds[1] - value.bounds[0] > oracle.MAX_VALUES:
+            raise text.refusal()
+        return plain(self)
+
+    @entry
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(plain(self), dtype)
+
+    @entry
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain, (plain(self),)
+
+    def __copy__(self, *_: Any) -> Any:
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __getattr__(self, name: str) -> Any:
+        """As `bit_length` or `is_integer`."""
+        if not hasattr(self.plain, name) or name.startswith("__") or not is_asked_by_model():
+            raise AttributeError(f"{self.plain.__name__!r} object has no attribute {name!r}")
+        return self if name == "real" else entry(lambda number: getattr(plain(number), name))(self)
+
+
+class _DataWhole(_DataNumber):
+    @entry
+    def __index__(self) -> int:
+        return int(plain(self))
+
+
+def _add_operators() -> None:
+    for kind, names in ((_DataNumber, "add sub mul truediv floordiv mod"), (_DataWhole, "and or xor lshift rshift")):
+        for name in names.split():
+            setattr(kind, f"__{name}__", lambda a, b, name=name: apply(name, a, b))
+            setattr(kind, f"__r{name}__", lambda a, b, name=name: apply(name, b, a))
+    for name in "eq ne lt le gt ge neg pos abs floor ceil trunc".split():
+        setattr(_DataNumber, f"__{name}__", lambda *operands, name=name: apply(name, *operands))
+    setattr(_DataNumber, "__rpow__", lambda a, b: apply("pow", b, a))  # noqa: B010
+    setattr(_DataWhole, "__invert__", lambda a: apply("sub", -1, a))  # noqa: B010
+
+
+_add_operators()
+
+
+class DataInt(_DataWhole, torch.SymInt):
+    plain = int
+
+
+class DataFloat(_DataNumber, torch.SymFloat):  # type: ignore[misc]
+    plain = float
+
+    def is_integer(self) -> Any:
+        return apply("is_integer", self)
+
+
+class DataBool(_DataWhole, torch.SymBool):
+    plain = bool
+
+
+def are_identical(a: Any, b: Any) -> bool:
+    """`a is b`. Python has one object for each truth value, and for each small int."""
+    a, b = undisguised(a), undisguised(b)
+    if a is b or not (is_symbolic(a) or is_symbolic(b)):
+        return a is b
+    kind = undisguised(type(a))
+    if kind is not undisguised(type(b)) or kind is float:
+        return False
+    return bool(a == b) and (kind is bool or (bool(a >= -5) and bool(a <= 256)))

@@ -1,0 +1,197 @@
+"""Explores the paths through a model, and folds them into one program.
+
+The example's path is run first, then each side that no run has taken, the earliest first. A run that arrives in
+a known state joins it: the values of both become one choice, and the run goes on with that in place of all that
+was known from there. So n independent branches cost about n runs and not 2^n. A side beyond the budget clears
+`exact`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import heapq
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from stillgraph._base.lines import NOWHERE, SourceLine
+from stillgraph._base.refusals import Reason, Unsupported
+from stillgraph._torch.trees import Outline
+from stillgraph.exporters.from_torch.capture import blame, points
+from stillgraph.exporters.from_torch.capture.merge import Outcome, chosen_outcome, failure
+from stillgraph.exporters.from_torch.capture.points import End, Fork, Meeting, Point, Stretch
+from stillgraph.exporters.from_torch.capture.redirect import Rerun
+from stillgraph.exporters.from_torch.capture.runs import Guide
+from stillgraph.rewrites.ir.evaluator import Evaluator
+from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.program import Program
+
+
+@dataclass
+class Sample:
+    evaluator: Callable[[], Evaluator]
+    runs_in_eager: Callable[[], bool]  # always true for the first
+
+
+@dataclass
+class Captured:
+    program: Program
+    names: list[str]
+    warnings: list[str]
+    # What some path changes and the model reads; true where it plainly takes data from one call to the next.
+    changed_state: dict[str, bool] = field(default_factory=dict)
+
+
+class Joins(enum.IntEnum):
+    NONE = 0
+    BETWEEN_EQUAL_CONSTANTS = 1
+    ALL = 2
+
+
+class JoinedTooMuch(Exception):
+    """A path fails after a join. It may have needed a value that each path alone knows, as `numpy()` does."""
+
+
+class Explorer:
+    def __init__(self, run: Callable[[Guide], End], budget: int, joins: Joins) -> None:
+        self._run_model, self._budget, self._may_join = run, budget, joins > Joins.NONE
+        self._joins_constants = joins is Joins.ALL
+        self._runs, self._has_joined, self._has_joined_constants = 0, False, False
+        self._start = Point()
+        self._meetings: dict[Hashable, list[Meeting]] = {}
+        self._open: list[tuple[int, int, Point]] = []
+        self._serials = itertools.count()
+        self._last_sides: dict[Hashable, bool] = {}
+        self._warnings: dict[str, None] = {}
+
+    def explore(self, inputs: list[Node], samples: Sequence[Sample]) -> Captured:
+        example = self._follow(samples[0])
+        assert example.outline
+        if self._may_join:  # a join drops paths, so the other samples' are secured after the last one
+            self._run_open_sides(self._budget - min(len(samples) - 1, self._budget // 2))
+            self._may_join = False
+        if self._next_open() or any(end.error for end in points.following(self._start) if isinstance(end, End)):
+            for sample in samples:
+                self._follow(sample)
+        self._run_open_sides(self._budget)
+        result = self._folded(example)
+        assert result.outputs is not None
+        program = Program(inputs, result.outputs, result.failures)
+        return Captured(program, example.outline.names, list(self._warnings))
+
+    def _follow(self, sample: Sample) -> End:
+        evaluator, point = sample.evaluator(), self._start
+
+        def side_of(fork: Fork) -> bool:
+            return bool(evaluator(fork.condition)[0])
+
+        while stretch := point.sides.get(side_of(point) if isinstance(point, Fork) else True):
+            point = stretch.target
+        end = point if isinstance(point, End) else None
+        while end is None:
+            end = self._run(side_of)
+        if end.error is not None and sample.runs_in_eager():
+            raise JoinedTooMuch if self._has_joined else blame.as_refusal(end.error)
+        return end
+
+    def _run_open_sides(self, budget: int) -> None:
+        while self._runs < budget and (point := self._next_open()):
+            self._run(self._policy_toward(point))
+
+    def _policy_toward(self, point: Point) -> Callable[[Fork], bool]:
+        """Past `point` it takes the sides that were taken last, and a loop at `point` keeps going."""
+        way, usual = points.way_to(point), dict(self._last_sides)
+        if isinstance(point, Fork):
+            way[point] = usual[point.place] = True not in point.sides
+        return lambda fork: way.get(fork, usual.get(fork.place, False))
+
+    def _next_open(self) -> Point | None:
+        while self._open:
+            point = self._open[0][2]
+            if point.arrivals and len(point.sides) < (2 if isinstance(point, Fork) else 1):
+                return point
+            heapq.heappop(self._open)
+        return None
+
+    def _run(self, policy: Callable[[Fork], bool]) -> End | None:
+        def choose(fork: Fork) -> bool:
+            side = self._last_sides[fork.place] = policy(fork)
+            return side
+
+        with contextlib.suppress(Rerun):
+            end = self._run_model(Guide(self._start, choose, self._add, self._meeting_for, self._joins_constants))
+            self._runs += 1
+            if isinstance(end.error, Unsupported) and self._has_joined_constants:
+                raise JoinedTooMuch
+            return end
+        return None
+
+    def _add(self, stretch: Stretch) -> None:
+        points.arrive(stretch)
+        target, reopened = stretch.target, [stretch.target]
+        if isinstance(target, Meeting) and len(target.arrivals) > 1:
+            self._has_joined, reopened = True, list(points.drop_future(target))
+            pairs = zip(target.arrivals[0].values, stretch.values, strict=True)
+            self._has_joined_constants |= any(a is not b and (a.is_constant or b.is_constant) for a, b in pairs)
+        for point in reopened:
+            if point.arrivals and not isinstance(point, End):
+                heapq.heappush(self._open, (point.depth, next(self._serials), point))
+
+    def _meeting_for(self, key: Hashable, source: Point) -> Meeting:
+        """The earliest one in this state that is not on the way to `source`, else a new one."""
+        known = self._meetings[key] = [meeting for meeting in self._meetings.get(key, ()) if meeting.arrivals]
+        if known and self._may_join:
+            behind = set(points.leading_to(source))
+            if others := [meeting for meeting in known if meeting not in behind]:
+                return min(others, key=lambda meeting: meeting.depth)
+        known.append(Meeting(key))
+        return known[-1]
+
+    def _folded(self, example: End) -> Outcome:
+        everything = points.following(self._start)
+        fold, results = points.Fold(everything), dict[Point, Outcome]()
+        obstacles = [point.obstacle for point in everything if isinstance(point, Fork) and point.obstacle]
+
+        def after(point: Point, side: bool) -> Outcome:
+            if stretch := point.sides.get(side):
+                return results[stretch.target].after(stretch.failures)
+            problem = f"its other side is not in the graph, for max_paths={self._budget} was used up"
+            cause = f" (paths cannot join, since {obstacles[-1]})" if obstacles else ""
+            return failure(Reason("branch", _last_branch(point), problem + cause))
+
+        for point in everything:
+            if isinstance(point, End):
+                results[point] = self._accepted(point, example)
+            elif isinstance(point, Fork):
+                results[point] = chosen_outcome(fold.at(point), after(point, True), after(point, False))
+            else:
+                results[point] = after(point, True)
+        return results[self._start]
+
+    def _accepted(self, end: End, example: End) -> Outcome:
+        if end.outline is None:
+            return end.outcome
+        assert example.outline
+        if _signature(end, end.outline) != _signature(example, example.outline):
+            problem = "this path returns other outputs (in number, place, dtype or rank) than the example's"
+            return failure(Reason("branch", _last_branch(end), problem))
+        if end.outline.has_data_numbers:
+            self._warnings["the model returns Python numbers that depend on the data; only tensors become outputs"] = (
+                None
+            )
+        if difference := example.outline.other_difference(end.outline):
+            self._warnings[
+                f"{difference}, as a branch decides; only tensors become outputs, so the file does not tell"
+            ] = None
+        return end.outcome
+
+
+def _signature(end: End, outline: Outline) -> list[object]:
+    return [outline.tensor_paths, [(x.dtype, x.rank) for x in end.outcome.outputs or ()]]
+
+
+def _last_branch(point: Point) -> SourceLine:
+    while not isinstance(point, Fork) and point.arrivals:
+        point = point.arrivals[0].source
+    return point.line if isinstance(point, Fork) else NOWHERE

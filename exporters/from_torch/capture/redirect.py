@@ -1,0 +1,192 @@
+"""Rewrites the bytecode of the model's functions, where Python gives a stand-in no say.
+
+`len`, `int` and `float` must return plain numbers, `is` cannot be overloaded, and a handler catches errors that
+only a stand-in caused. Patching `builtins` would reach all threads and all of torch, so each function that the
+model enters is rewritten instead, and the run is made again. On plain values the new code does what the old did.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dis
+import gc
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from bytecode import BinaryOp, Bytecode, Instr
+
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.refusals import Refused
+from stillgraph._torch.frames import line_from, model_frames
+from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.watch import unwatched
+from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.capture.entries import Abandoned
+from stillgraph.exporters.from_torch.capture.flow import flow_of
+from stillgraph.exporters.from_torch.capture.stack import function_of
+
+_MOST_ATTEMPTS = 16
+
+
+class Rerun(Abandoned):
+    """This run entered a function that has been rewritten since. No earlier run did."""
+
+
+class Restart(Abandoned):
+    """All runs so far may have gone otherwise."""
+
+
+@dataclass(frozen=True)
+class Filter:
+    """`filter @ value` calls it: the one form of call that is the same in every version's bytecode."""
+
+    function: Callable[[Any], Any]
+
+    def __matmul__(self, value: Any) -> Any:
+        return self.function(value)
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    globals: Mapping[int, Any]  # replacements, by the id of the original
+    identity: Filter  # gets the pair of operands of `is`
+    caught: Filter  # gets each exception that a handler gets
+
+
+class Redirector:
+    def __init__(self, rewrites: Rewrites, heap: Heap, undo: contextlib.ExitStack) -> None:
+        self._rewrites, self._heap, self._undo = rewrites, heap, undo
+        self._new: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the old code
+        self._pending: dict[int, tuple[CodeType, Any, SourceLine]] = {}  # with its function, and where that was called
+        self._attempts: Counter[int] = Counter()
+
+    def wants(self, code: CodeType, variables: dict[str, Any]) -> bool:
+        return self._rewritten(code, variables) is not code
+
+    def note(self, frame: FrameType) -> None:
+        """It runs code that has a rewritten form, so this run does not count."""
+        code = frame.f_code
+        if self._new[id(code)][1] is not code:
+            self._pending[id(code)] = code, function_of(frame), line_from(frame.f_back)
+
+    def rewrite_functions_of(self, code: CodeType, others: Iterable[Any] = ()) -> bool:
+        """Tells whether there were any."""
+        known = (*self._heap.functions.get(id(code), ()), *others)
+        functions = {function for function in known if type(function) is FunctionType and function.__code__ is code}
+        for function in functions:
+            self._undo.callback(setattr, function, "__code__", code)
+            function.__code__ = self._new[id(code)][1]
+        return bool(functions)
+
+    def apply(self) -> bool:
+        """Gives the functions of all noted code their new code. Tells whether there was any."""
+        pending, self._pending = self._pending, {}
+        inner = {id(part) for code, _, _ in pending.values() for part in _with_inner(code)[1:]}
+        for code, function, caller in pending.values():
+            is_rewritten = self.rewrite_functions_of(code, [function] if function else gc.get_referrers(code))
+            # `eval` makes a function for each call, and so may a function that is not rewritten itself.
+            is_made_anew = (
+                not is_rewritten
+                or not code.co_flags & inspect.CO_OPTIMIZED
+                or self._attempts[id(code)] > _MOST_ATTEMPTS
+            )
+            self._attempts[id(code)] += 1
+            if is_made_anew and id(code) not in inner:
+                self._give_up(code, caller)
+        return bool(pending)
+
+    def _give_up(self, code: CodeType, caller: SourceLine) -> None:
+        if any(_tests_identity(part, place) for part in _with_inner(code) for place in range(len(flow_of(part).steps))):
+            raise Refused(
+                "This code uses `is`, and is made anew in each call, so the export cannot follow it.",
+                "Make it a function, or replace its caller with a hook.",
+                caller,
+            )
+        self._new.update({id(part): (part, part) for part in _with_inner(code)})
+
+    def _rewritten(self, code: CodeType, variables: dict[str, Any]) -> CodeType:
+        if id(code) not in self._new:
+            new = self._translated(code, variables)
+            self._new[id(code)], self._new[id(new)] = (code, new), (new, new)
+        return self._new[id(code)][1]
+
+    def _replacement(self, step: dis.Instruction, following: str, variables: dict[str, Any]) -> Any:
+        if step.opname != "LOAD_GLOBAL":
+            return None
+        original = variables.get(step.argval, getattr(builtins, step.argval, None))
+        is_called = bool((step.arg or 0) & 1) and following not in ("LOAD_ATTR", "LOAD_METHOD")
+        return self._rewrites.globals.get(id(original)) if is_called or isinstance(original, ModuleType) else None
+
+    def _translated(self, code: CodeType, variables: dict[str, Any]) -> CodeType:
+        consts = [self._rewritten(c, variables) if isinstance(c, CodeType) else c for c in code.co_consts]
+        if any(new is not old for new, old in zip(consts, code.co_consts, strict=True)):
+            code = code.replace(co_consts=tuple(consts))
+        steps = flow_of(code).steps
+        places = [place for place, step in enumerate(steps) if step.opname != "EXTENDED_ARG"]
+        edits = [self._edit(code, place, variables) for place in places]
+        if not any(edits):
+            return code
+        listing, remaining = Bytecode.from_code(code), iter(edits)
+        items: list[Any] = []
+        for item in listing:
+            edit = next(remaining) if isinstance(item, Instr) else None
+            items += [Instr(*new, location=item.location) for new in edit] if edit else [item]  # type: ignore[union-attr]
+        listing[:] = items
+        return listing.to_code()
+
+    def _edit(self, code: CodeType, place: int, variables: dict[str, Any]) -> list[tuple[Any, ...]]:
+        step, *rest = flow_of(code).steps[place : place + 2]
+        if rest and (replacement := self._replacement(step, rest[0].opname, variables)) is not None:
+            load: list[tuple[Any, ...]] = [("LOAD_CONST", replacement)]
+            null = [("PUSH_NULL",)] if (step.arg or 0) & 1 else []
+            return [*load, *null] if sys.version_info >= (3, 13) else [*null, *load]
+        if _tests_identity(code, place):
+            return [("BUILD_TUPLE", 2), *_filtered(self._rewrites.identity), *([("UNARY_NOT",)] if step.arg else [])]
+        return [("PUSH_EXC_INFO",), *_filtered(self._rewrites.caught)] if step.opname == "PUSH_EXC_INFO" else []
+
+
+def _filtered(function: Filter) -> list[tuple[Any, ...]]:
+    return [("LOAD_CONST", function), ("SWAP", 2), ("BINARY_OP", BinaryOp.MATRIX_MULTIPLY)]
+
+
+def _tests_identity(code: CodeType, place: int) -> bool:
+    steps = flow_of(code).steps
+    return steps[place].opname == "IS_OP" and (steps[place - 1].opname, steps[place - 1].argval) != ("LOAD_CONST", None)
+
+
+def _with_inner(code: CodeType) -> list[CodeType]:
+    return [code, *(c for const in code.co_consts if isinstance(const, CodeType) for c in _with_inner(const))]
+
+
+@contextlib.contextmanager
+def redirecting(rewrites: Rewrites, heap: Heap) -> Iterator[Redirector]:
+    with contextlib.ExitStack() as undo:
+        yield Redirector(rewrites, heap, undo)
+
+
+def apply_pending() -> None:
+    if tracing.required().redirector.apply():
+        raise Rerun
+
+
+def request(names: Collection[str] = ()) -> None:
+    """For torch's and Python's own functions, which are rewritten only when they need it (for one of `names`)."""
+    apply_pending()
+    redirector, frames = tracing.required().redirector, list(model_frames())
+    if not frames or (names and set(names).isdisjoint(frames[0].f_code.co_names)):
+        return
+    with unwatched():
+        if redirector.wants(frames[0].f_code, frames[0].f_globals):
+            # A comprehension or inner function is made anew from the code of the function around it.
+            for frame in frames:
+                is_around = any(part is frames[0].f_code for part in _with_inner(frame.f_code))
+                if is_around and redirector.wants(frame.f_code, frame.f_globals):
+                    redirector.note(frame)
+            redirector.apply()
+            raise Restart

@@ -1,0 +1,221 @@
+"""The state of a running model at a branch, to tell when two paths have met again.
+
+A state is a key and some values. The key describes all that Python can see: the frames, what they lead to, and
+what the run changed of the objects that were there before it. The values are the nodes behind its stand-ins.
+Two paths with equal keys differ in nothing but those, so one run can go on for both.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from stillgraph._torch.private import active_modes, storage_key
+from stillgraph._torch.state import parts
+from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.records import TensorRecord, geometry_of
+from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.capture import numbers, views
+from stillgraph.exporters.from_torch.capture.callers import Unknown
+from stillgraph.exporters.from_torch.capture.memory import RealTensors
+from stillgraph.exporters.from_torch.capture.sharing import is_shared_with_numpy, overlaps
+from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.exporters.from_torch.capture.views import Storage
+from stillgraph.rewrites.ir.graph import Node, Shape
+
+
+@dataclass(frozen=True)
+class State:
+    key: tuple[Hashable, ...]
+    values: tuple[Node, ...]
+    _setters: tuple[Callable[[Node], None], ...]
+
+    def assign(self, values: Sequence[Node]) -> None:
+        """Puts other nodes behind the running model's stand-ins."""
+        for old, new, setter in zip(self.values, values, self._setters, strict=True):
+            if new is not old:
+                setter(new)
+
+
+class _Same:
+    """Stands in a key for an object that equals only itself, and keeps its id from being used again."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and other.value is self.value
+
+
+def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[object]) -> State:
+    """`held` is what the frames hold, and `ours` are the capture's own objects among it. May raise `Unknown`."""
+    if heap.opaque:
+        raise Unknown(f"the model can reach {heap.opaque[0]}, whose state cannot be seen")
+    description = _Description(heap, real, ours)
+    description.add((*held, _settings(), sys.exception()))
+    for record in heap.changed():
+        moved = record.value if isinstance(record, TensorRecord) else None
+        description.add((id(record), tuple(record.change() or ()), moved))
+    description.add(tuple(real.overwritten()))
+    return description.finished()
+
+
+def _settings() -> tuple[Any, ...]:
+    variables = contextvars.copy_context().items()
+    context = [(variable, _spelled_out(value)) for variable, value in variables if not _is_ours(variable)]
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    return (
+        *sorted(context, key=lambda entry: id(entry[0])),
+        *autocast,
+        *modes,
+        *active_modes(),
+        tuple(tracing.required().hook_notes.items()),
+    )
+
+
+def _spelled_out(setting: Any) -> Any:
+    """The arithmetic contexts of `decimal` and `gmpy2`, which torch's sympy may set up, show all in their text."""
+    is_arithmetic = (type(setting).__module__, type(setting).__name__) in (("decimal", "Context"), ("gmpy2", "context"))
+    return repr(setting) if is_arithmetic else setting
+
+
+def _is_ours(variable: contextvars.ContextVar[Any]) -> bool:
+    return variable.name.startswith("stillgraph ")
+
+
+class _Description:
+    def __init__(self, heap: Heap, real: RealTensors, ours: Sequence[object]) -> None:
+        self._heap, self._real = heap, real
+        self._key: list[Hashable] = []
+        self._values: list[Node] = []
+        self._setters: list[Callable[[Node], None]] = []
+        # Numbering objects as they are met tells which of them are one object.
+        self._met = {id(value): (number, value) for number, value in enumerate(ours)}
+        self._tensors: list[torch.Tensor] = []
+        self._arrays = list(heap.arrays)
+
+    def add(self, value: Any) -> None:
+        todo = [value]
+        while todo:
+            todo += reversed(self._described(todo.pop()))
+
+    def _described(self, value: Any) -> Sequence[Any]:
+        """Adds what is the object's own, and gives what it holds."""
+        kind = type(value)
+        if parts.is_value(value):
+            self._key += (id(kind), repr(value) if kind in (float, complex, range) else value)
+        elif kind is tuple:
+            self._key += ("tuple", len(value))
+            return tuple(value)
+        elif id(value) in self._met:
+            self._key += ("again", self._met[id(value)][0])
+        elif value in self._heap and issubclass(kind, torch.Tensor) and self._has_new_memory(value):
+            self._met[id(value)] = len(self._met), value
+            self._key.append(_Same(value))
+            self._tensors.append(value)
+        elif value in self._heap or kind is Node or issubclass(kind, (type, ModuleType)) or parts.is_inert(value):
+            self._key.append(_Same(value))
+        else:
+            self._met[id(value)] = len(self._met), value
+            return self._contents(value)
+        return ()
+
+    def _has_new_memory(self, tensor: torch.Tensor) -> bool:
+        return self._real.is_rebound(tensor) or self._real.is_born(tensor)
+
+    def _contents(self, value: Any) -> Sequence[Any]:
+        kind = type(value)
+        if any(
+            type(watch) is not weakref.ref or watch.__callback__ is not None for watch in weakref.getweakrefs(value)
+        ):
+            raise Unknown(f"something runs when a {kind.__qualname__} is freed")
+        if issubclass(kind, numbers.SYMBOLIC):
+            self._key.append(id(kind))
+            self._add_value(numbers.value_of(value), lambda node: numbers.replace_value(value, node))
+            return ()
+        if issubclass(kind, torch.Tensor):
+            self._tensors.append(value)
+            return ("tensor", torch.Tensor if kind is Traced else kind, value.device, value.requires_grad, vars(value))
+        found = parts.parts_of(value)
+        if found is None:
+            raise Unknown(f"the model holds a {kind.__qualname__}, whose state cannot be seen")
+        if issubclass(kind, np.ndarray):
+            self._arrays.append(value)
+        if kind is FunctionType:
+            self._key += (_Same(value.__code__), _Same(value.__globals__))
+        return (len(found), *found)
+
+    def _add_value(self, value: Node, setter: Callable[[Node], None]) -> None:
+        self._key += (value.dtype, _fixed_sizes(value.shape))
+        self._values.append(value)
+        self._setters.append(setter)
+
+    def finished(self) -> State:
+        """Tensors come last: how one is described depends on which others share its memory."""
+        groups: dict[Storage | int, list[tuple[int, torch.Tensor]]] = {}
+        for number, tensor in enumerate(self._tensors):
+            memory = self._real.lift(tensor).stands_for.memory if self._real.is_traced(tensor) else storage_key(tensor)
+            groups.setdefault(memory, []).append((number, tensor))
+        storages = [memory for memory in groups if isinstance(memory, Storage)]
+        for memory in storages:
+            storages += [twin for twin, _ in memory.living_twins() if twin not in storages]
+        for memory in dict.fromkeys([*groups, *storages]):
+            members = groups.get(memory, [])
+            self._key.append(tuple([number for number, _ in members]))
+            tensors = [tensor for _, tensor in members]
+            if isinstance(memory, Storage):
+                self._add_traced(memory, tensors, storages)
+            else:
+                self._add_real(tensors)
+        return State(tuple(self._key), tuple(self._values), tuple(self._setters))
+
+    def _add_traced(self, memory: Storage, tensors: list[torch.Tensor], storages: list[Storage]) -> None:
+        chains = [self._real.lift(tensor).stands_for.chain for tensor in tensors]
+        twins = tuple([(storages.index(twin), shared) for twin, shared in memory.living_twins()])
+        if memory.mirror is not None and overlaps(memory.mirror, self._arrays):
+            raise Unknown("a tensor shares its memory with a NumPy array")
+        if len(tensors) == 1 and not twins and memory.is_private and views.is_whole(chains[0], memory):
+            self._add_sole(tensors[0], memory.layout)
+            return
+        self._key += ("shared", memory.origin, memory.is_overlapped, twins, *chains)
+        if memory.origin is not None and not memory.was_written:
+            self._key.append(memory.current())
+        else:
+            self._add_value(memory.current(), memory.replace)
+
+    def _add_sole(self, tensor: torch.Tensor, layout: views.Layout) -> None:
+        """The only tensor on its memory. It can take any value, of any size."""
+        self._key += ("sole", layout)
+        real, device = self._real, tensor.device  # a setter that held `self` would keep all that it met alive
+        self._add_value(self._real.node(tensor), lambda x: real.rebind(tensor, Traced.holding(x, device, layout)))
+
+    def _add_real(self, tensors: list[torch.Tensor]) -> None:
+        first = tensors[0]
+        if first.layout != torch.strided or first.is_complex() or first.is_quantized or first.is_meta:
+            raise Unknown("the model holds a complex, quantised, sparse or meta tensor")
+        if is_shared_with_numpy(first) and overlaps(first, self._arrays):
+            raise Unknown("a tensor shares its memory with a NumPy array")
+        if not self._real.is_born(first):  # no run writes to it
+            self._key += (_Same(first.untyped_storage()), *map(geometry_of, tensors))
+        elif len(tensors) == 1 and first.is_contiguous() and first.nbytes == first.untyped_storage().nbytes():
+            self._add_sole(first, None)
+        else:
+            self._key += [(geometry_of(tensor)[1:], self._real.node(tensor)) for tensor in tensors]
+
+
+def _fixed_sizes(shape: Shape) -> tuple[int | None, ...]:
+    return tuple([size if isinstance(size, int) else None for size in shape])

@@ -1,0 +1,1 @@
+"""Replacements for functions during a capture."""

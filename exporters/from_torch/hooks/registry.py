@@ -1,0 +1,70 @@
+"""Replacements for functions, in force only while a model is captured, and only in that thread."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, TypeVar
+
+from stillgraph._base.errors import UsageError, first_line
+
+F = TypeVar("F", bound=Callable[..., Any])
+ENTRY_POINT_GROUP = "stillgraph.hooks"
+
+
+@dataclass(frozen=True)
+class Hook:
+    target: str
+    replacement: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        function = self.replacement
+        return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name.startswith("stillgraph.")
+
+
+_REGISTRY: dict[str, Hook] = {}
+
+
+def hook(target: str) -> Callable[[F], F]:
+    """Replaces the function or method at the dotted path `target` during every export.
+
+    The decorated function gets the original first, then the call's own arguments. A later hook for
+    the same target takes the place of an earlier one.
+    """
+    if not isinstance(target, str) or "." not in target:
+        raise UsageError('hook() takes a dotted path, as in @stillgraph.hook("package.module.function").')
+
+    def register(replacement: F) -> F:
+        new = Hook(target, replacement)
+        if not new.is_built_in or target not in _REGISTRY:
+            _REGISTRY[target] = new
+        return replacement
+
+    return register
+
+
+@functools.cache
+def _load_packaged() -> None:
+    from stillgraph.exporters.from_torch.hooks import for_torch, for_torchvision  # noqa: F401  (they register)
+
+    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise UsageError(
+                f"The hooks of the entry point {entry.name} = {entry.value} do not load ({first_line(error)}). "
+                "Repair or uninstall that package."
+            ) from error
+
+
+def registered() -> list[Hook]:
+    """Ours first, so that a user's hook on the same function wraps it."""
+    _load_packaged()
+    return sorted(_REGISTRY.values(), key=lambda entry: not entry.is_built_in)

@@ -1,0 +1,44 @@
+"""The run of a model that is being captured.
+
+Torch's functions, the stand-ins' methods and hooks are called by the model, so no argument can lead them to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from stillgraph._base import scoped
+
+if TYPE_CHECKING:
+    from stillgraph.exporters.from_torch.capture.entries import Entries
+    from stillgraph.exporters.from_torch.capture.redirect import Redirector
+    from stillgraph.exporters.from_torch.capture.tracer import Tracer
+    from stillgraph.exporters.from_torch.oracle import Oracle
+
+
+@dataclass
+class Tracing:
+    oracle: Oracle
+    entries: Entries
+    tracer: Tracer
+    redirector: Redirector
+    is_building: bool = False  # our own code runs, and not the model's
+    hook_notes: dict[str, Any] = field(default_factory=dict)  # from a hook, for those that fire inside it
+
+
+_ACTIVE: ContextVar[Tracing | None] = ContextVar("stillgraph tracing", default=None)
+active = _ACTIVE.get
+
+
+def activated(tracing: Tracing | None) -> contextlib.AbstractContextManager[Tracing | None]:
+    return scoped.value(_ACTIVE, tracing)
+
+
+def required() -> Tracing:
+    tracing = active()
+    if tracing is None:
+        raise RuntimeError("This value was made during an export, and has no data outside it or in another thread.")
+    return tracing

@@ -1,0 +1,74 @@
+"""What `export` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stillgraph._base.text import printable
+from stillgraph._verification import formats
+from stillgraph._verification.report import Report
+
+_COSTLY_SHARE = 0.05  # of the graph's MACs
+_ORIGINS = {
+    "proven": "proven bound",
+    "user": "set by you",
+    "samples": "from the samples",
+    "floor": "floor, no real input",
+    "default": "default",
+}
+
+
+@dataclass(frozen=True)
+class Capacity:
+    site: str  # its name in `capacity={...}`
+    capacity: int
+    seen: int | None  # the most that a sample needed; None without verification
+    origin: str  # "proven" (it cannot overflow), "user", "samples", "floor" or "default"
+    source: str  # file:line
+    code: str
+    macs: int  # of the products and convolutions that run on its slots
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: Path
+    nodes: int
+    macs: int
+    rewritten: dict[str, int]
+    hooks: list[str]  # the targets of those that fired
+    capacities: list[Capacity]
+    warnings: list[str]
+    report: Report | None
+
+    def __str__(self) -> str:
+        rewritten = ", ".join(f"{kind} x{times}" for kind, times in self.rewritten.items())
+        head = [f"{self.path}: static, {self.nodes:,} nodes, {self.macs:,} MACs in products and convolutions"]
+        if rewritten:
+            head.append(f"Rewritten: {rewritten}")
+        if self.hooks:
+            head.append(f"Hooks: {', '.join(self.hooks)}")
+        rows = [
+            [
+                c.site,
+                str(c.capacity),
+                "" if c.seen is None else str(c.seen),
+                _ORIGINS[c.origin],
+                Path(c.source).name,
+            ]
+            for c in self.capacities
+        ]
+        tables = [formats.Table("Capacities", ["site", "capacity", "seen", "chosen as", "source"], rows)]
+        tail = [
+            f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a slot. "
+            f"Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."
+            for c in self.capacities
+            if c.macs > _COSTLY_SHARE * self.macs
+        ]
+        if self.report is not None:
+            tables += [formats.error_table(self.report), formats.provider_table(self.report)]
+            tail += [f"Excused on {s.name}: {e}" for s in self.report.samples for e in s.excused][:5]
+        tail += [f"Warning: {warning}" for warning in self.warnings]
+        tail += [] if self.report is None else [self.report.headline]
+        parts = ["\n".join(head), *(table.as_text() for table in tables if table.rows), "\n".join(tail)]
+        return printable("\n\n".join(filter(None, parts)))

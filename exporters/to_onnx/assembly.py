@@ -1,0 +1,87 @@
+"""Names a static program's inputs and outputs, writes its manifest, and makes it an ONNX model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import KEY, Limit, Manifest, Output
+from stillgraph._base.targets import Target
+from stillgraph._runtime.images import ImageSpec
+from stillgraph._torch.trees import unique_names
+from stillgraph.exporters.to_onnx import model as onnx_model
+from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.planning.limits import PlannedLimit
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    opset: int
+    target: Target
+    input_names: Sequence[str]  # the user's, for the first few
+    output_names: Sequence[str]
+    image: ImageSpec | None
+    simplify: bool
+
+
+@dataclass
+class Assembled:
+    model: ir.Model
+    manifest: Manifest
+    tensor_names: dict[Node, str]
+    warnings: list[str]
+
+
+def _overridden(names: Sequence[str], given: Sequence[str], kind: str) -> list[str]:
+    if len(given) > len(names) or len(set(given)) < len(given):
+        raise UsageError(f"{kind}_names must be distinct, and at most {len(names)}; got {list(given)}.")
+    return [*given, *unique_names(names, given)[len(given) :]]
+
+
+def assemble(
+    program: Program,
+    limits: Sequence[PlannedLimit],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    options: FileOptions,
+) -> Assembled:
+    status = program.status
+    assert status is not None
+    outputs = _overridden(outputs, options.output_names, "output")
+    counts = unique_names(["count"] * len(status.counts), outputs)
+    exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
+    results = dict(zip([*outputs, *counts, exact, needed], program.results, strict=True))
+    inputs = unique_names(_overridden(inputs, options.input_names, "input"), results)
+    manifest = Manifest(
+        [
+            Output(name, [None if axis is None else counts[axis] for axis in axes])
+            for name, axes in zip(outputs, status.axes, strict=True)
+        ],
+        [Limit(x.site, x.capacity, x.kind, x.line.place, x.origin, x.message) for x in limits],
+        exact,
+        needed,
+        [line.place for line in status.branches],
+        sides if status.sides_taken else None,
+        dataclasses.asdict(options.image) if options.image else None,
+    )
+    if status.sides_taken:
+        results[sides] = status.sides_taken
+    model, tensor_names = onnx_model.translate(
+        dict(zip(inputs, program.inputs, strict=True)), results, options.opset, options.target
+    )
+    warnings = []
+    if options.simplify and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
+        try:
+            model = onnx_model.simplified(model, any(node.attrs.get("name") == "foreign" for node in tensor_names))
+        except Exception as error:
+            warnings.append(f"onnx-simplifier failed, so the graph is not simplified ({first_line(error)})")
+    if status.sides_taken:  # it stays in the graph, for verification to ask for
+        model.graph.outputs.pop()
+    model.metadata_props.clear()  # of the simplifier's notes
+    model.metadata_props[KEY] = manifest.to_json()
+    return Assembled(model, manifest, tensor_names, warnings)

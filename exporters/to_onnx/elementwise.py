@@ -1,0 +1,145 @@
+"""Translations of the pointwise primitives."""
+
+from __future__ import annotations
+
+import functools
+
+import onnx_ir as ir
+import torch
+
+from stillgraph.exporters.to_onnx.builder import Builder, compute_dtype, named_alike, translates
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node
+
+_SAME_NAME = (
+    *(prims.SUB, prims.MUL, prims.DIV, prims.MOD, prims.POW, prims.NEG, prims.ABS, prims.SIGN),
+    *(prims.EXP, prims.LOG, prims.SQRT, prims.RECIPROCAL, prims.ERF, prims.SIGMOID),
+    *(prims.SIN, prims.COS, prims.TAN, prims.ASIN, prims.ACOS, prims.ATAN),
+    *(prims.SINH, prims.COSH, prims.TANH, prims.ASINH, prims.ACOSH, prims.ATANH),
+    *(prims.FLOOR, prims.CEIL, prims.ROUND),
+)
+_RENAMED = {prims.LT: "Less", prims.EQ: "Equal"}
+
+
+def _computed(g: Builder, node: Node, op_type: str, **attrs: object) -> ir.Value:
+    dtype = compute_dtype(node.inputs[-1].dtype)
+    result = g.op(op_type, *(g.typed(x, dtype) for x in node.inputs), **attrs)
+    return result if node.op in (prims.EQ, prims.LT, prims.LE) else g.cast(result, dtype, node.dtype)
+
+
+@translates(*_SAME_NAME, *_RENAMED)
+def _plain(g: Builder, node: Node) -> ir.Value:
+    return _computed(g, node, _RENAMED.get(node.op, named_alike(node)))
+
+
+@translates(prims.AND, prims.OR, prims.XOR, prims.NOT)
+def _logical(g: Builder, node: Node) -> ir.Value:
+    return g.op(named_alike(node), *(g[x] for x in node.inputs))
+
+
+@translates(prims.BITWISE_AND, prims.BITWISE_OR, prims.BITWISE_XOR)
+def _bitwise(g: Builder, node: Node) -> ir.Value:
+    op_type = named_alike(node)
+    g.require_opset(18, op_type)
+    return _computed(g, node, op_type)
+
+
+@translates(prims.ADD)
+def _add(g: Builder, node: Node) -> ir.Value:
+    product, total = node.inputs
+    if (
+        product.op is prims.MATMUL
+        and product.rank == 2
+        and total.shape == product.shape
+        and node.dtype == torch.float32
+    ):
+        return g.op("Gemm", *(g[x] for x in (*product.inputs, total)))
+    return _computed(g, node, "Add")
+
+
+@translates(prims.LE)
+def _less_or_equal(g: Builder, node: Node) -> ir.Value:
+    if g.opset >= 12:
+        return _computed(g, node, "LessOrEqual")
+    return g.op("Or", _computed(g, node, "Less"), _computed(g, node, "Equal"))
+
+
+@translates(prims.FMOD)
+def _fmod(g: Builder, node: Node) -> ir.Value:
+    return _computed(g, node, "Mod", fmod=1)
+
+
+def extreme(g: Builder, op_type: str, a: ir.Value, b: ir.Value, is_float: bool) -> ir.Value:
+    if is_float or g.opset >= 12:
+        return g.op(op_type, a, b)
+    return g.op("Where", g.op("Less", a, b), *((a, b) if op_type == "Min" else (b, a)))
+
+
+@translates(prims.MINIMUM, prims.MAXIMUM)
+def _extreme(g: Builder, node: Node) -> ir.Value:
+    dtype = compute_dtype(node.dtype)
+    a, b = (g.typed(x, dtype) for x in node.inputs)
+    return g.cast(extreme(g, "Min" if node.op is prims.MINIMUM else "Max", a, b, node.is_float), dtype, node.dtype)
+
+
+@translates(prims.RELU)
+def _relu(g: Builder, node: Node) -> ir.Value:
+    if node.is_float:
+        return _computed(g, node, "Relu")
+    dtype = compute_dtype(node.dtype)
+    return g.cast(extreme(g, "Max", g.typed(node.inputs[0], dtype), g.literal(0, dtype), False), dtype, node.dtype)
+
+
+@translates(prims.CLIP)
+def _clip(g: Builder, node: Node) -> ir.Value:
+    dtype = compute_dtype(node.dtype)
+    low, high = (g.literal(node.attrs[side], dtype) for side in ("low", "high"))
+    x = g.typed(node.inputs[0], dtype)
+    has_kernel = g.opset >= 12 or dtype != torch.float64
+    return g.cast(
+        g.op("Clip", x, low, high) if has_kernel else g.op("Min", g.op("Max", x, low), high),
+        dtype,
+        node.dtype,
+    )
+
+
+@translates(prims.LEAKY_RELU, prims.ELU)
+def _with_slope(g: Builder, node: Node) -> ir.Value:
+    return _computed(g, node, named_alike(node), alpha=next(iter(node.attrs.values())))
+
+
+@translates(prims.HARDSIGMOID, prims.HARDSWISH)
+def _hard(g: Builder, node: Node) -> ir.Value:
+    if node.op is prims.HARDSWISH and g.opset >= 14 and g.takes("HardSwish", node.dtype):
+        return _computed(g, node, "HardSwish")
+    gate = _computed(g, node, "HardSigmoid", alpha=1 / 6, beta=0.5)
+    return gate if node.op is prims.HARDSIGMOID else g.op("Mul", g[node.inputs[0]], gate)
+
+
+@translates(prims.CAST)
+def _cast(g: Builder, node: Node) -> ir.Value:
+    return g.typed(node.inputs[0], node.dtype)
+
+
+@translates(prims.WHERE, prims.BRANCH)
+def _where(g: Builder, node: Node) -> ir.Value:
+    condition, a, b = node.inputs
+    if node.dtype != torch.bool:
+        dtype = compute_dtype(node.dtype)
+        return g.cast(g.op("Where", g[condition], g.typed(a, dtype), g.typed(b, dtype)), dtype, node.dtype)
+    sides = [(g[condition], a), (g.op("Not", g[condition]), b)]  # onnxruntime has no boolean Where
+    terms = [
+        side if x.bounds[0] and not x.shape else g.op("And", side, g[x]) for side, x in sides if x.bounds[1] or x.shape
+    ]
+    return functools.reduce(functools.partial(g.op, "Or"), terms)
+
+
+@translates(prims.POLYNOMIAL)
+def _polynomial(g: Builder, node: Node) -> ir.Value:
+    products = []
+    for coefficient, factors in node.attrs["terms"]:
+        values = [g[node.inputs[factor]] for factor in factors]
+        if coefficient != 1 or not values:
+            values.append(g.literal(coefficient, node.dtype))
+        products.append(functools.reduce(functools.partial(g.op, "Mul"), values))
+    return functools.reduce(functools.partial(g.op, "Add"), products)

@@ -1,0 +1,104 @@
+"""Puts a model at its path so that the path never holds less than a whole file, also with weights beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from stillgraph._base.errors import UsageError
+from stillgraph._base.staging import publish, require_plain_file, staging, writing
+from stillgraph._runtime.external_data import checksum_of, data_files, point_at
+from stillgraph._runtime.onnx_files import read_model
+from stillgraph.exporters.to_onnx import model as onnx_model
+
+
+def data_path(target: Path) -> Path:
+    """Where the weights go, if they get a file of their own. A link's target gives the name."""
+    return target.resolve().with_name(f"{target.resolve().name}.data")
+
+
+@dataclass
+class Staged:
+    target: Path
+    folder: Path
+    _checksum: str | None = None  # of the weights, if they have a file of their own
+
+    @property
+    def _graph(self) -> Path:
+        return self.folder / self.target.name
+
+    @property
+    def _data(self) -> Path:
+        return self.folder / data_path(self.target).name
+
+    def write(self, model: ir.Model, external_data: bool) -> Path:
+        """Writes beside the target, under the same name."""
+        is_split = external_data or onnx_model.weight_bytes(model) > onnx_model.MAX_INLINE_BYTES
+        if is_split:
+            require_plain_file(data_path(self.target))
+        with writing(self.target):
+            onnx_model.write(model, self._graph, self._data.name if is_split else None)
+            if is_split and self._data.exists():
+                self._checksum = checksum_of(self._data)
+                self._write_graph(self._graph, self._data.name)
+        return self._graph
+
+    def _write_graph(self, path: Path, location: str) -> None:
+        assert self._checksum
+        model = read_model(self._graph)
+        point_at(model, location, self._checksum)
+        path.write_bytes(model.SerializeToString())
+
+    def publish(self) -> None:
+        data, outdated = data_path(self.target), _own_data_files(self.target)
+        if self._checksum:
+            if data in outdated:
+                outdated.add(self._publish_under_a_spare_name(data))
+            self._publish_data(self._data, data)
+            outdated.discard(data)
+        publish(self._graph, self.target)
+        for file in outdated:
+            file.unlink(missing_ok=True)
+
+    def _publish_under_a_spare_name(self, data: Path) -> Path:
+        """Two files cannot be replaced at once. Meanwhile the path holds the new model with a copy of its weights."""
+        spare = data.with_suffix(f".{secrets.token_hex(4)}.data")
+        with writing(self.target):
+            shutil.copyfile(self._data, self.folder / spare.name)
+            self._write_graph(self.folder / f"{spare.name}.onnx", spare.name)
+        self._publish_data(self.folder / spare.name, spare)
+        publish(self.folder / f"{spare.name}.onnx", self.target)
+        return spare
+
+    def _publish_data(self, staged: Path, data: Path) -> None:
+        with writing(self.target):
+            if data.is_symlink():  # what it leads to may serve other models
+                os.unlink(data)
+        publish(staged, data)
+
+
+def _own_data_files(path: Path) -> set[Path]:
+    """The weight files of the model at `path` that are named after it."""
+    home, names = path.resolve().parent, {path.name, path.resolve().name}
+    own = re.compile(rf"({'|'.join(map(re.escape, names))})(\.[0-9a-f]{{8}})?\.data")
+    if not any(own.fullmatch(other.name) for other in home.iterdir()):
+        return set()
+    try:
+        locations = data_files(read_model(path), path)
+    except UsageError:
+        return set()
+    return {home / location for location in locations if own.fullmatch(location)}
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Staged]:
+    with staging(target) as folder:
+        yield Staged(target, folder)

@@ -1,0 +1,1 @@
+"""What can be proven of a graph. Nothing here changes one."""

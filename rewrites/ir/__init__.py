@@ -1,0 +1,1 @@
+"""The graph: its primitives and builders, and how it is printed, verified and run."""

@@ -1,0 +1,1 @@
+"""Passes that a runtime or a target asks for."""

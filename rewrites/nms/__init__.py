@@ -1,0 +1,1 @@
+"""NMS in a fixed number of steps."""

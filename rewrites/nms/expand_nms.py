@@ -1,0 +1,174 @@
+"""Static NMS.
+
+Before: `nms(boxes, scores)`, a list of data-dependent length.
+After: the best N boxes by score, a mask of those that survive a fixed number of rounds, and its true places.
+The cut to N and the number of rounds are limits.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from stillgraph.rewrites.analysis.guards import find_guards, guarded
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.evaluator import Evaluator
+from stillgraph.rewrites.ir.graph import Node, at, make, transform, users
+from stillgraph.rewrites.ir.primitives.dynamic import SHIFTED_BOXES, greedy_nms
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.ir.stages import Stage
+from stillgraph.rewrites.nms.lanes import Lanes, collect, plan_lanes
+from stillgraph.rewrites.nms.suppression import Suppressor, tile_size
+from stillgraph.rewrites.passes import Context, graph_pass
+from stillgraph.rewrites.planning.limits import CHEAP_SLOTS, Planner, Slots
+
+_ALWAYS_CONVERGED = 128  # up to this many boxes get as many rounds, which always suffice
+_ROUNDS = 24
+_LANE_ROUNDS = 40  # a tile of one group holds longer chains than a mixed one
+
+
+@dataclass(frozen=True)
+class _Plan:
+    threshold: float
+    slots: Slots
+    rounds: Slots
+    wanted: int | None  # how many survivors the program looks at
+    lanes: Lanes | None
+
+
+@graph_pass(requires=Stage.CAPTURED, ensures=Stage.WITHOUT_NMS)
+def expand_nms(program: Program, context: Context) -> Program:
+    used_by, guards = users(program.roots), find_guards(program.roots)
+    calls: dict[tuple[object, ...], list[Node]] = {}
+    for node in used_by:
+        if node.op in (prims.NMS, prims.NMS_COUNT):
+            calls.setdefault((node.inputs, node.attrs["threshold"]), []).append(node)
+
+    plans = _plans({nodes[0]: _survivors_used(nodes, used_by, program) for nodes in calls.values()}, context.planner)
+    new: dict[Node, Node] = {}
+    demands: list[tuple[str, Node]] = []
+    for nodes in calls.values():
+        first = nodes[0]
+        guard = frozenset.intersection(*(guards[node] for node in nodes))
+        new = transform([*first.inputs, *(condition for condition, _ in guard)], given=new)
+        with at(first.line):
+            keep, needs = _static_nms([new[x] for x in first.inputs], plans[first])
+            new |= {node: sizes.node(keep.shape[0]) for node in nodes if node.op is prims.NMS_COUNT}
+            for node in nodes:
+                if node.op is prims.NMS:
+                    length = sizes.node(node.shape[0])
+                    new = transform([length], given=new)
+                    new[node] = ops.narrow(keep, 0, 0, new[length])
+            literals = [(new[condition], side) for condition, side in guard]
+            demands += [(site, guarded(needed, literals)) for site, needed in needs.items()]
+    result = program.mapped(transform(program.roots, given=new))
+    return dataclasses.replace(result, demands=[*result.demands, *demands])
+
+
+def _survivors_used(nodes: list[Node], used_by: dict[Node, list[Node]], program: Program) -> int | None:
+    """K, where the program looks at the first K survivors only."""
+    wanted = 0
+    for node in nodes:
+        if node.op is prims.NMS:
+            continue
+        for user in used_by[node]:
+            if user.op is not prims.MINIMUM or not user.inputs[1].is_constant or user.shape:
+                return None
+            wanted = max(wanted, int(user.inputs[1].value))
+        if node in program.roots:
+            return None
+    return wanted or None
+
+
+def _plans(calls: dict[Node, int | None], planner: Planner) -> dict[Node, _Plan]:
+    """`calls` tells how many survivors of each are used. The calls of one line share their limits."""
+    chosen = {call: _choose_slots(call, wanted, planner) for call, wanted in calls.items()}
+    slots = {call: planner.settled(*choice) for call, choice in chosen.items()}
+    lanes = {
+        call: plan_lanes(call.inputs[2], slots[call].capacity, wanted) if len(call.inputs) > 2 else None
+        for call, wanted in calls.items()
+    }
+    rounds = {call: _choose_rounds(call, slots[call], lanes[call], planner) for call in calls}
+    return {
+        call: _Plan(call.attrs["threshold"], slots[call], planner.settled(*rounds[call]), wanted, lanes[call])
+        for call, wanted in calls.items()
+    }
+
+
+def _choose_slots(call: Node, wanted: int | None, planner: Planner) -> tuple[str, int, int]:
+    def seen(sample: Evaluator) -> int:
+        given = [value for value in sample(*call.inputs) if value is not None]
+        if len(given) < len(call.inputs):
+            return 0
+        keep = greedy_nms(*given, threshold=call.attrs["threshold"])
+        if wanted is None or len(keep) < wanted:
+            return len(given[1])
+        return int((given[1].argsort(descending=True, stable=True) == keep[wanted - 1]).nonzero()) + 1
+
+    site, bound = planner.site_for("nms", call.line), max(sizes.high(call.inputs[1].shape[0]), 1)
+    slots = planner.choose(site, "nms", call.line, bound, bound <= CHEAP_SLOTS, seen)
+    planner.record(f"{site}_rounds", "rounds", call.line, 0, "proven")  # keeps its place in `needed`
+    return site, slots, bound
+
+
+def _choose_rounds(call: Node, slots: Slots, lanes: Lanes | None, planner: Planner) -> tuple[str, int, int]:
+    site, enough = f"{slots.site}_rounds", tile_size(lanes.length if lanes else slots.capacity)
+    default = enough if slots.capacity <= _ALWAYS_CONVERGED else _LANE_ROUNDS if lanes else _ROUNDS
+    rounds = min(planner.requested.get(site, default), enough)
+    origin = "proven" if rounds == enough else "default" if rounds == default else "user"
+    return site, planner.record(site, "rounds", call.line, rounds, origin), enough
+
+
+def _static_nms(inputs: list[Node], plan: _Plan) -> tuple[Node, dict[str, Node]]:
+    (boxes, scores, *groups), slots, wanted = inputs, plan.slots.capacity, plan.wanted
+    given = sizes.node(scores.shape[0])
+    ranking = ops.topk(scores, slots, 0)  # past the real entries it holds anything
+    corners = ops.permute(ops.gather(boxes, ranking, 0), (1, 0))
+    if corners.dtype != torch.float64:
+        corners = ops.cast(corners, torch.float32)
+    group = ops.gather(groups[0], ranking, 0) if groups else None
+    is_real = ops.lt(ops.iota(slots), given)
+    if group and sizes.low(scores.shape[0]) <= SHIFTED_BOXES:
+        corners = _rounded_as_in_eager(corners, group, is_real, given)
+    members, survives, changes = _suppress(corners, group, is_real, plan)
+
+    kept = make(prims.COUNT, [survives], (), torch.int64, site=f"{plan.slots.site}_kept")
+    places = make(prims.NONZERO, [survives], [kept], torch.int64)
+    needed = given
+    if wanted is not None and wanted <= slots:  # boxes after the K-th survivor are not needed
+        last = ops.pick(ops.narrow(places, 0, 0, wanted), 0, wanted - 1)
+        needed = ops.where(sizes.less_equal(wanted, kept), ops.add(last, 1), given)
+        changes = ops.mul(changes, ops.cast(ops.lt(members, needed), changes.dtype))
+    needs = {plan.slots: needed, plan.rounds: _rounds_needed(changes)}
+    return ops.gather(ranking, places, 0), {limit.site: limit.reported(need) for limit, need in needs.items()}
+
+
+def _rounded_as_in_eager(corners: Node, group: Node, is_real: Node, given: Node) -> Node:
+    finite = ops.where(ops.lt(ops.pointwise(prims.ABS, corners), torch.inf), corners, 0)
+    step = ops.add(ops.reduce(ops.where(is_real, finite, -torch.inf), "max", [0, 1]), 1)
+    step = ops.where(sizes.less_equal(given, SHIFTED_BOXES), step, 0)
+    return ops.add(corners, ops.mul(ops.cast(group, corners.dtype), step))
+
+
+def _suppress(corners: Node, group: Node | None, is_real: Node, plan: _Plan) -> tuple[Node, Node, Node]:
+    """The places that were looked at, a mask of the survivors, and where each round changed a place."""
+    slots, rounds = plan.slots.capacity, plan.rounds.capacity
+    if group and plan.lanes:
+        members, alive = plan.lanes.deal(group, is_real)
+        group = group if plan.lanes.are_shared else None
+    else:
+        members, alive = ops.unsqueeze(ops.iota(slots), 0), ops.unsqueeze(ops.cast(is_real, torch.float32), 0)
+    survives, changes = Suppressor(corners, group, plan.threshold, rounds, plan.wanted).run(members, alive)
+    if plan.lanes:
+        survives = collect(members, survives, slots)
+    return members, ops.lt(0.5, ops.squeeze(survives, 0)), changes
+
+
+def _rounds_needed(changes: Node) -> Node:
+    """Those that changed anything, and one more to prove it."""
+    changed = ops.reduce(changes, "max", [changes.rank - 1])
+    changed = ops.reduce(changed, "max", [0]) if changed.rank > 1 else changed
+    return ops.cast(ops.cast(ops.add(ops.reduce(changed, "sum", [0]), 1), torch.int32), torch.int64)

@@ -1,0 +1,1 @@
+"""The padding pass, and the passes that prepare for it."""

@@ -1,0 +1,38 @@
+"""The padding pass: every data-dependent axis gets a capacity, and a count at run time.
+
+Before: `x[mask].sum(0)`. After: `where(slot < mask.sum(), x[first places of mask], 0).sum(0)`.
+"""
+
+from __future__ import annotations
+
+from stillgraph.rewrites.analysis.cost import macs_of
+from stillgraph.rewrites.analysis.counts import counts_in_shape
+from stillgraph.rewrites.ir.graph import Node, order
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.ir.stages import Stage
+from stillgraph.rewrites.padding import rules  # noqa: F401  (they register)
+from stillgraph.rewrites.padding.padder import Padder
+from stillgraph.rewrites.padding.status import status_of
+from stillgraph.rewrites.passes import Context, graph_pass
+from stillgraph.rewrites.planning.limits import Planner, Slots
+from stillgraph.rewrites.planning.slots import plan_sizes
+
+
+@graph_pass(requires=Stage.WITHOUT_NMS, ensures=Stage.STATIC)
+def pad_sizes(program: Program, context: Context) -> Program:
+    planner = context.planner
+    plan = plan_sizes(program.roots, planner, {holder: old for old, holder in (program.holders or {}).items()})
+    planner.check_requests()
+    padder = Padder(plan)
+    padder.run(program.roots)
+    _add_costs(program, plan, padder, planner)
+    status = status_of(program, plan, padder, planner)
+    outputs = [padder.filled(output, 0) for output in program.outputs]
+    return Program(program.inputs, outputs, status=status, holders=program.holders_after(padder.static))
+
+
+def _add_costs(program: Program, plan: dict[Node, Slots], padder: Padder, planner: Planner) -> None:
+    for node in order(program.roots):
+        if macs := macs_of(node, padder.capacity):
+            for site in {plan[count].site for count in counts_in_shape(node)}:
+                planner.limits[site].macs += macs

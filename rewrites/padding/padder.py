@@ -1,0 +1,104 @@
+"""Applies the padding rules, and gives them what they share.
+
+Real entries come first on each axis. What follows may hold anything, NaN included, so a rule
+that reads across an axis fills it first.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from stillgraph._base.refusals import Unsupported
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir.graph import Node, Size, as_size, at, order
+from stillgraph.rewrites.ir.primitives.record import Primitive
+from stillgraph.rewrites.planning.limits import Slots
+
+MAX_TENSOR_BYTES = 8 << 30
+
+PaddingRule = Callable[["Padder", Node], Node]
+RULES: dict[Primitive, PaddingRule] = {}
+
+
+def rule(*primitives: Primitive) -> Callable[[PaddingRule], PaddingRule]:
+    def register(function: PaddingRule) -> PaddingRule:
+        RULES.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register
+
+
+def fit(data: Node, extents: Sequence[int]) -> Node:
+    """`data` cut or padded to `extents`."""
+    for axis, extent in enumerate(extents):
+        data = ops.narrow(data, axis, 0, min(extent, data.dims[axis]))
+    return ops.pad(data, [0] * data.rank, extents, 0)
+
+
+class Padder:
+    """Maps each node of a dynamic graph to a static one that holds it."""
+
+    def __init__(self, plan: Mapping[Node, Slots]) -> None:
+        self.static: dict[Node, Node] = {}
+        self.unclamped: dict[Node, Node] = {}
+        self._plan = plan
+
+    def run(self, roots: Iterable[Node]) -> None:
+        for node in order(roots, self.static):
+            with at(node.line):
+                self.static[node] = self._padded(node)
+
+    def _padded(self, node: Node) -> Node:
+        self._check_memory(node)
+        data = fit(RULES[node.op](self, node), self.extents(node))
+        if node in self._plan:
+            self.unclamped[node] = data
+            if self._plan[node].capacity < self._plan[node].bound:
+                return ops.minimum(data, self._plan[node].capacity)
+        return data
+
+    def _check_memory(self, node: Node) -> None:
+        needed = math.prod(self.extents(node)) * node.dtype.itemsize
+        if needed > MAX_TENSOR_BYTES:
+            raise Unsupported(
+                f"A tensor of shape {list(self.extents(node))} would take {needed / 2**30:.1f} GiB, "
+                f"and the limit for one tensor is {MAX_TENSOR_BYTES >> 30} GiB.",
+                "Lower the capacity, or the size of the input.",
+                node.line,
+            )
+
+    def __getitem__(self, node: Node) -> Node:
+        return self.static[node]
+
+    def size(self, size: Size) -> Size:
+        """A size's value at run time."""
+        return size if isinstance(size, int) else as_size(self.static[size])
+
+    def capacity(self, size: Size) -> int:
+        return size if isinstance(size, int) else max(sizes.high(self.static[size]), 1)
+
+    def extents(self, node: Node) -> tuple[int, ...]:
+        return tuple(map(self.capacity, node.shape))
+
+    def real(self, node: Node, axes: Iterable[int] | None = None) -> Node | None:
+        """A mask of the entries that are real along `axes`; None where all are."""
+        masks = [
+            ops.along(ops.lt(ops.iota(self.capacity(size)), self.static[size]), axis, node.rank)
+            for axis in (range(node.rank) if axes is None else axes)
+            if isinstance(size := node.shape[axis], Node)
+        ]
+        return functools.reduce(ops.both, masks) if masks else None
+
+    def filled(self, node: Node, value: ops.Operand, axes: Iterable[int] | None = None) -> Node:
+        """The node's data with `value` in the padding of `axes`."""
+        real = self.real(node, axes)
+        return self[node] if real is None else ops.where(real, self[node], value)
+
+    def aligned(self, x: Node, result: Node, data: Node | None = None, skip: Sequence[int] = ()) -> Node:
+        """`x` with the capacities of a `result` into which it broadcasts, except on its axes `skip`."""
+        data = self[x] if data is None else data
+        extents = self.extents(result)[result.rank - x.rank :]
+        kept = [size == 1 or axis in skip for axis, size in enumerate(x.shape)]
+        return fit(data, [own if keep else new for own, new, keep in zip(data.dims, extents, kept, strict=True)])

@@ -1,0 +1,68 @@
+"""Builds what a static program tells besides its outputs: counts, `exact`, `needed` and the sides taken."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from stillgraph._base.lines import SourceLine
+from stillgraph.rewrites.analysis.guards import find_guards, guarded
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node, constant, scalar
+from stillgraph.rewrites.ir.program import Program, Status
+from stillgraph.rewrites.padding.padder import Padder
+from stillgraph.rewrites.planning.limits import PlannedLimit, Planner, Slots
+
+
+def status_of(program: Program, plan: dict[Node, Slots], padder: Padder, planner: Planner) -> Status:
+    demands = _demands(program, plan, padder, planner)
+    limits = list(planner.limits.values())
+    needed = ops.stack([demands[limit.site] for limit in limits], 0) if limits else ops.full([0], 0, torch.int64)
+    capacities = constant(torch.tensor([limit.capacity for limit in limits], dtype=torch.int64))
+    exact = ops.invert(ops.any_of(ops.lt(capacities, needed))) if limits else scalar(True, torch.bool)
+    lengths = list(dict.fromkeys(n for x in program.outputs for n in x.shape if isinstance(n, Node)))
+    sides = _sides_taken(program, padder)
+    return Status(
+        axes=[[None if isinstance(n, int) else lengths.index(n) for n in x.shape] for x in program.outputs],
+        counts=[ops.reshape(padder[length], [1]) for length in lengths],
+        exact=exact,
+        needed=needed,
+        branches=list(sides),
+        sides_taken=ops.stack(list(sides.values()), 0) if sides else None,
+    )
+
+
+def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner: Planner) -> dict[str, Node]:
+    """What an input asks of each limit. A failed check asks 1 of a limit of 0."""
+    asked: dict[str, list[Node]] = {}
+    for site, needed in program.demands:
+        asked.setdefault(site, []).append(padder[needed])
+    guards = find_guards(program.roots)
+    for count, slots in plan.items():
+        needed = slots.reported(padder.unclamped[count])
+        guard = [(padder[condition], side) for condition, side in guards[count]]
+        asked.setdefault(slots.site, []).append(guarded(needed, guard))
+    for reason, failed in program.failures.items():
+        if padder[failed].bounds[1]:
+            site = planner.site_for(reason.kind, reason.line)
+            limit = planner.limits.setdefault(site, PlannedLimit(site, reason.kind, reason.line))
+            if reason.message not in limit.message:
+                limit.message = f"{limit.message}, or {reason.message}" if limit.message else reason.message
+            asked.setdefault(site, []).append(ops.cast(padder[failed], torch.int64))
+    return {site: ops.reduce(ops.stack(values, 0), "max", [0]) for site, values in asked.items()}
+
+
+def _sides_taken(program: Program, padder: Padder) -> dict[SourceLine, Node]:
+    """For each line that chooses between results, whether this input takes its one side, and its other."""
+    turns: dict[SourceLine, dict[Node, None]] = {}
+    for node, guard in find_guards(program.outputs).items():
+        if node.op is prims.BRANCH:
+            condition = padder[node.inputs[0]]
+            reached = [
+                padder[c] if side else ops.invert(padder[c]) for c, side in sorted(guard, key=lambda g: g[0].serial)
+            ]
+            taken = functools.reduce(ops.both, reached, ops.stack([condition, ops.invert(condition)], 0))
+            turns.setdefault(node.line, {})[taken] = None
+    return {line: functools.reduce(ops.either, taken) for line, taken in reversed(turns.items())}

@@ -1,0 +1,29 @@
+"""The passes from a captured program to a static one, in their order."""
+
+from __future__ import annotations
+
+from stillgraph._base.targets import Target
+from stillgraph.rewrites.passes import Pass, find_pass
+
+PIPELINE = (
+    "nms.expand_nms",
+    "padding.fuse_filters",
+    "legalize.keep_tails",
+    "padding.merge_pyramids",
+    "padding.pad_sizes",
+    "optimize.count_among_best",
+    "optimize.split_topk",
+    "optimize.fold_into_convolutions",
+    "optimize.batch_loops",
+    "optimize.take_rows_early",
+    "optimize.simplify_layouts",
+    "legalize.keep_integers_exact",
+)
+
+
+def passes_for(target: Target) -> list[Pass]:
+    """Each of the target's own passes runs last in the stage that it requires."""
+    passes = [find_pass(path) for path in PIPELINE]
+    for added in map(find_pass, target.passes):
+        passes.insert(sum(earlier.ensures <= added.requires for earlier in passes), added)
+    return passes

@@ -1,0 +1,1 @@
+"""The limits of a static graph, and their capacities."""

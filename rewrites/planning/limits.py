@@ -1,0 +1,98 @@
+"""Names the sites, and chooses the capacity of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stillgraph._base.errors import UsageError
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.refusals import Unsupported
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir.bounds import UNBOUNDED
+from stillgraph.rewrites.ir.evaluator import Evaluator
+from stillgraph.rewrites.ir.graph import Node
+
+CHEAP_SLOTS = 4096
+_HEADROOM = 4
+_FLOOR, _BLIND_FLOOR = 1024, 2048
+EVERY_SITE = "*"
+
+
+@dataclass
+class PlannedLimit:
+    site: str
+    kind: str  # nms, rounds, kept, mask, size, check or branch
+    line: SourceLine
+    capacity: int = 0
+    origin: str = "proven"  # or "user", "samples", "floor", "default"
+    message: str = ""
+    macs: int = 0  # of the operators that run on its slots
+
+
+@dataclass(frozen=True)
+class Slots:
+    site: str
+    capacity: int
+    bound: int  # no tensor can use more of this size than that
+    most_needed: int  # what it may report; where it cannot overflow, no more than its site's capacity
+
+    def reported(self, needed: Node) -> Node:
+        return ops.minimum(needed, self.most_needed) if needed.bounds[1] > self.most_needed else needed
+
+
+@dataclass
+class Planner:
+    """`samples` are real inputs; without any, capacities come from bounds and floors alone."""
+
+    requested: Mapping[str, int]
+    samples: Sequence[Callable[[], Evaluator]]
+    limits: dict[str, PlannedLimit] = field(default_factory=dict)
+    _sites: dict[tuple[str, SourceLine], str] = field(default_factory=dict)
+
+    def site_for(self, kind: str, line: SourceLine) -> str:
+        """One site a line of source: `mask`, `mask2`, and so on."""
+        earlier = sum(other == kind for other, _ in self._sites)
+        return self._sites.setdefault((kind, line), f"{kind}{earlier + 1 if earlier else ''}")
+
+    def record(self, site: str, kind: str, line: SourceLine, capacity: int, origin: str) -> int:
+        """A line may run many times. Those of its runs that can overflow set its capacity, if there are any."""
+        limit = self.limits.setdefault(site, PlannedLimit(site, kind, line))
+        if origin != "proven":
+            limit.capacity = capacity if limit.origin == "proven" else max(limit.capacity, capacity)
+            limit.origin = origin
+        elif limit.origin == "proven":
+            limit.capacity = max(limit.capacity, capacity)
+        return capacity
+
+    def settled(self, site: str, chosen: int, bound: int) -> Slots:
+        """Once all runs of a line are recorded: each that can overflow gets the capacity that `exact` tests."""
+        capacity = self.limits[site].capacity
+        slots = min(max(chosen, capacity), bound)
+        return Slots(site, slots, bound, bound if slots < bound else min(bound, capacity))
+
+    def choose(
+        self, site: str, kind: str, line: SourceLine, bound: int, cheap: bool, seen: Callable[[Evaluator], int]
+    ) -> int:
+        wanted, origin = self.requested.get(site, self.requested.get(EVERY_SITE)), "user"
+        if wanted is None and bound >= UNBOUNDED:
+            raise Unsupported(
+                "This size depends on the data and has no upper bound.",
+                f"Give it one: capacity={{'{site}': N}}, or --capacity {site}=N.",
+                line,
+            )
+        if wanted is None and cheap:
+            wanted = bound
+        elif wanted is None and self.samples:
+            wanted, origin = (
+                max(_FLOOR, _HEADROOM * max(seen(sample()) for sample in self.samples)),
+                "samples",
+            )
+        elif wanted is None:
+            wanted, origin = _BLIND_FLOOR, "floor"
+        return self.record(site, kind, line, min(wanted, bound), origin if wanted < bound else "proven")
+
+    def check_requests(self) -> None:
+        if unknown := sorted(set(self.requested) - set(self.limits) - {EVERY_SITE}):
+            known = ", ".join(self.limits) or "none"
+            raise UsageError(f"No capacity is named {unknown[0]!r}. This model's sites: {known}.")

@@ -1,0 +1,1 @@
+"""The public functions: they check what users pass, and hand it on."""

@@ -1,0 +1,121 @@
+"""`stillgraph.export`: checks the options, and hands a job to the pipeline."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stillgraph._base import targets
+from stillgraph._base.errors import UsageError
+from stillgraph._base.staging import require_distinct
+from stillgraph._runtime.images import ImageSpec
+from stillgraph._runtime.onnx_files import PathLike
+from stillgraph._runtime.providers import newest_opset, resolve_all
+from stillgraph._torch.sample_files import files_among
+from stillgraph._torch.samples import checked_model, example_input, sample_inputs
+from stillgraph._verification.checker import Criteria
+from stillgraph.exporters import pipeline
+from stillgraph.exporters.job import Job
+from stillgraph.exporters.result import ExportResult
+from stillgraph.rewrites.planning.limits import EVERY_SITE
+
+LOWEST_OPSET = 11
+
+
+def export(
+    model: Callable[..., Any],
+    args: Any,
+    path: PathLike,
+    kwargs: Mapping[str, Any] | None = None,
+    samples: Any = (),
+    capacity: int | Mapping[str, int] | None = None,
+    opset: int = 18,
+    providers: str | Sequence[str] = ("cpu",),
+    simplify: bool = True,
+    verify: bool = True,
+    *,
+    tolerance: float | None = None,
+    target: str | None = None,
+    max_paths: int = 512,
+    input_names: Sequence[str] = (),
+    output_names: Sequence[str] = (),
+    external_data: bool = False,
+    in_onnx_export: bool = False,
+    dump: PathLike | None = None,
+) -> ExportResult:
+    """Writes `model(*args, **kwargs)` to `path` as a static ONNX graph, checked against eager.
+
+    Args:
+        model: A module or a function. Modules are exported as in eval mode, and left as they were.
+        args: A tuple of example arguments. A meta tensor stands for any tensor of its shape.
+        samples: More argument tuples, tensors, files or folders, to size capacities and verify on.
+        capacity: Slots for all data-dependent sizes, or a mapping by site, where "*" is all others.
+        providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu" or "gpu".
+        tolerance: The allowed error, as a share of each value's magnitude.
+        target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
+        max_paths: How often the model may be run to capture its branches.
+        external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
+        in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model, in the file and in its reference.
+        dump: A folder that gets the graph as text after each pass that changed it, and the times.
+
+    Raises:
+        StillgraphError: The model is refused, or the file failed its check. `path` is then unchanged.
+    """
+    given = {name: value for name, value in locals().items() if name not in ("model", "args", "path")}
+    return pipeline.run(make_job(model, args, path, **given))
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def _capacities(capacity: Any) -> dict[str, int]:
+    by_site = {} if capacity is None else dict(capacity) if isinstance(capacity, Mapping) else {EVERY_SITE: capacity}
+    for value in by_site.values():
+        if not _is_positive(value):
+            raise UsageError(f"A capacity is a whole number above 0; got {value!r}.")
+    return {site: int(value) for site, value in by_site.items()}
+
+
+def make_job(
+    model: Any,
+    args: Any,
+    path: PathLike,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    samples: Any = (),
+    capacity: Any = None,
+    opset: int = 18,
+    providers: str | Sequence[str] = ("cpu",),
+    tolerance: float | None = None,
+    target: str | None = None,
+    image: ImageSpec | None = None,
+    example_name: str = "the example",
+    dump: PathLike | None = None,
+    **settings: Any,
+) -> Job:
+    model, newest = checked_model(model), newest_opset()
+    if not _is_positive(opset) or not LOWEST_OPSET <= opset <= newest:
+        raise UsageError(
+            f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}."
+        )
+    if not _is_positive(settings.get("max_paths", 1)):
+        raise UsageError(f"max_paths is a whole number above 0; got {settings['max_paths']!r}.")
+    if not isinstance(path, (str, os.PathLike)):
+        raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
+    if not isinstance(dump, (str, os.PathLike, type(None))):
+        raise UsageError(f"dump is a folder, as a str or a Path; got {type(dump).__name__}.")
+    require_distinct([path], files_among(samples))
+    checked: dict[str, Any] = {
+        "capacity": _capacities(capacity),
+        "providers": resolve_all(providers),
+        "criteria": Criteria(tolerance),
+        "dump": None if dump is None else Path(dump),
+        "target": targets.ANY_RUNTIME if target is None else targets.named(target),
+    }
+    example = example_input(model, args, kwargs, example_name)
+    others = sample_inputs(model, example.load(), samples, kwargs, image.fit if image else None)
+    return Job(model, [example, *others], Path(path), opset=opset, image=image, **checked, **settings)

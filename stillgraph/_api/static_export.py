@@ -1,0 +1,221 @@
+"""`stillgraph.static_export`: makes `torch.onnx.export` write static, verified files."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from stillgraph._api import export
+from stillgraph._base import scoped
+from stillgraph._base.errors import UsageError
+from stillgraph._torch import samples
+from stillgraph._torch.trees import Call, named_tensors
+from stillgraph.exporters.from_torch.hooks import patching, registry
+from stillgraph.exporters.result import ExportResult
+from stillgraph.rewrites.ir.graph import has_workspace
+
+_OWN_OPTIONS = set(inspect.signature(export.export).parameters) - {"model", "args", "path", "kwargs"}
+_NO_STATIC_MEANING = {
+    "export_params": True,
+    "keep_initializers_as_inputs": False,
+    "custom_translation_table": None,
+}
+_FIXED_BATCH = (
+    "A static graph has fixed inputs. For a dynamic batch, pass static_export(batch_sizes=(1, 4)): one file each."
+)
+
+
+@contextlib.contextmanager
+def static_export(*, batch_sizes: Sequence[int] = (), **options: Any) -> Iterator[list[ExportResult]]:
+    """Inside it, `torch.onnx.export` writes a static, verified file. A decorator, or a `with` block.
+
+    Args:
+        batch_sizes: For an export with a dynamic first axis: writes `model.b4.onnx` and so on, one file
+            for each size, and the example's own size to the path itself.
+        options: Those of `stillgraph.export`, such as `samples`, `capacity` and `providers`.
+
+    A `with` block gives a list, which receives the result of each export.
+    """
+    if unknown := sorted(set(options) - _OWN_OPTIONS):
+        raise UsageError(
+            f"static_export has no option {unknown[0]!r}. It has batch_sizes, {', '.join(sorted(_OWN_OPTIONS))}."
+        )
+    if not all(isinstance(size, int) and size > 0 for size in batch_sizes):
+        raise UsageError(f"batch_sizes are whole numbers above 0; got {batch_sizes!r}.")
+    results: list[ExportResult] = []
+    with scoped.value(_BLOCK, lambda given: _TorchExport(given, options, batch_sizes).run(results)), _PATCH.held():
+        yield results
+
+
+class _SharedPatch:
+    """One patch for all open blocks, since blocks in several threads may end in any order."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._undo.enter_context(
+                    patching.applied([registry.Hook("torch.onnx.export", _replacement)], _is_active)
+                )
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+
+_PATCH = _SharedPatch()
+_BLOCK: ContextVar[Callable[[Mapping[str, Any]], Any]] = ContextVar("stillgraph static_export")
+
+
+def _is_active() -> bool:
+    return _BLOCK.get(None) is not None and not has_workspace()  # our translation calls torch's exporter too
+
+
+def _replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs)
+    given.apply_defaults()
+    return _BLOCK.get()(given.arguments)
+
+
+class _TorchExport:
+    """One call of `torch.onnx.export`, with the meaning that torch gives its arguments."""
+
+    def __init__(self, given: Mapping[str, Any], options: Mapping[str, Any], batch_sizes: Sequence[int]) -> None:
+        self._given, self._batch_sizes = given, batch_sizes
+        for name, usual in _NO_STATIC_MEANING.items():
+            if given.get(name) is not None and (given[name] or None) != (usual or None):
+                raise UsageError(f"static_export does not support {name}={given[name]!r}. Leave it out.")
+        if given.get("training") not in (None, torch.onnx.TrainingMode.EVAL):
+            raise UsageError("static_export writes the inference graph. Leave out `training`.")
+        model, args, kwargs = given["model"], given["args"], given.get("kwargs")
+        if isinstance(model, torch.export.ExportedProgram):
+            args, kwargs = (args, kwargs) if args else model.example_inputs
+            model = model.module()
+        if not given["dynamo"] and isinstance(args, tuple) and args and isinstance(args[-1], dict) and not kwargs:
+            args, kwargs = args[:-1], args[-1]
+        self._model, self._example = samples.checked_model(model), Call.of(args, kwargs)
+        named = {
+            "opset": given["opset_version"],
+            "input_names": given["input_names"],
+            "output_names": given["output_names"],
+        }
+        self._options = {**{name: value for name, value in named.items() if value}, **options}
+        self._batched = self._inputs_with_dynamic_batch()
+
+    def _inputs_with_dynamic_batch(self) -> set[int]:
+        names = [
+            *(self._given["input_names"] or ()),
+            *self._example.names(self._model)[len(self._given["input_names"] or ()) :],
+        ]
+        axes = {place: list((self._given.get("dynamic_axes") or {}).get(name, ())) for place, name in enumerate(names)}
+        for place, spec in enumerate(self._shape_specs()):
+            entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
+            axes[place] += [
+                axis
+                for axis, dim in entries
+                if not isinstance(dim, (int, type(None))) and dim != torch.export.Dim.STATIC
+            ]
+        for place, dynamic in axes.items():
+            if dynamic and (set(dynamic) != {0} or not self._batch_sizes):
+                way_out = _FIXED_BATCH if set(dynamic) == {0} else f"{_FIXED_BATCH} Export once for each other size."
+                raise UsageError(f"The input {names[place]} is declared dynamic on the axes {dynamic}. {way_out}")
+        declared = {place for place, dynamic in axes.items() if dynamic}
+        return declared or {place for place, x in enumerate(self._example.tensors) if x.dim()}
+
+    def _shape_specs(self) -> list[Any]:
+        """`dynamic_shapes` as one entry for each tensor."""
+        specs, (args, kwargs) = (
+            self._given.get("dynamic_shapes"),
+            self._example.with_tensors(self._example.tensors),
+        )
+        if not specs:
+            return []
+        if isinstance(specs, Mapping):
+            names = [
+                *list(inspect.signature(getattr(self._model, "forward", self._model)).parameters)[: len(args)],
+                *kwargs,
+            ]
+            specs = [specs.get(name) for name in names]
+
+        def flattened(value: Any, spec: Any) -> list[Any]:
+            if isinstance(value, torch.Tensor) or spec is None:
+                return [spec for _ in named_tensors(value)]
+            pairs = (
+                [(v, spec.get(k)) for k, v in value.items()]
+                if isinstance(value, Mapping)
+                else zip(value, spec, strict=False)
+            )
+            return [entry for part, own in pairs for entry in flattened(part, own)]
+
+        return flattened([*args, *kwargs.values()], specs)
+
+    def _resized(self, call: Call, size: int | None) -> Call:
+        """Rows are repeated or dropped to make a batch of `size`."""
+        return call.replaced(
+            [
+                x[torch.arange(size) % len(x)] if size and place in self._batched else x
+                for place, x in enumerate(call.tensors)
+            ]
+        )
+
+    def _export(self, path: Path, size: int | None, external_data: bool) -> ExportResult:
+        args, kwargs = (call := self._resized(self._example, size)).with_tensors(call.tensors)
+        options = {"external_data": external_data, **self._options}
+        if size:
+            listed = [
+                Call.of(s) if isinstance(s, (tuple, torch.Tensor)) else s
+                for _, s in samples.listed(options.get("samples", ()))
+            ]
+            resized = [self._resized(s, size) if isinstance(s, Call) else s for s in listed]
+            options["samples"] = [s.with_tensors(s.tensors)[0] if isinstance(s, Call) else s for s in resized]
+        result = export.export(self._model, args, path, kwargs=kwargs, **options)
+        for warning in result.warnings:
+            warnings.warn(f"stillgraph, {path.name}: {warning}", stacklevel=6)
+        if self._given.get("verbose"):
+            print(result)
+        return result
+
+    def run(self, results: list[ExportResult]) -> Any:
+        target, dynamo = self._given["f"], self._given["dynamo"]
+        if isinstance(target, (str, os.PathLike)):
+            path, external = Path(target), bool(dynamo and self._given["external_data"])
+            own = len(self._example.tensors[min(self._batched)]) if self._batch_sizes else None
+            results.append(self._export(path, own, external))
+            for size in dict.fromkeys(self._batch_sizes):
+                results.append(self._export(path.with_name(f"{path.stem}.b{size}{path.suffix}"), size, external))
+            return _program(path) if dynamo else None
+        if self._batch_sizes:
+            raise UsageError("batch_sizes writes several files, so torch.onnx.export needs a path.")
+        if target is None and not dynamo:
+            raise UsageError("With dynamo=False, torch.onnx.export needs a path or a file object.")
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "model.onnx"
+            results.append(self._export(path, None, external_data=False))
+            if target is not None:
+                if len(os.listdir(folder)) > 1:
+                    raise UsageError("A model above 2 GB keeps its weights in a second file, so it needs a path.")
+                target.write(path.read_bytes())
+            return _program(path, in_memory=True) if dynamo else None
+
+
+def _program(path: Path, in_memory: bool = False) -> Any:
+    model = ir.load(path, format="protobuf")
+    return torch.onnx.ONNXProgram(ir.external_data.load_to_model(model) if in_memory else model, None)

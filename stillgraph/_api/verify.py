@@ -1,0 +1,100 @@
+"""`stillgraph.verify`. With a saved reference for a model, it imports no torch."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stillgraph._base.errors import UsageError
+from stillgraph._base.staging import require_distinct
+from stillgraph._runtime.onnx_files import PathLike, files_of
+from stillgraph._runtime.providers import resolve_all
+from stillgraph._torch.sample_files import files_among
+from stillgraph._verification import reference
+from stillgraph._verification.cases import Case
+from stillgraph._verification.checker import Checker, Criteria, Observer
+from stillgraph._verification.report import Report
+
+
+def verify(
+    model: Callable[..., Any] | PathLike,
+    path: PathLike,
+    samples: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    providers: str | Sequence[str] = ("cpu",),
+    tolerance: float | None = None,
+    strict: bool = False,
+    derive: bool = True,
+    require_coverage: bool = False,
+    save_reference: PathLike | None = None,
+    in_onnx_export: bool = False,
+) -> Report:
+    """Compares the ONNX file at `path`, ours or anyone's, with the eager `model`.
+
+    Args:
+        model: A module or a function, or the path of a saved reference, which holds its own samples.
+        samples: Argument tuples, tensors, image or array files, or a folder. They are read one at a time.
+        tolerance: The allowed error, as a share of each output's magnitude.
+        strict: Excuse no difference, not even a swap of tied rows.
+        derive: Also try blank, noisy, flipped and rescaled versions of the first sample.
+        require_coverage: Fail when all outputs were empty, or a side of a branch was never taken.
+        save_reference: Where to store the inputs and eager's outputs, for a machine without the model.
+        in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model.
+
+    Returns:
+        A report, which is true only if its verdict is "pass". A mismatch does not raise.
+    """
+    checker = Checker(path, resolve_all(providers), Criteria(tolerance, strict, require_coverage))
+    if save_reference is not None:
+        require_distinct([save_reference], [*files_of(path), model, *files_among(samples)])
+    report = run(
+        checker,
+        model,
+        samples,
+        kwargs=kwargs,
+        derive=derive,
+        save_reference=save_reference,
+        in_onnx_export=in_onnx_export,
+    )
+    for warning in report.warnings:
+        warnings.warn(f"stillgraph, {report.file}: {warning}", stacklevel=2)
+    return report
+
+
+def run(
+    checker: Checker,
+    model: Callable[..., Any] | PathLike,
+    samples: Any,
+    *,
+    derive: bool,
+    save_reference: PathLike | None,
+    kwargs: Mapping[str, Any] | None = None,
+    fit: str | None = None,
+    observe: Observer | None = None,
+    in_onnx_export: bool = False,
+) -> Report:
+    def checked(cases: Iterable[Case]) -> Report:
+        return checker.check_all(
+            cases if save_reference is None else reference.saving(cases, Path(save_reference)), observe
+        )
+
+    if isinstance(model, (str, os.PathLike)):
+        if not isinstance(samples, (list, tuple)) or samples:
+            raise UsageError("A saved reference holds its own samples, and has no answer for others. Pass none.")
+        return checked(case for case in reference.read(model) if derive or not case.derived)
+
+    from stillgraph._torch.samples import as_call, checked_model, listed
+    from stillgraph._verification.carrying import CarriedState
+    from stillgraph._verification.eager import eager_cases
+    from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
+
+    plain, how, state = checked_model(model), fit or checker.fit, CarriedState()
+    calls = ((name, as_call(plain, s, kwargs, checker.inputs, how)) for name, s in listed(samples))
+    with export_flag(in_onnx_export):
+        report = checked(eager_cases(plain, calls, derive, state))
+    report.warnings = state.warnings
+    return report

@@ -1,0 +1,1 @@
+"""What all other folders share: errors, lines of source, the manifest and the tables of targets."""

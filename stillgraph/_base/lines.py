@@ -1,0 +1,33 @@
+"""Lines of the user's code."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from typing import NamedTuple
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+    function: str
+    caller: SourceLine | None = None  # the user's own line, when `file` belongs to an installed package
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+    @property
+    def place(self) -> str:
+        """Without folders: what is passed on should not tell where it was made."""
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def show(self) -> str:
+        shown = f"  {self}, in {self.function}\n    {self.code}".rstrip()
+        return f"{self.caller.show()}\n{shown}" if self.caller else shown
+
+
+NOWHERE = SourceLine("<unknown>", 0, "<model>")

@@ -1,0 +1,106 @@
+"""The JSON in a file's `metadata_props["stillgraph"]`, and the raw outputs that it explains."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillgraph._base.errors import UsageError, first_line
+
+KEY = "stillgraph"
+FORMAT = 1
+
+Array = NDArray[Any]
+T = TypeVar("T")
+
+_SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "mask": "entries"}
+
+
+@dataclass(frozen=True)
+class Limit:
+    site: str
+    capacity: int
+    kind: str = "size"
+    source: str = ""
+    origin: str = ""
+    message: str = ""
+
+    @property
+    def is_capacity(self) -> bool:
+        return self.kind not in ("check", "range", "branch")
+
+    def explain(self, needed: int) -> str:
+        """What went wrong when an input asked for `needed`, and the way out."""
+        where = f"{self.site} ({self.source})" if self.source else self.site
+        if self.kind == "check":
+            return f"eager PyTorch would raise at {where}: {self.message}"
+        if self.kind == "range":
+            return f"the graph cannot follow eager PyTorch at {where}: {self.message}"
+        if self.kind == "branch":
+            return f"the input takes a missing branch at {where}: {self.message}"
+        amount = f"more than {self.capacity}" if self.kind == "rounds" else needed
+        enough = 4 * self.capacity if self.kind == "rounds" else needed
+        return (
+            f"{where} has a capacity of {self.capacity}, and the input needs {amount} "
+            f"{_SUBJECTS.get(self.kind, 'entries')}; export with capacity={{'{self.site}': {enough}}} "
+            f"or --capacity {self.site}={enough}, or more"
+        )
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    counts: list[str | None]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    outputs: list[Output]
+    limits: list[Limit]
+    exact: str = "exact"
+    needed: str = "needed"
+    branches: list[str] = field(default_factory=list)  # their sources
+    sides_taken: str | None = None  # an inner tensor [branches, 2]: whether each side was taken
+    image: dict[str, Any] | None = None
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:
+        if KEY not in metadata:
+            return None
+        try:
+            stored = json.loads(metadata[KEY])
+            if stored["format"] > FORMAT:
+                raise UsageError(f"{file} has manifest format {stored['format']}. Upgrade stillgraph to read it.")
+            stored["outputs"] = [known_fields(Output, output) for output in stored["outputs"]]
+            stored["limits"] = [known_fields(Limit, limit) for limit in stored["limits"]]
+            return known_fields(cls, stored)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"The manifest of {file} is damaged ({first_line(error)}). Export it again.") from error
+
+    def real_part(self, output: Output, raw: Mapping[str, Array]) -> tuple[slice, ...]:
+        return tuple(slice(None if count is None else int(raw[count].item())) for count in output.counts)
+
+    def trim(self, raw: Mapping[str, Array]) -> list[Array]:
+        return [np.asarray(raw[output.name][self.real_part(output, raw)]) for output in self.outputs]
+
+    def demands(self, raw: Mapping[str, Array]) -> dict[str, int]:
+        return {limit.site: int(needed) for limit, needed in zip(self.limits, raw[self.needed], strict=True)}
+
+    def causes(self, demands: Mapping[str, int]) -> list[str]:
+        """Why `exact` is false. What follows an overflow or a missing branch may only be its effect."""
+        passed = [limit for limit in self.limits if demands[limit.site] > limit.capacity]
+        passed.sort(key=lambda limit: limit.kind == "check")
+        return [limit.explain(demands[limit.site]) for limit in passed]
+
+
+def known_fields(cls: type[T], stored: Mapping[str, Any]) -> T:
+    """Builds a dataclass, and ignores keys that a later release added."""
+    return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})  # type: ignore[arg-type]

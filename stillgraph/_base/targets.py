@@ -1,0 +1,144 @@
+"""What runtimes take, as tables. A restriction names what a runtime refuses, or leaves to the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from stillgraph._base.errors import UsageError
+
+_TENSORRT = "onnx-tensorrt, docs/operators.md, for TensorRT 10.15"
+_TENSORRT_GUIDE = "TensorRT's documentation"
+_CUDA = "onnxruntime, docs/OperatorKernels.md"
+_WEBGPU = "node placement by onnxruntime-ep-webgpu"
+_OPENVINO = "running files in OpenVINO 2026.5"
+
+_INTEGERS = "int8 uint8 int16 int32 int64"
+_TOPK_LIMIT = 3839
+
+
+class OnnxNode(Protocol):
+    """What a restriction may ask of a node in a file."""
+
+    @property
+    def rank(self) -> int | None: ...
+
+    def attribute(self, name: str) -> object: ...
+
+    def constant(self, place: int) -> list[float] | None:
+        """The entries of that input, if it is a constant; none of them if they are in another file."""
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """Operators (all, if none is named) are not taken on `dtypes` (any, if none is named), `when` that holds."""
+
+    operators: str
+    problem: str
+    source: str
+    dtypes: str = ""
+    when: Callable[[OnnxNode], bool] | None = None
+
+    def covers(self, operator: str, dtype: str) -> bool:
+        return operator in (self.operators.split() or [operator]) and dtype in (self.dtypes.split() or [dtype])
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    restrictions: tuple[Restriction, ...]
+    passes: tuple[str, ...] = ()  # added to the pipeline, and named as there
+    max_topk: int | None = None
+    newest_opset: int | None = None
+
+    def takes(self, operator: str, dtype: str) -> bool:
+        return not any(entry.covers(operator, dtype) and entry.when is None for entry in self.restrictions)
+
+    def takes_topk(self, k: int) -> bool:
+        return self.max_topk is None or k <= self.max_topk
+
+
+def _k_is_too_large(at: OnnxNode) -> bool:
+    k = at.constant(1)
+    return k is None or max(k, default=0) > _TOPK_LIMIT
+
+
+def _is_dilated_or_flat(at: OnnxNode) -> bool:
+    dilations = at.attribute("dilations")
+    return at.rank == 3 or (isinstance(dilations, list) and set(dilations) != {1})
+
+
+ANY_RUNTIME = Target("any", ())
+_TABLES = (
+    Target(
+        "tensorrt",
+        (
+            Restriction(
+                "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im "
+                "Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MaxRoiPool "
+                "MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss QLinearConv QLinearMatMul "
+                "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
+                "SoftmaxCrossEntropyLoss Unique",
+                "not supported",
+                _TENSORRT,
+            ),
+            Restriction("Clip CumSum Einsum Gemm MatMul", "floats only", _TENSORRT, _INTEGERS),
+            Restriction("Equal Pad Scatter ScatterElements ScatterND", "no booleans", _TENSORRT, "bool"),
+            Restriction(
+                "AveragePool MaxPool",
+                "2-D or 3-D only, without dilation",
+                _TENSORRT,
+                when=_is_dilated_or_flat,
+            ),
+            Restriction("Resize", "no cubic mode", _TENSORRT, when=lambda at: at.attribute("mode") == b"cubic"),
+            Restriction("Resize", "no antialiasing", _TENSORRT, when=lambda at: bool(at.attribute("antialias"))),
+            Restriction("GridSample", "4-D only", _TENSORRT, when=lambda at: at.rank not in (None, 4)),
+            Restriction(
+                "ScatterND",
+                "no reduction",
+                _TENSORRT,
+                when=lambda at: at.attribute("reduction") not in (None, b"none"),
+            ),
+            Restriction(
+                "ScatterElements",
+                "no reduction",
+                _TENSORRT_GUIDE,
+                when=lambda at: at.attribute("reduction") not in (None, b"none"),
+            ),
+            Restriction("TopK", f"K must be a constant below {_TOPK_LIMIT + 1}", _TENSORRT_GUIDE, when=_k_is_too_large),
+            Restriction("", "float64 is computed as float32", _TENSORRT, "float64"),
+        ),
+        passes=("legalize.limit_topk",),
+        max_topk=_TOPK_LIMIT,
+        newest_opset=24,
+    ),
+    Target(
+        "cuda",
+        (
+            Restriction("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cosh HardSwish Sinh", "no kernel", _CUDA),
+            Restriction("Einsum Gemm MatMul Pad Relu", "no kernel for integers", _CUDA, _INTEGERS),
+            Restriction("Clip GatherND", "no kernel for int32", _CUDA, "int32"),
+            Restriction("ReduceMean ReduceProd", "no kernel for int64", _CUDA, "int64"),
+            Restriction("GridSample RoiAlign", "no kernel for float16", _CUDA, "float16"),
+        ),
+    ),
+    Target(
+        "webgpu",
+        (
+            Restriction("RoiAlign Round", "runs on the CPU", _WEBGPU),
+            Restriction("Less LessOrEqual Min Where", "runs on the CPU for int64", _WEBGPU, "int64"),
+            Restriction("GatherElements", "runs on the CPU for integers", _WEBGPU, _INTEGERS),
+            Restriction("Slice", "runs on the CPU for booleans", _WEBGPU, "bool"),
+        ),
+        passes=("legalize.use_int32",),
+    ),
+    Target("openvino", (Restriction("", "float64 is computed as float32", _OPENVINO, "float64"),)),
+)
+TARGETS = {target.name: target for target in _TABLES}
+
+
+def named(name: str) -> Target:
+    if name not in TARGETS:
+        raise UsageError(f"There is no target {name!r}. Choose from {', '.join(TARGETS)}.")
+    return TARGETS[name]

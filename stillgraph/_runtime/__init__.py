@@ -1,0 +1,1 @@
+"""Reads and runs ONNX files. Imports no torch."""

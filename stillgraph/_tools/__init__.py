@@ -1,0 +1,1 @@
+"""What `inspect` and `diff` tell of any ONNX file. Imports no torch."""

@@ -1,0 +1,125 @@
+"""Describes any ONNX file. Needs no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Manifest
+from stillgraph._base.targets import Target
+from stillgraph._base.text import printable
+from stillgraph._runtime.onnx_files import Fault, all_nodes, metadata_of, read_model, static_faults
+from stillgraph._runtime.restrictions import target_faults
+from stillgraph._verification.formats import Table
+
+_MOST_FAULTS = 40
+
+
+@dataclass
+class Profile:
+    macs: int
+    csv: str
+
+
+def profile(path: Path) -> Profile:
+    """onnx-tool's count, which includes elementwise work. It guesses at dynamic shapes, so the graph must be static."""
+    import numpy as np
+    import onnx_tool
+
+    model = read_model(path, weights=True)
+    try:
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            np.errstate(all="ignore"),
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            graph = onnx_tool.Model(model).graph
+            graph.shape_infer()
+            graph.profile()
+            graph.print_node_map(f"{folder}/profile.csv")
+            return Profile(int(graph.macs[0]), Path(folder, "profile.csv").read_text(encoding="utf-8"))
+    except Exception as error:
+        raise UsageError(f"onnx-tool cannot profile {path.name} ({first_line(error)}).") from error
+
+
+def _typed(value: onnx.ValueInfoProto) -> str:
+    tensor = value.type.tensor_type
+    shape = ", ".join(str(d.dim_value) if d.HasField("dim_value") else d.dim_param or "?" for d in tensor.shape.dim)
+    return f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)}[{shape}]" if tensor.elem_type else "not a tensor"
+
+
+def _listed(faults: list[Fault]) -> list[str]:
+    """Control flow first: one `If` among hundreds of `NonZero` must not be cut off."""
+    totals = Counter(fault.operator for fault in faults)
+    shown = sorted(faults, key=lambda fault: totals[fault.operator])[:_MOST_FAULTS]
+    summary = ", ".join(f"{operator} x{count}" for operator, count in totals.most_common())
+    return [
+        *(f"  {fault}" for fault in shown),
+        *([f"  ... in all: {summary}"] if len(faults) > len(shown) else []),
+    ]
+
+
+def _manifest_lines(manifest: Manifest) -> list[str]:
+    counted = [f"{o.name} by {', '.join(filter(None, o.counts))}" for o in manifest.outputs if any(o.counts)]
+    rows = [[x.site, str(x.capacity), x.source, x.message or x.origin] for x in manifest.limits]
+    return [
+        "",
+        f"Manifest: {'trim ' + '; '.join(counted) if counted else 'no output is padded'}",
+        *([f"Image: {manifest.image}"] if manifest.image else []),
+        *([Table("", ["limit", "capacity", "source", "note"], rows).as_text()] if rows else []),
+    ]
+
+
+@dataclass
+class Inspection:
+    text: str
+    is_fit: bool  # static, and within the target's rules
+    profile: Profile | None
+
+
+def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Inspection:
+    model = read_model(path)
+    graph, faults = model.graph, static_faults(model)
+    found, macs = None, "not counted, since the graph is not static"
+    try:
+        if not faults:
+            found = profile(path)
+            macs = f"{found.macs:,} (onnx-tool)"
+    except UsageError as error:
+        if needs_profile:
+            raise
+        macs = f"not counted: {error}"
+    operators, stored = (
+        Counter(node.op_type for node in all_nodes(graph)),
+        {t.name for t in graph.initializer},
+    )
+    constants = [a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute if a.name == "value"]
+    values = [["input", v.name, _typed(v)] for v in graph.input if v.name not in stored]
+    values += [["output", v.name, _typed(v)] for v in graph.output]
+    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
+    lines = [
+        f"{path}: opset {opset}, {operators.total():,} nodes",
+        f"Parameters: {sum(math.prod(tensor.dims) for tensor in (*graph.initializer, *constants)):,}",
+        f"MACs: {macs}",
+        f"Operators: {', '.join(f'{operator} x{count}' for operator, count in operators.most_common())}",
+        "",
+        Table("", ["", "name", "type"], values).as_text(),
+    ]
+    if manifest := Manifest.read(metadata_of(model), path):
+        lines += _manifest_lines(manifest)
+    lines += ["", f"Static: no, for {len(faults)} reasons" if faults else "Static: yes", *_listed(faults)]
+    broken = target_faults(model, target) if target else []
+    if target:
+        lines += [
+            f"Target {target.name}: {f'{len(broken)} nodes break a rule' if broken else 'no rule is broken'}",
+            *_listed(broken),
+        ]
+    return Inspection(printable("\n".join(lines)), not faults and not broken, found)

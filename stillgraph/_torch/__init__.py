@@ -1,0 +1,1 @@
+"""PyTorch models from outside: their arguments, frames and state, and torch's private interfaces."""

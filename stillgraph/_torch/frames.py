@@ -1,0 +1,104 @@
+"""Reads the Python stack of the model that is being captured."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, ModuleType, TracebackType
+from typing import Any, Literal
+
+import numpy
+import torch
+
+from stillgraph._base.lines import NOWHERE, SourceLine
+
+_PACKAGES = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
+# In a checkout, two of our folders lie beside the package.
+_SPECS = [importlib.util.find_spec(f"stillgraph{part}") for part in ("", ".exporters", ".rewrites")]
+_OURS = tuple(os.path.dirname(os.path.realpath(spec.origin)) + os.sep for spec in _SPECS if spec and spec.origin)
+_FRAMEWORK = tuple(os.path.join(_PACKAGES, *name.split("."), "") for name in ("torch", "torchvision.ops"))
+_NUMPY = os.path.dirname(numpy.__file__) + os.sep
+
+Owner = Literal["ours", "torch", "python", "package", "user"]
+
+
+@functools.cache
+def owner(file: str) -> Owner:
+    if os.path.realpath(file).startswith(_OURS):
+        return "ours"
+    if file.startswith(_FRAMEWORK):
+        return "torch"
+    if file.startswith(_NUMPY):
+        return "python"
+    if "site-packages" in file or "dist-packages" in file:
+        return "package"
+    return "python" if file.startswith((sysconfig.get_path("stdlib"), "<frozen")) else "user"
+
+
+def module_owner(module: ModuleType | None) -> Owner:
+    file = vars(module).get("__file__") if module else None
+    if isinstance(file, str):
+        return owner(file)
+    package = module.__name__.partition(".")[0] if module else ""
+    return "python" if package in (*sys.stdlib_module_names, "torch", "numpy") else "user"
+
+
+def code_owner(code: CodeType, variables: dict[str, Any]) -> Owner:
+    """Code that was made from a string, as a dataclass's methods are, belongs to the module of its globals."""
+    if code.co_filename != "<string>":
+        return owner(code.co_filename)
+    name = str(variables.get("__name__"))
+    return "python" if name.startswith("namedtuple_") else module_owner(sys.modules.get(name))
+
+
+def call_model(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Marks where the model's own stack begins."""
+    return model(*args, **kwargs)
+
+
+def model_frames() -> Iterator[FrameType]:
+    """The frames of the running model, innermost first, without ours."""
+    return (frame for frame in outward(sys._getframe(1)) if owner(frame.f_code.co_filename) != "ours")
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, as far as they belong to the running model."""
+    while frame is not None and frame.f_code is not call_model.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def _line(places: Iterator[tuple[FrameType, int]]) -> SourceLine:
+    """The innermost line outside torch, and the user's line that led there if it is a package's."""
+    found = fallback = None
+    for frame, number in places:
+        kind = owner(frame.f_code.co_filename)
+        if kind == "user" or (kind == "package" and not found):
+            here = SourceLine(frame.f_code.co_filename, number, frame.f_code.co_name)
+            if kind == "user":
+                return found._replace(caller=here) if found else here
+            found = here
+        elif kind == "torch" and not fallback:
+            fallback = SourceLine(frame.f_code.co_filename, number, frame.f_code.co_name)
+    return found or fallback or NOWHERE
+
+
+def line_from(innermost: FrameType | None) -> SourceLine:
+    return _line((frame, frame.f_lineno) for frame in outward(innermost))
+
+
+def current_line() -> SourceLine:
+    return line_from(sys._getframe(1))
+
+
+def line_of(error: BaseException) -> SourceLine:
+    places: list[tuple[FrameType, int]] = []
+    step: TracebackType | None = error.__traceback__
+    while step is not None:
+        places.append((step.tb_frame, step.tb_lineno))
+        step = step.tb_next
+    return _line(reversed(places))

@@ -1,0 +1,40 @@
+"""Calls that may change what no record shows: files, and the settings of Python and torch."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any
+
+from stillgraph._torch.frames import code_owner
+
+# All that these keep is in the objects that they are given, or is never read back.
+_WITHOUT_STATE = set(
+    """abc _abc array bisect _bisect builtins collections _collections _collections_abc contextlib contextvars
+    _contextvars copy copyreg dataclasses datetime _datetime enum fractions functools _functools genericpath heapq
+    _heapq importlib _frozen_importlib inspect itertools json _json logging math numbers numpy operator _operator
+    posixpath ntpath pprint re _sre statistics string struct _struct textwrap time types typing _weakref""".split()
+)
+_HARMLESS = {"warn", "getenv", "fspath", "__getitem__", "_getframe", "exc_info", "get_ident", "__enter__", "__exit__"}
+_TORCHS_SETTERS = ("set_", "use_", "register_module_", "__setattr__", "__set__")
+
+
+def _is_stateful(module: object, name: str) -> bool:
+    package = str(module).partition(".")[0]
+    return package in sys.stdlib_module_names and package not in _WITHOUT_STATE and name not in _HARMLESS
+
+
+def enters_unseen_state(frame: FrameType) -> bool:
+    """For a function of Python's or torch's that is written in Python."""
+    module, code = frame.f_globals.get("__name__"), frame.f_code
+    if code_owner(code, frame.f_globals) == "torch":
+        return code.co_name.startswith(_TORCHS_SETTERS) and not code.co_qualname.startswith("Module.")
+    return _is_stateful(module, code.co_name)
+
+
+def changes_unseen_state(function: Any) -> bool:
+    """For a function in C. A method's effect is on its object, which is looked at."""
+    module, name = function.__module__, function.__name__
+    return module is not None and (
+        _is_stateful(module, name) or (module == "torch" and name.startswith(_TORCHS_SETTERS))
+    )

@@ -1,0 +1,241 @@
+"""What one object held when a model first came within reach of it."""
+
+from __future__ import annotations
+
+import gc
+import operator
+from collections import OrderedDict
+from collections.abc import Collection
+from itertools import chain, compress
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from stillgraph._torch.private import storage_key
+from stillgraph._torch.state import parts
+from stillgraph._torch.state.parts import MISSING, Parts
+
+_BOOKKEEPING = {"__slotnames__", "__annotations__", "__warningregistry__"}  # Python adds these by itself
+_TABLES = (dict, OrderedDict, list, set)
+_BATCH_SIZE = 256
+_PLAINLY_HELD = {object, SimpleNamespace, CellType, FunctionType}
+
+
+class Record:
+    """An object that `parts_of` can take apart."""
+
+    def __init__(self, value: Any, path: str) -> None:
+        self.value, self.path = value, path
+        self.before = self.parts()
+
+    @property
+    def watched(self) -> Any:
+        """The object whose referents change whenever this one does, if there is one."""
+        kind = type(self.value)
+        is_plain = parts.native_base(kind) in _PLAINLY_HELD or issubclass(kind, (dict, list, set, tuple))
+        return self.value if is_plain and not parts.slots_of(kind) else None
+
+    def parts(self) -> Parts | None:
+        return parts.parts_of(self.value)
+
+    def change(self) -> Parts | None:
+        """What it holds now, if that is not what it held."""
+        now = self.parts()
+        return None if parts.are_same(now, self.before) else now
+
+    def restore(self) -> None:
+        assert self.before is not None
+        parts.put_back(self.value, self.before)
+
+    def accept(self) -> None:
+        self.before = self.parts()
+
+    def differences(self) -> list[tuple[str, Any, Any]]:
+        """What changed, by its path, each with what was there and what is."""
+        assert self.before is not None
+        now = self.parts()
+        assert now is not None
+        if type(self.value) not in (dict, OrderedDict):
+            return [(self.path, self.before, now)]
+        entries = self.before[2:]
+        before = dict(zip(entries, entries[len(entries) // 2 :], strict=False))
+        pairs = {key: (before.get(key, MISSING), self.value.get(key, MISSING)) for key in {**before, **self.value}}
+        return [(entry_path(self.path, key), old, new) for key, (old, new) in pairs.items() if old is not new]
+
+
+def entry_path(path: str, key: Any) -> str:
+    """A path that ends in a dot is that of an object's attributes."""
+    if path.endswith(".") and isinstance(key, str):
+        return path if key in ("_modules", "_buffers", "_parameters") else f"{path}{key}"
+    return f"{path}[{key!r}]" if parts.is_value(key) else f"{path}[...]"
+
+
+class TensorRecord(Record):
+    """Where a tensor's entries lie. `Contents` keeps the entries."""
+
+    def __init__(self, value: torch.Tensor, path: str) -> None:
+        self._alias = value.detach()
+        super().__init__(value, path)
+
+    @property
+    def watched(self) -> Any:
+        return self.value  # that it has moved, the heap is told
+
+    def parts(self) -> Parts:
+        tensor = self.value
+        return [type(tensor), parts.attributes_of(tensor), repr(geometry_of(tensor)), tensor.requires_grad]
+
+    def restore(self) -> None:
+        assert self.before is not None
+        self.value.data = self._alias
+        self.value.requires_grad_(self.before[-1])
+
+    def accept(self) -> None:
+        self._alias = self.value.detach()
+        super().accept()
+
+
+def geometry_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return (id(tensor),)
+    return storage_key(tensor), tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+class Contents:
+    """A copy of the bytes that a tensor's storage holds."""
+
+    def __init__(self, tensor: torch.Tensor, path: str) -> None:
+        self.path = path
+        self._bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+        self._before = self._bytes.clone()
+
+    @property
+    def has_changed(self) -> bool:
+        whole = len(self._bytes) // 8 * 8  # wide entries compare faster
+        pairs = [(x[:whole].view(torch.int64), x[whole:]) for x in (self._bytes, self._before)]
+        return not all(map(torch.equal, *pairs))
+
+    def copy(self) -> torch.Tensor:
+        return self._bytes.clone()
+
+    def restore(self) -> None:
+        self._bytes.copy_(self._before)
+
+
+class Namespace(Record):
+    """The globals of a module, or the attributes of a class."""
+
+    def __init__(self, entries: dict[str, Any], path: str, owner: type | None = None) -> None:
+        self.entries, self.owner = dict(entries), owner
+        self.names: Collection[str] | None = None  # those that the model can touch; None for all
+        self.spared: set[str] = set()
+        self.value, self.path, self.before = entries, path, []
+
+    def changed_names(self) -> list[str]:
+        now, before = self.value, self.entries
+        return [
+            name
+            for name in {**before, **now}
+            if now.get(name, MISSING) is not before.get(name, MISSING)
+            and name not in _BOOKKEEPING
+            and name not in self.spared
+            and (self.names is None or name in self.names)
+        ]
+
+    def parts(self) -> Parts:
+        return [part for name in self.changed_names() for part in (name, self.value.get(name, MISSING))]
+
+    def restore(self) -> None:
+        for name in self.changed_names():
+            if self.owner is None and name in self.entries:
+                self.value[name] = self.entries[name]
+            elif self.owner is None:
+                del self.value[name]
+            elif name in self.entries:
+                type.__setattr__(self.owner, name, self.entries[name])
+            else:
+                type.__delattr__(self.owner, name)
+
+    def accept(self) -> None:
+        self.entries = dict(self.value)
+
+    def differences(self) -> list[tuple[str, Any, Any]]:
+        return [
+            (f"{self.path}{name}", self.entries.get(name, MISSING), self.value.get(name, MISSING))
+            for name in self.changed_names()
+        ]
+
+
+class _Batch:
+    """Tells at C's speed that none of its records has changed since the last look."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self._objects: list[Any] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._sized: list[Any] = []
+        self._seen: tuple[list[Any], list[int]] = ([], [])
+        self._changed: list[Record] | None = None
+
+    def add(self, record: Record) -> None:
+        watched = record.watched
+        self.records.append(record)
+        self._objects.append(watched)
+        if issubclass(type(watched), dict):
+            self._dicts.append(watched)
+        if issubclass(type(watched), (dict, list, set)):
+            self._sized.append(watched)
+        self.forget()
+
+    def forget(self) -> None:
+        self._changed = None
+
+    def changed(self) -> list[Record]:
+        held = [*gc.get_referents(*self._objects), *chain.from_iterable(self._dicts)]
+        lengths, (held_then, lengths_then) = [len(held), *map(len, self._sized)], self._seen
+        if self._changed is None or lengths != lengths_then or not all(map(operator.is_, held, held_then)):
+            self._seen = held, lengths
+            self._changed = [record for record in self.records if record.change() is not None]
+        return self._changed
+
+
+class Pool:
+    """Records that are asked for their changes together, and often."""
+
+    def __init__(self) -> None:
+        self._batches: list[_Batch] = []
+        self._others: list[Record] = []
+        self._empty: list[Record] = []  # most of a module's tables are, and those are the quickest to look at
+        self._empty_values: list[Any] = []
+
+    def add(self, record: Record) -> None:
+        if record.watched is None:
+            self._others.append(record)
+            return
+        if type(record) is Record and type(record.value) in _TABLES and not record.value:
+            self._empty.append(record)
+            self._empty_values.append(record.value)
+            return
+        if not self._batches or len(self._batches[-1].records) == _BATCH_SIZE:
+            self._batches.append(_Batch())
+        self._batches[-1].add(record)
+
+    def changed(self) -> list[Record]:
+        found = [record for batch in self._batches for record in batch.changed()]
+        others = [*self._others, *compress(self._empty, self._empty_values)]
+        return found + [record for record in others if record.change() is not None]
+
+    def accept(self, record: Record) -> None:
+        """Takes what it holds now for what it held."""
+        record.accept()
+        if record in self._empty:
+            self._empty_values.pop(self._empty.index(record))
+            self._empty.remove(record)
+            self._others.append(record)
+        self.forget()
+
+    def forget(self) -> None:
+        """For when what counts as a change is no longer the same."""
+        for batch in self._batches:
+            batch.forget()

@@ -1,0 +1,137 @@
+"""Pins what we rely on in torch's private interfaces, so that a change there fails here first."""
+
+import ast
+import inspect
+import pkgutil
+import re
+
+import torch
+import torchvision
+from support.sources import TREES
+from torch.nn import functional as F
+
+from stillgraph._torch import private
+from stillgraph.exporters.from_torch.lowering.registry import LOWERINGS
+
+aten = torch.ops.aten
+
+
+class Log(private.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_composite_operators_arrive_whole():
+    x = torch.ones(2, 2)
+    with private.whole_operators(), Log() as log:
+        F.linear(x, x).reshape(-1)
+    assert log.seen == [aten.linear.default, aten.reshape.default]
+
+
+def test_modes_can_be_set_aside_and_brought_back():
+    x = torch.ones(2)
+    with Log() as log:
+        with private.untraced():
+            x.sin()
+            with private.traced_again():
+                x.cos()
+        with private.without_modes():
+            x.tan()
+        x.exp()
+    assert log.seen == [aten.cos.default, aten.exp.default]
+
+
+def test_wrapper_tensors_have_sizes_that_can_be_replaced():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = private.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, *args, **kwargs):
+            raise AssertionError
+
+    tensor, other = (
+        private.wrapper_tensor(Wrapper, shape, torch.int32, torch.device("cpu")) for shape in ([2, 3], [6])
+    )
+    assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (3, 1), torch.int32)
+    private.adopt_sizes(tensor, other)
+    assert tensor.shape == (6,)
+
+
+def test_views_share_a_storage_key():
+    x = torch.ones(4)
+    assert private.storage_key(x[1:]) == private.storage_key(x) != private.storage_key(x.clone())
+
+
+def test_schemas_and_decompositions():
+    assert private.overload_name(aten.add_.Tensor) == "Tensor"
+    assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    x = torch.tensor([[1.0, -2.0]])
+    assert torch.equal(private.decompositions(aten.fliplr.default)[0](x), x.fliplr())
+    assert torch.allclose(private.decompositions(aten.mish.default)[0](x), F.mish(x))
+
+
+def test_the_operators_behind_item_and_to():
+    x = torch.ones(1)
+    with Log() as log:
+        x.item(), x.int()
+    assert log.seen == [private.READ_SCALAR, private.CONVERT]
+
+
+def test_the_names_of_torchvision():
+    assert callable(pkgutil.resolve_name(private.BOX_DECODER))
+    assert {"boxes", "idxs"} <= set(inspect.signature(getattr(torchvision.ops.boxes, private.SHIFTING_NMS)).parameters)
+
+
+def test_private_operators_that_have_a_lowering_exist():
+    names = {name.removeprefix("aten::").partition(".")[0] for name in LOWERINGS if name.startswith("aten::_")}
+    assert len(names) > 10 and [name for name in names if not hasattr(aten, name)] == []
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+        elif isinstance(node, ast.AnnAssign):
+            yield ast.unparse(node.target)
+
+
+def used_names(node):
+    """In attributes, imports and strings, but not in f-strings, whose parts are no whole names."""
+    if isinstance(node, ast.Attribute):
+        yield node.attr
+    elif isinstance(node, (ast.Import, ast.ImportFrom)):
+        yield from re.findall(r"\w+", ast.unparse(node)) if "stillgraph" not in ast.unparse(node) else ()
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield from re.findall(r"\w+", node.value)
+    if not isinstance(node, ast.JoinedStr):
+        for child in ast.iter_child_nodes(node):
+            yield from used_names(child)
+
+
+def foreign_private_names(tree):
+    known = {*defined_names(tree), "_getframe", "_replace"}
+    known |= {re.split("::|[.]", name)[1] for name in LOWERINGS} if "lowers" in ast.unparse(tree) else set()
+    return {name for name in used_names(tree) if re.fullmatch(r"_[a-zA-Z]\w*", name)} - known
+
+
+def test_the_search_sees_private_names_in_any_form():
+    source = "from torch import _a\nimport torch._b\nx._c\ngetattr(x, '_d')\nhook('torchvision._e.f')\naten._g.default"
+    assert foreign_private_names(ast.parse(source)) == {"_a", "_b", "_c", "_d", "_e", "_g"}
+
+
+def test_no_other_folder_uses_private_names():
+    others = {module: tree for module, tree in TREES.items() if not f"{module}.".startswith("stillgraph._torch.")}
+    found = {module: names for module, tree in others.items() if (names := foreign_private_names(tree))}
+    assert found == {
+        "stillgraph": {"_api", "_runtime", "_verification"},  # our own folders
+        "stillgraph.exporters.from_torch.capture.awareness": {"_ns"},  # as in time_ns
+        "stillgraph.exporters.from_torch.capture.callers": {"_patch", "_trampoline"},  # of our hooks
+        "stillgraph.exporters.from_torch.capture.text": {"_FAST"},  # as in LOAD_FAST
+    }

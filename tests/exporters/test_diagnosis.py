@@ -1,0 +1,75 @@
+"""A fault planted in each stage is traced to that stage, and to the user's line."""
+
+import onnxsim
+import pytest
+from support import judge
+from support.models import is_captured
+
+import stillgraph
+from stillgraph._runtime.providers import Session
+from stillgraph.exporters.to_onnx.builder import TRANSLATIONS
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.padding.padder import RULES
+
+
+def model(x, keep):
+    rows = x[keep].exp()
+    total = rows.sum(0)
+    return total.cos() * 2
+
+
+def cause(path, model=model, **options):
+    with pytest.raises(stillgraph.VerificationError) as caught:
+        stillgraph.export(model, judge.filtered_samples()[0], path, **options)
+    assert caught.value.report.verdict == "fail" and not path.exists()
+    return str(caught.value).partition("\n\n")[0]
+
+
+def test_in_the_capture(path):
+    def two_faced(x, keep):
+        shifted = x + (2 if is_captured(x) else 1)
+        return shifted.cos()
+
+    message = cause(path, two_faced)
+    assert "in the capture" in message and "shifted = x + " in message
+
+
+def test_in_the_padding(path, monkeypatch):
+    monkeypatch.setitem(RULES, prims.REDUCE, lambda p, node: ops.reduce(p[node.inputs[0]], "sum", [0]))
+    message = cause(path)
+    assert "in the pass pad_sizes." in message and "total = rows.sum(0)" in message
+
+
+def test_in_the_translation(path, monkeypatch):
+    monkeypatch.setitem(TRANSLATIONS, prims.COS, lambda g, node: g.op("Sin", g[node.inputs[0]]))
+    message = cause(path)
+    assert "in the translation" in message and "total.cos()" in message
+
+
+def test_in_the_simplifier(path, monkeypatch):
+    def careless(proto, **options):
+        next(node for node in proto.graph.node if node.op_type == "Exp").op_type = "Abs"
+        return proto, True
+
+    monkeypatch.setattr(onnxsim, "simplify", careless)
+    message = cause(path)
+    assert "in the simplifier" in message and "/Exp_1" in message and "x[keep].exp()" in message
+
+
+def test_a_simplifier_that_crashes_is_a_warning(path, monkeypatch):
+    monkeypatch.setattr(onnxsim, "simplify", lambda *args, **options: 1 / 0)
+    assert "not simplified" in judge.check(model, judge.filtered_samples(), path).warnings[0]
+
+
+@pytest.mark.gpu
+def test_in_the_provider(path, monkeypatch):
+    run = Session.run
+
+    def skewed(session, feed):
+        is_hit = lambda name: session.provider != "cpu" and name.startswith(("/Cos", "output"))  # noqa: E731
+        return {name: value + 1 if is_hit(name) else value for name, value in run(session, feed).items()}
+
+    monkeypatch.setattr(Session, "run", skewed)
+    message = cause(path, providers=["cpu", "gpu"])
+    assert "in the provider" in message and "total.cos()" in message
