@@ -43,3 +43,4 @@ bench: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/operators.py > docs/operators.md
+	$(BIN)/python docs/architecture.py

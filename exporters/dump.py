@@ -47,7 +47,7 @@ class Dump:
                     file.unlink()
             name, nodes = f"{len(self._times):02}-{step.name}", len(order(step.program.roots))
             if step.has_changed:
-                self._save(f"{name}.txt", f"after {step.name}, the graph is {step.stage}", as_text(step.program))
+                self._save(f"{name}.txt", f"after {step.name} (stage: {step.stage})", as_text(step.program))
             seconds = "" if step.name == CAPTURE else f"{step.seconds:.3f} s"
             self._times.append(f"{name:<28}{seconds:>10}{nodes:>9,} nodes{'' if step.has_changed else ', unchanged'}\n")
             self._save(_TIMES, "the time of each pass", "".join(self._times))

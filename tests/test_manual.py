@@ -36,6 +36,20 @@ def test_the_operator_page_is_current():
     )
 
 
+def test_the_architecture_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "architecture.py"))["page"]()
+    assert page == (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+
+
+def test_files_that_the_docs_name_exist():
+    for page in ROOT.glob("docs/*.md"):
+        for name in re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", page.read_text(encoding="utf-8")):
+            is_an_example = name.endswith("drop_double_negation.py")
+            assert is_an_example or (ROOT / name).exists() or list(ROOT.glob(f"[!.]*/**/{name}")), (
+                f"{page.name}: {name}"
+            )
+
+
 def test_links_lead_to_files():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
@@ -76,7 +90,10 @@ def test_installed_outside_the_checkout(source, tmp_path):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     assert {path.name for path in packages.iterdir() if path.is_dir() and "-info" not in path.name} == {"stillgraph"}
-    command = "stillgraph export torchvision:ssdlite320_mobilenet_v3_large -o ssdlite.onnx --input 1x3x320x320"
+    command = (
+        "stillgraph export torchvision:ssdlite320_mobilenet_v3_large -o ssdlite.onnx --input 1x3x320x320 --dump passes"
+    )
     where = "python -c 'import stillgraph.rewrites.nms.expand_nms as m; print(m.__file__)'"
     printed = run(f"{command} && {where}", tmp_path, scripts=tmp_path / "env" / "bin")
     assert "ssdlite.onnx: static" in printed and str(packages) in printed
+    assert "# ssd.py:" in (tmp_path / "passes" / "05-pad_sizes.txt").read_text(encoding="utf-8")

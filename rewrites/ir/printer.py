@@ -58,7 +58,9 @@ class Printer:
 
     def _expression(self, node: Node) -> str:
         if node.is_constant:
-            return _values(node.value) if node.value.numel() <= _SHOWN_ENTRIES and node.rank == 1 else "constant"
+            return (
+                _values(node.value) if node.value.numel() <= _SHOWN_ENTRIES and 0 not in node.shape[:-1] else "constant"
+            )
         names = [self.name(x) for x in node.inputs]
         if node.op is prims.POLYNOMIAL:
             products = (

@@ -1,4 +1,4 @@
-"""Sums and products of integers that a double cannot hold. onnxruntime reduces through doubles.
+"""Splits sums and products of integers beyond 2^53, which onnxruntime takes through doubles.
 
 Before: `sum(x)`. After: the sums of its low and of its high bits, put together.
 Before: `prod(x)`. After: its halves multiplied, until one entry is left.

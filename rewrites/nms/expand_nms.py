@@ -1,4 +1,4 @@
-"""Static NMS.
+"""Makes NMS a fixed number of matrix rounds.
 
 Before: `nms(boxes, scores)`, a list of data-dependent length.
 After: the best N boxes by score, a mask of those that survive a fixed number of rounds, and its true places.

@@ -1,4 +1,4 @@
-"""Batches the copies of an unrolled loop, on the static graph.
+"""Batches the copies of an unrolled loop.
 
 Before: `concat([f(x[:, 1]), f(x[:, 2]), ..., f(x[:, 90])])`, 90 times the nodes of `f`.
 After:  `f(x[:, 1:91].T)`, with the loop as a first axis.

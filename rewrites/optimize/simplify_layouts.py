@@ -1,4 +1,4 @@
-"""Moves less data, on the static graph.
+"""Moves less data.
 
 Before: `cat([a, b])[:len(a)]`; `x.view(n, 9, 91, h, w).permute(0, 3, 4, 1, 2)`; `column[:, None] * 2`
 After:  `a`; `x.permute(0, 2, 3, 1)` reshaped, which runtimes fuse with a convolution; `(column * 2)[:, None]`

@@ -1,4 +1,4 @@
-"""Works on the rows that are taken only, on the static graph.
+"""Works on the rows that are taken only.
 
 Before: `decode(all_boxes)[best]`. After: `decode(all_boxes[best])`.
 """

@@ -1,4 +1,4 @@
-"""The padding pass: every data-dependent axis gets a capacity, and a count at run time.
+"""Gives every data-dependent axis a capacity, and a count at run time.
 
 Before: `x[mask].sum(0)`. After: `where(slot < mask.sum(), x[first places of mask], 0).sum(0)`.
 """

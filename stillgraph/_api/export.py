@@ -106,8 +106,10 @@ def make_job(
         raise UsageError(f"max_paths is a whole number above 0; got {settings['max_paths']!r}.")
     if not isinstance(path, (str, os.PathLike)):
         raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
-    if not isinstance(dump, (str, os.PathLike, type(None))):
-        raise UsageError(f"dump is a folder, as a str or a Path; got {type(dump).__name__}.")
+    if dump is not None and not (isinstance(dump, (str, os.PathLike)) and os.fspath(dump)):
+        raise UsageError(f"dump is a folder, as a str or a Path; got {dump!r}.")
+    if dump is not None and Path(dump).resolve().is_relative_to(Path(path).resolve()):
+        raise UsageError(f"{path} is the file to write, so the dump cannot go there. Name another folder.")
     require_distinct([path], files_among(samples))
     checked: dict[str, Any] = {
         "capacity": _capacities(capacity),

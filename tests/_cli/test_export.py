@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from support import judge
 
 import stillgraph
+from stillgraph.rewrites import manager
 
 
 def test_stages_and_summary(cli):
@@ -94,3 +96,14 @@ def test_help_imports_nothing_heavy():
     script = "import sys\nfrom stillgraph._cli import app\napp(['--help'], standalone_mode=False)\n"
     script += "assert not {'torch', 'numpy', 'onnx', 'rich'} & set(sys.modules)"
     assert "export" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+
+
+def test_dump_and_debug(cli, monkeypatch):
+    monkeypatch.delenv("STILLGRAPH_VERIFY_PASSES")
+    verified = []
+    monkeypatch.setattr(manager, "verify", lambda *args: verified.append(args[-1]))
+    assert cli("export net.py:Net -o net.onnx --input photos/a.png --dump passes").status == 0
+    assert "01-expand_nms.txt" in os.listdir("passes") and not verified
+    before = dict(os.environ)
+    assert cli("export net.py:Net -o net.onnx --input photos/a.png --debug").status == 0
+    assert "the pass pad_sizes" in verified and dict(os.environ) == before

@@ -2,15 +2,20 @@
 
 import onnxsim
 import pytest
+import torch
 from support import judge
-from support.models import is_captured
+from support.models import is_captured, random_boxes
+from torchvision.ops import nms
 
 import stillgraph
 from stillgraph._runtime.providers import Session
 from stillgraph.exporters.to_onnx.builder import TRANSLATIONS
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.nms import suppression
+from stillgraph.rewrites.padding import fuse_filters
 from stillgraph.rewrites.padding.padder import RULES
+from stillgraph.rewrites.padding.rules import producing
 
 
 def model(x, keep):
@@ -73,3 +78,22 @@ def test_in_the_provider(path, monkeypatch):
     monkeypatch.setattr(Session, "run", skewed)
     message = cause(path, providers=["cpu", "gpu"])
     assert "in the provider" in message and "total.cos()" in message
+
+
+def with_nms(boxes, scores):
+    kept = scores > 0.2
+    return boxes[kept][nms(boxes[kept], scores[kept], 0.3)[:5]]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "broken", "blamed"),
+    [
+        (suppression, "_rounded_down", lambda threshold: 2.0, "expand_nms"),
+        (fuse_filters._Fusion, "_taken", lambda self, x, index: ops.gather(x, ops.div(index, 2), 0), "fuse_filters"),
+        (producing, "first_places", lambda marks, k: ops.iota(k), "pad_sizes"),
+    ],
+)
+def test_in_one_of_the_passes_around_an_nms(module, name, broken, blamed, path, monkeypatch):
+    monkeypatch.setattr(module, name, broken)
+    with pytest.raises(stillgraph.VerificationError, match=rf"The fault is in the pass {blamed}\."):
+        stillgraph.export(with_nms, (random_boxes(30, 20.0), torch.rand(30)), path)

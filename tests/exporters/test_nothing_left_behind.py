@@ -102,3 +102,16 @@ def test_external_data_is_replaced_with_its_file(path):
     with pytest.raises(stillgraph.StillgraphError):
         stillgraph.export(lambda x: model(x) + is_captured(x), (x,), path, external_data=True)
     assert stillgraph.verify(model, path, [(x,)])
+
+
+def test_no_environment_variable_stays_set(path):
+    script = f"""
+import os, torch, onnx
+before = dict(os.environ)
+import stillgraph
+stillgraph.export(torch.sin, (torch.ones(2),), {str(path)!r})
+stillgraph.load({str(path)!r})
+print(sorted(name for name in os.environ.keys() - before if not name.startswith("TORCHINDUCTOR_")))  # torch sets those
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "[]\n"

@@ -1,0 +1,3 @@
+def best_two(scores):
+    kept = scores[scores > 0.5]
+    return kept.topk(min(len(kept), 2)).values
