@@ -50,7 +50,8 @@ def by_device(x, keep):
 
 
 def by_way_of_python(x, keep):
-    return x * int(keep.sum()) + torch.as_tensor(x[0].tolist(), device=x.device)
+    first, rows = torch.as_tensor(x[0].tolist(), device=DEVICE), torch.ones(int(keep.sum()), 4, device=DEVICE)
+    return rows + first + (first.device == rows.device == x.device) + torch.tensor([x[0, 0], x[0, 1]]).is_cuda
 
 
 @pytest.mark.parametrize("model", [to_the_cpu, there_and_back, by_device, by_way_of_python])

@@ -46,7 +46,8 @@ class PythonMethods(TorchFunctionMode):
             data = args[-1] if name == "new_tensor" else args[0]
             if not isinstance(data, torch.Tensor) and tracer.depends_on_data([data]):
                 dtype = kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None)
-                return subscripts.tensor_from(data, dtype)
+                device = kwargs.get("device") or (args[0].device if name == "new_tensor" else None)
+                return subscripts.tensor_from(data, dtype).to(torch.get_default_device() if device is None else device)
         return numbers.adopted(func(*args, **kwargs))
 
     def _to_numpy(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

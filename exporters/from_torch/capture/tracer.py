@@ -211,7 +211,8 @@ class Tracer(private.TorchDispatchMode):
 def _device(args: Args, kwargs: Kwargs) -> torch.device:
     tensors = [value for value in _leaves(args) if isinstance(value, torch.Tensor)]
     device = kwargs.get("device") or next((tensor.device for tensor in tensors if tensor.dim()), None)
-    return torch.device(device or (tensors[0].device if tensors else "cpu"))
+    found = torch.device(device or (tensors[0].device if tensors else "cpu"))
+    return found if found.type == "cpu" or found.index is not None else torch.empty(0, device=found).device
 
 
 def _generator_state(device: torch.device) -> torch.Tensor:
