@@ -85,7 +85,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
     requested = dict(job.capacity)
     while True:
         job.on_stage("rewrite")
-        context = Context(Planner(requested, real), job.target)
+        context = Context(Planner(requested, real, {limit.site: limit for limit in captured.loops}), job.target)
         steps = run_passes(captured.program, passes_for(job.target), context, job.verifies_passes, observe)
         static, limits = steps[-1].program, list(context.planner.limits.values())
         job.on_stage("translate and simplify" if job.simplify else "translate")

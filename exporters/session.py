@@ -40,6 +40,7 @@ class CaptureSession:
         return Sample(
             functools.cache(evaluator) if place < _REMEMBERED_SAMPLES else evaluator,
             lambda: place == 0 or not eager_case(self.job.model, given.name, given.load()).raised,
+            not given.is_noise,
         )
 
     def capture(
@@ -49,7 +50,9 @@ class CaptureSession:
         space, hooks = current(), registry.registered()
         replacements = {f"the hook {entry.name}": entry.replacement for entry in hooks}
         with patching.applied(hooks, lambda: oracle.is_capturing() and current() is space) as fired:
-            return capture(model, self.example, self.inputs, samples, max_paths, entered, replacements), fired
+            return capture(
+                model, self.example, self.inputs, samples, max_paths, self.job.capacity, entered, replacements
+            ), fired
 
 
 def as_refusal(error: Unsupported) -> RefusalError:

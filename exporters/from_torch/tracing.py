@@ -14,6 +14,7 @@ from stillgraph._base import scoped
 
 if TYPE_CHECKING:
     from stillgraph.exporters.from_torch.capture.entries import Entries
+    from stillgraph.exporters.from_torch.capture.loops import Loops
     from stillgraph.exporters.from_torch.capture.redirect import Redirector
     from stillgraph.exporters.from_torch.capture.tracer import Tracer
     from stillgraph.exporters.from_torch.oracle import Oracle
@@ -25,6 +26,7 @@ class Tracing:
     entries: Entries
     tracer: Tracer
     redirector: Redirector
+    loops: Loops
     is_building: bool = False  # our own code runs, and not the model's
     hook_notes: dict[str, Any] = field(default_factory=dict)  # from a hook, for those that fire inside it
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
+
+import torch
 
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -29,3 +32,9 @@ def guarded(value: Node, guard: Sequence[tuple[Node, bool]]) -> Node:
     for condition, side in sorted(guard, key=lambda literal: -literal[0].serial):
         value = ops.branch(condition, value, zero) if side else ops.branch(condition, zero, value)
     return value
+
+
+def all_hold(guard: Iterable[tuple[Node, bool]]) -> Node:
+    """Earliest first, so that the guards of a loop's turns share all but their last step."""
+    literals = sorted(guard, key=lambda literal: literal[0].serial)
+    return functools.reduce(ops.both, (c if side else ops.invert(c) for c, side in literals), scalar(True, torch.bool))

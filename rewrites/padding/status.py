@@ -7,7 +7,7 @@ import functools
 import torch
 
 from stillgraph._base.lines import SourceLine
-from stillgraph.rewrites.analysis.guards import find_guards, guarded
+from stillgraph.rewrites.analysis.guards import all_hold, find_guards
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, constant, scalar
@@ -43,7 +43,7 @@ def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner:
     for count, slots in plan.items():
         needed = slots.reported(padder.unclamped[count])
         guard = [(padder[condition], side) for condition, side in guards[count]]
-        asked.setdefault(slots.site, []).append(guarded(needed, guard))
+        asked.setdefault(slots.site, []).append(ops.where(all_hold(guard), needed, 0))
     for reason, failed in program.failures.items():
         if padder[failed].bounds[1]:
             site = planner.site_for(reason.kind, reason.line)
@@ -60,9 +60,7 @@ def _sides_taken(program: Program, padder: Padder) -> dict[SourceLine, Node]:
     for node, guard in find_guards(program.outputs).items():
         if node.op is prims.BRANCH:
             condition = padder[node.inputs[0]]
-            reached = [
-                padder[c] if side else ops.invert(padder[c]) for c, side in sorted(guard, key=lambda g: g[0].serial)
-            ]
-            taken = functools.reduce(ops.both, reached, ops.stack([condition, ops.invert(condition)], 0))
+            reached = all_hold((padder[earlier], side) for earlier, side in guard)
+            taken = ops.both(ops.stack([condition, ops.invert(condition)], 0), reached)
             turns.setdefault(node.line, {})[taken] = None
     return {line: functools.reduce(ops.either, taken) for line, taken in reversed(turns.items())}

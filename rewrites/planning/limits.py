@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.lines import SourceLine
@@ -16,13 +17,15 @@ from stillgraph.rewrites.ir.graph import Node
 CHEAP_SLOTS = 4096
 _HEADROOM = 4
 _FLOOR, _BLIND_FLOOR = 1024, 2048
+_UNBOUNDED_FLOOR = 64  # such sizes are batches and sides, and are often multiplied
+_NO_REAL_BOUND = 2**31 - 2  # only its dtype bounds a larger size
 EVERY_SITE = "*"
 
 
 @dataclass
 class PlannedLimit:
     site: str
-    kind: str  # nms, rounds, kept, mask, size, check or branch
+    kind: str  # nms, rounds, kept, mask, size, turns, check or branch
     line: SourceLine
     capacity: int = 0
     origin: str = "proven"  # or "user", "samples", "floor", "default"
@@ -39,6 +42,23 @@ class Slots:
 
     def reported(self, needed: Node) -> Node:
         return ops.minimum(needed, self.most_needed) if needed.bounds[1] > self.most_needed else needed
+
+
+def names_line(name: str, line: SourceLine) -> bool:
+    """Whether `name` is that line or the user's line that led there, as in "model.py:31" or "src/model.py:31"."""
+    file, _, number = name.rpartition(":")
+    is_here = (
+        bool(file)
+        and number == str(line.number)
+        and PurePath(line.file).parts[-len(PurePath(file).parts) :] == PurePath(file).parts
+    )
+    return is_here or (line.caller is not None and names_line(name, line.caller))
+
+
+def asked_for(requested: Mapping[str, int], site: str, line: SourceLine) -> int | None:
+    """The user's capacity, by the site's name or by its line."""
+    by_line = (capacity for name, capacity in requested.items() if names_line(name, line))
+    return requested.get(site) or next(by_line, None)
 
 
 @dataclass
@@ -74,25 +94,28 @@ class Planner:
     def choose(
         self, site: str, kind: str, line: SourceLine, bound: int, cheap: bool, seen: Callable[[Evaluator], int]
     ) -> int:
-        wanted, origin = self.requested.get(site, self.requested.get(EVERY_SITE)), "user"
-        if wanted is None and bound >= UNBOUNDED:
+        wanted, origin = asked_for(self.requested, site, line) or self.requested.get(EVERY_SITE), "user"
+        if wanted is None and bound >= UNBOUNDED and not self.samples:
             raise Unsupported(
                 "This size depends on the data and has no upper bound.",
-                f"Give it one: capacity={{'{site}': N}}, or --capacity {site}=N.",
+                f"Pass a real input, or give it one: capacity={{'{site}': N}}, or --capacity {site}=N.",
                 line,
             )
-        if wanted is None and cheap:
+        if wanted is None and cheap and bound < UNBOUNDED:
             wanted = bound
         elif wanted is None and self.samples:
-            wanted, origin = (
-                max(_FLOOR, _HEADROOM * max(seen(sample()) for sample in self.samples)),
-                "samples",
-            )
+            floor = _FLOOR if bound < _NO_REAL_BOUND else _UNBOUNDED_FLOOR
+            wanted, origin = max(floor, _HEADROOM * max(seen(sample()) for sample in self.samples)), "samples"
         elif wanted is None:
             wanted, origin = _BLIND_FLOOR, "floor"
         return self.record(site, kind, line, min(wanted, bound), origin if wanted < bound else "proven")
 
     def check_requests(self) -> None:
-        if unknown := sorted(set(self.requested) - set(self.limits) - {EVERY_SITE}):
-            known = ", ".join(self.limits) or "none"
+        unknown = [
+            name
+            for name in sorted(set(self.requested) - set(self.limits) - {EVERY_SITE})
+            if not any(names_line(name, limit.line) for limit in self.limits.values())
+        ]
+        if unknown:
+            known = ", ".join(f"{site} ({limit.line.place})" for site, limit in self.limits.items()) or "none"
             raise UsageError(f"No capacity is named {unknown[0]!r}. This model's sites: {known}.")

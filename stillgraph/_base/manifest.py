@@ -18,7 +18,8 @@ FORMAT = 1
 Array = NDArray[Any]
 T = TypeVar("T")
 
-_SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "mask": "entries"}
+_SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
+_COUNTED_UP_TO_CAPACITY = ("rounds", "turns")
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Limit:
             return f"the graph cannot follow eager PyTorch at {where}: {self.message}"
         if self.kind == "branch":
             return f"the input takes a missing branch at {where}: {self.message}"
-        amount = f"more than {self.capacity}" if self.kind == "rounds" else needed
-        enough = 4 * self.capacity if self.kind == "rounds" else needed
+        amount = f"more than {self.capacity}" if self.kind in _COUNTED_UP_TO_CAPACITY else needed
+        enough = 4 * self.capacity if self.kind in _COUNTED_UP_TO_CAPACITY else needed
         return (
             f"{where} has a capacity of {self.capacity}, and the input needs {amount} "
             f"{_SUBJECTS.get(self.kind, 'entries')}; export with capacity={{'{self.site}': {enough}}} "

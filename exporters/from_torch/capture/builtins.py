@@ -1,4 +1,4 @@
-"""What the rewritten code runs in the place of `len`, `int`, `float`, `type`, `min`, `max`, `math` and `is`."""
+"""What the rewritten code runs in the place of `len`, `range`, `int`, `min`, `math`, `is` and their like."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import math
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from stillgraph.exporters.from_torch.capture import blame, entries, numbers, text
+from stillgraph._torch.state.carried import is_stand_in
+from stillgraph.exporters.from_torch.capture import blame, entries, loops, numbers, text
 from stillgraph.exporters.from_torch.capture.disguise import undisguised
+from stillgraph.exporters.from_torch.capture.flow import flow_of
 from stillgraph.exporters.from_torch.capture.redirect import Filter, Rewrites
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.oracle import is_capturing
@@ -62,6 +64,34 @@ def _by_comparing(values: list[Any], beats: Callable[[Any, Any], Any]) -> Any:
     return best
 
 
+def _range(*args: Any) -> Any:
+    """A `for` over it takes one turn after another. Any other use needs plain numbers."""
+    if not is_capturing() or not 0 < len(args) < 4 or not any(map(is_stand_in, args)):
+        return range(*args)
+    caller = sys._getframe(1)
+    flow = flow_of(caller.f_code)
+    if flow.steps[flow.place_at(caller.f_lasti) + 1].opname != "GET_ITER":
+        return range(*args)
+    given = list(map(_whole_number, args))
+    start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
+    step = operator.index(step)
+    if not step:
+        return range(0, 0, step)  # raises
+    return _stepping(start, step, (stop - start + step - (1 if step > 0 else -1)) // step)
+
+
+def _whole_number(value: Any) -> Any:
+    is_whole_tensor = isinstance(value, Traced) and not value.is_floating_point() and value.numel() == 1
+    if is_whole_tensor or type(value) is numbers.DataInt or type(value) is numbers.DataBool:
+        return (value.item() if is_whole_tensor else value) + 0
+    return operator.index(value)
+
+
+def _stepping(start: Any, step: int, length: Any) -> Iterator[Any]:
+    for done in loops.counting(length):
+        yield start + step * done
+
+
 def _is(a: Any, b: Any) -> bool:
     return numbers.are_identical(a, b)
 
@@ -88,6 +118,7 @@ _MATH = {
 _OPERATOR = {operator.is_: _is, operator.is_not: lambda a, b: not _is(a, b)}
 _GLOBALS: dict[Any, Any] = {
     len: _len,
+    range: _range,
     type: _type,
     issubclass: lambda kind, other: issubclass(undisguised(kind), other),
     int: _on_numbers(int, "trunc"),
@@ -103,4 +134,6 @@ REWRITES = Rewrites(
     {id(original): replacement for original, replacement in _GLOBALS.items()},
     identity=Filter(lambda pair: numbers.are_identical(*pair)),
     caught=Filter(_caught),
+    loop_entered=Filter(loops.on_while_entered),
+    turn_begun=Filter(loops.on_while_turn),
 )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
+from stillgraph._base.lines import SourceLine
 from stillgraph._torch.precision import without_tf32
 from stillgraph._torch.state import carried
 from stillgraph._torch.state.heap import Heap
@@ -18,6 +21,7 @@ from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters.from_torch.capture.points import End
 from stillgraph.exporters.from_torch.capture.runs import Guide, Run, Unrepeatable
+from stillgraph.exporters.from_torch.capture.turns import LoopLimits, NeedsCapacity
 from stillgraph.rewrites.ir.graph import Node
 
 Entered = Sequence[tuple[CodeType, dict[str, Any]]]  # functions' code, each with its globals
@@ -34,6 +38,7 @@ def capture(
     inputs: list[Node],
     samples: Sequence[Sample],
     max_paths: int,
+    capacities: Mapping[str, int],
     entered: Entered,
     hooks: Mapping[str, Any],
 ) -> Captured:
@@ -44,7 +49,7 @@ def capture(
             with redirect.redirecting(builtins.REWRITES, heap) as redirector:
                 runner = _Runner(model, call, inputs, heap, redirector)
                 runner.prepare(entered)
-                return runner.explored(samples, max_paths)
+                return runner.explored(samples, max_paths, LoopLimits(capacities))
         finally:
             heap.restore()
 
@@ -102,14 +107,28 @@ class _Runner:
                 is_carried = carried.holds_stand_in(value) and name in heap.read_first
                 self._changed[path] = self._changed.get(path, False) or is_carried
 
-    def explored(self, samples: Sequence[Sample], max_paths: int) -> Captured:
+    def _most_turns(self, samples: Sequence[Sample], loops: LoopLimits) -> dict[SourceLine, int] | None:
+        real = [sample for sample in samples if sample.is_real]
+        loops.is_measuring = True
+        try:
+            while real:
+                with contextlib.suppress(redirect.Restart):
+                    return Explorer(self._run, 0, Joins.NONE, loops).most_turns(real)
+            return None
+        finally:
+            loops.is_measuring = False
+
+    def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
+        most_turns = functools.cache(lambda: self._most_turns(samples, loops))
         joins = Joins.ALL
         while True:
             objects = len(self._heap)
             try:
-                captured = Explorer(self._run, max_paths, joins).explore(self._inputs, samples)
+                captured = Explorer(self._run, max_paths, joins, loops).explore(self._inputs, samples)
             except redirect.Restart:
                 continue
+            except NeedsCapacity as needing:
+                loops.choose(needing.line, most_turns())
             except JoinedTooMuch:
                 joins = Joins(joins - 1)
             except Unrepeatable:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import sys
+from dataclasses import dataclass
 from types import CodeType
 
 _NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
@@ -60,6 +62,12 @@ class Flow:
         covering = (entry for entry in self._handlers if entry.start <= offset < entry.end)
         return [(self._exactly_at(entry.target), entry.depth + entry.lasti + 1) for entry in covering]
 
+    @property
+    def handlers_begin(self) -> int:
+        """From Python 3.12 on, handlers stand after all other steps, and jump back from there."""
+        starts = [self._exactly_at(entry.target) for entry in self._handlers if sys.version_info >= (3, 12)]
+        return min(starts, default=len(self.steps))
+
     @functools.cached_property
     def depths(self) -> dict[int, int]:
         """The stack's depth before each step. Empty if the steps do not add up, so that nothing rests on them."""
@@ -104,3 +112,33 @@ class Flow:
 @functools.lru_cache(maxsize=4096)
 def flow_of(code: CodeType) -> Flow:
     return Flow(code)
+
+
+@dataclass(frozen=True)
+class WhileLoop:
+    number: int  # of its line
+    first: int  # the places of its steps
+    body: int  # passed once in each turn
+    last: int
+
+
+@functools.lru_cache(maxsize=4096)
+def while_loops(code: CodeType) -> list[WhileLoop]:
+    """Up to Python 3.13 the test stands before the body and again after it, and `continue` leads to the first."""
+    flow, jumps = flow_of(code), dict[int, list[int]]()
+    for place, step in enumerate(flow.steps[: flow.handlers_begin]):
+        if "BACKWARD" in step.opname and step.opname != "JUMP_BACKWARD_NO_INTERRUPT":
+            head = flow.place_at(step.argval)
+            if flow.steps[head].opname not in ("FOR_ITER", "GET_ANEXT"):
+                jumps.setdefault(head, []).append(place)
+    found: list[WhileLoop] = []
+    for head, sources in sorted(jumps.items()):
+        before = [head - 1] if flow.steps[head - 1].opname == "NOP" else []  # all that is left of `while True`
+        positions = (flow.steps[place].positions for place in (*before, head, *sources))
+        number = min((at.lineno for at in positions if at and at.lineno), default=code.co_firstlineno)
+        if found and head <= found[-1].last < sources[-1]:
+            continued = found.pop()
+            found.append(WhileLoop(min(number, continued.number), continued.first, head, sources[-1]))
+        else:
+            found.append(WhileLoop(number, head, head, sources[-1]))
+    return found

@@ -6,8 +6,8 @@ Before: `select(c, head(a), head(b))`. After: `head(select(c, a, b))`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,13 +23,15 @@ from stillgraph.rewrites.ir.graph import Node, Size, at, remake, scalar
 class Outcome:
     outputs: list[Node] | None  # None where eager raises, or the path is not in the graph
     failures: dict[Reason, Node]
+    turns: dict[SourceLine, Node] = field(default_factory=dict)  # the most that each loop takes
 
-    def after(self, failures: list[tuple[Reason, Node]]) -> Outcome:
+    def after(self, failures: list[tuple[Reason, Node]], turns: Mapping[SourceLine, int]) -> Outcome:
+        most = {line: sizes.node(sizes.maximum(self.turns.get(line, 0), turn)) for line, turn in turns.items()}
         joined = dict(self.failures)
         for reason, failed in failures:
             known = joined.get(reason)
             joined[reason] = failed if known in (None, failed) else ops.either(failed, known)
-        return Outcome(self.outputs, joined)
+        return Outcome(self.outputs, joined, self.turns | most)
 
 
 def failure(reason: Reason) -> Outcome:
@@ -90,7 +92,10 @@ def chosen_outcome(choose: Callable[[Node, Node], Node], a: Outcome, b: Outcome)
     else:
         outputs = [choose(x, y) for x, y in zip(a.outputs, b.outputs, strict=True)]
     reasons = {**a.failures, **b.failures}
-    return Outcome(outputs, {why: choose(a.failures.get(why, passed), b.failures.get(why, passed)) for why in reasons})
+    failures = {why: choose(a.failures.get(why, passed), b.failures.get(why, passed)) for why in reasons}
+    none = sizes.node(0)
+    turns = {line: choose(a.turns.get(line, none), b.turns.get(line, none)) for line in a.turns | b.turns}
+    return Outcome(outputs, failures, turns)
 
 
 class _Merger:

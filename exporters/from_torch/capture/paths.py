@@ -16,22 +16,26 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from stillgraph._base.lines import NOWHERE, SourceLine
-from stillgraph._base.refusals import Reason, Unsupported
+from stillgraph._base.refusals import Reason, Refused, Unsupported
 from stillgraph._torch.trees import Outline
 from stillgraph.exporters.from_torch.capture import blame, points
+from stillgraph.exporters.from_torch.capture.loops import Loops
 from stillgraph.exporters.from_torch.capture.merge import Outcome, chosen_outcome, failure
 from stillgraph.exporters.from_torch.capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters.from_torch.capture.redirect import Rerun
 from stillgraph.exporters.from_torch.capture.runs import Guide
+from stillgraph.exporters.from_torch.capture.turns import LoopLimits
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.planning.limits import PlannedLimit
 
 
 @dataclass
 class Sample:
     evaluator: Callable[[], Evaluator]
     runs_in_eager: Callable[[], bool]  # always true for the first
+    is_real: bool = True
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Captured:
     program: Program
     names: list[str]
     warnings: list[str]
+    loops: list[PlannedLimit]
     # What some path changes and the model reads; true where it plainly takes data from one call to the next.
     changed_state: dict[str, bool] = field(default_factory=dict)
 
@@ -54,7 +59,8 @@ class JoinedTooMuch(Exception):
 
 
 class Explorer:
-    def __init__(self, run: Callable[[Guide], End], budget: int, joins: Joins) -> None:
+    def __init__(self, run: Callable[[Guide], End], budget: int, joins: Joins, loops: LoopLimits) -> None:
+        self._loops, self._staying = loops, dict[Hashable, bool]()
         self._run_model, self._budget, self._may_join = run, budget, joins > Joins.NONE
         self._joins_constants = joins is Joins.ALL
         self._runs, self._has_joined, self._has_joined_constants = 0, False, False
@@ -67,6 +73,8 @@ class Explorer:
 
     def explore(self, inputs: list[Node], samples: Sequence[Sample]) -> Captured:
         example = self._follow(samples[0])
+        if example.cut:
+            raise Refused(f"{example.cut.problem} The example needs more.", example.cut.way_out, example.cut.line)
         assert example.outline
         if self._may_join:  # a join drops paths, so the other samples' are secured after the last one
             self._run_open_sides(self._budget - min(len(samples) - 1, self._budget // 2))
@@ -77,8 +85,16 @@ class Explorer:
         self._run_open_sides(self._budget)
         result = self._folded(example)
         assert result.outputs is not None
-        program = Program(inputs, result.outputs, result.failures)
-        return Captured(program, example.outline.names, list(self._warnings))
+        loops = self._loops.settled(result.turns)
+        program = Program(inputs, result.outputs, result.failures, [(limit.site, asked) for limit, asked in loops])
+        return Captured(program, example.outline.names, list(self._warnings), [limit for limit, _ in loops])
+
+    def most_turns(self, samples: Sequence[Sample]) -> dict[SourceLine, int]:
+        """That each loop takes on these samples."""
+        for sample in samples:
+            self._follow(sample)
+        stretches = [stretch for point in points.following(self._start) for stretch in point.sides.values()]
+        return dict(sorted((entry for stretch in stretches for entry in stretch.turns.items()), key=lambda x: x[1]))
 
     def _follow(self, sample: Sample) -> End:
         evaluator, point = sample.evaluator(), self._start
@@ -100,11 +116,11 @@ class Explorer:
             self._run(self._policy_toward(point))
 
     def _policy_toward(self, point: Point) -> Callable[[Fork], bool]:
-        """Past `point` it takes the sides that were taken last, and a loop at `point` keeps going."""
+        """Past `point` it takes the sides that were taken last, and loops keep going."""
         way, usual = points.way_to(point), dict(self._last_sides)
         if isinstance(point, Fork):
             way[point] = usual[point.place] = True not in point.sides
-        return lambda fork: way.get(fork, usual.get(fork.place, False))
+        return lambda fork: way.get(fork, self._staying.get(fork.place, usual.get(fork.place, False)))
 
     def _next_open(self) -> Point | None:
         while self._open:
@@ -120,7 +136,10 @@ class Explorer:
             return side
 
         with contextlib.suppress(Rerun):
-            end = self._run_model(Guide(self._start, choose, self._add, self._meeting_for, self._joins_constants))
+            loops = Loops(self._loops, self._staying)
+            end = self._run_model(
+                Guide(self._start, choose, self._add, self._meeting_for, self._joins_constants, loops)
+            )
             self._runs += 1
             if isinstance(end.error, Unsupported) and self._has_joined_constants:
                 raise JoinedTooMuch
@@ -155,7 +174,8 @@ class Explorer:
 
         def after(point: Point, side: bool) -> Outcome:
             if stretch := point.sides.get(side):
-                return results[stretch.target].after(stretch.failures)
+                turns = {line: turn for line, turn in stretch.turns.items() if line in self._loops}
+                return results[stretch.target].after(stretch.failures, turns)
             problem = f"its other side is not in the graph, for max_paths={self._budget} was used up"
             cause = f" (paths cannot join, since {obstacles[-1]})" if obstacles else ""
             return failure(Reason("branch", _last_branch(point), problem + cause))

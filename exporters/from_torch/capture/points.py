@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stillgraph._base.lines import SourceLine
-from stillgraph._base.refusals import Reason
+from stillgraph._base.refusals import Reason, Unsupported
 from stillgraph._torch.trees import Outline
 from stillgraph.exporters.from_torch.capture.merge import Choices, Outcome
 from stillgraph.rewrites.ir.graph import Node
@@ -23,6 +23,7 @@ class Stretch:
     failures: list[tuple[Reason, Node]]
     values: tuple[Node, ...] = ()  # those of the state in which it arrives at a meeting
     facts: Mapping[Node, bool] = field(default_factory=dict)
+    turns: Mapping[SourceLine, int] = field(default_factory=dict)  # the latest that each loop began on it
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,6 +54,7 @@ class End(Point):
     outcome: Outcome
     outline: Outline | None = None
     error: BaseException | None = None
+    cut: Unsupported | None = None  # where a loop ran out of turns
 
 
 def arrive(stretch: Stretch) -> None:

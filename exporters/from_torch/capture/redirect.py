@@ -28,7 +28,7 @@ from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.watch import unwatched
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.entries import Abandoned
-from stillgraph.exporters.from_torch.capture.flow import flow_of
+from stillgraph.exporters.from_torch.capture.flow import flow_of, while_loops
 from stillgraph.exporters.from_torch.capture.stack import function_of
 
 _MOST_ATTEMPTS = 16
@@ -57,6 +57,8 @@ class Rewrites:
     globals: Mapping[int, Any]  # replacements, by the id of the original
     identity: Filter  # gets the pair of operands of `is`
     caught: Filter  # gets each exception that a handler gets
+    loop_entered: Filter  # gets the number of a `while` loop's line
+    turn_begun: Filter  # likewise
 
 
 class Redirector:
@@ -130,13 +132,21 @@ class Redirector:
         steps = flow_of(code).steps
         places = [place for place, step in enumerate(steps) if step.opname != "EXTENDED_ARG"]
         edits = [self._edit(code, place, variables) for place in places]
-        if not any(edits):
+        loops = while_loops(code)
+        if not any(edits) and not loops:
             return code
-        listing, remaining = Bytecode.from_code(code), iter(edits)
+        # What follows the step before a loop is passed on the way in only, since jumps lead past it.
+        after = {places[places.index(x.first) - 1]: _told(self._rewrites.loop_entered, x.number) for x in loops}
+        before = {x.body: _told(self._rewrites.turn_begun, x.number) for x in loops}
+        listing, remaining = Bytecode.from_code(code), zip(places, edits, strict=True)
         items: list[Any] = []
         for item in listing:
-            edit = next(remaining) if isinstance(item, Instr) else None
-            items += [Instr(*new, location=item.location) for new in edit] if edit else [item]  # type: ignore[union-attr]
+            if not isinstance(item, Instr):
+                items.append(item)
+                continue
+            place, edit = next(remaining)
+            parts: list[Any] = [*before.get(place, ()), *(edit or [item]), *after.get(place, ())]
+            items += [part if isinstance(part, Instr) else Instr(*part, location=item.location) for part in parts]
         listing[:] = items
         return listing.to_code()
 
@@ -153,6 +163,10 @@ class Redirector:
 
 def _filtered(function: Filter) -> list[tuple[Any, ...]]:
     return [("LOAD_CONST", function), ("SWAP", 2), ("BINARY_OP", BinaryOp.MATRIX_MULTIPLY)]
+
+
+def _told(function: Filter, number: int) -> list[tuple[Any, ...]]:
+    return [("LOAD_CONST", number), *_filtered(function), ("POP_TOP",)]
 
 
 def _tests_identity(code: CodeType, place: int) -> bool:

@@ -23,15 +23,17 @@ from stillgraph.exporters.from_torch.capture import blame, entries, points, redi
 from stillgraph.exporters.from_torch.capture.callers import Unknown, held_by_callers
 from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.layouts import layout_of
+from stillgraph.exporters.from_torch.capture.loops import Loops
 from stillgraph.exporters.from_torch.capture.merge import Outcome, failure
 from stillgraph.exporters.from_torch.capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.tracer import Tracer
+from stillgraph.exporters.from_torch.capture.turns import OutOfTurns
 from stillgraph.exporters.from_torch.oracle import Oracle
 from stillgraph.exporters.from_torch.tracing import Tracing
 from stillgraph.rewrites.ir.graph import Node, current
 
-MAX_TURNS = 1024  # how often one run may ask at the same place
+_MOST_QUESTIONS = 4096  # at one place in one run, for loops whose turns are not counted
 
 
 class Unrepeatable(Refused):
@@ -52,6 +54,7 @@ class Guide:
     add: Callable[[Stretch], None]
     meeting_for: Callable[[Hashable, Point], Meeting]
     joins_constants: bool
+    loops: Loops
 
 
 class Run:
@@ -60,10 +63,10 @@ class Run:
         self._point, self._side = guide.start, True
         self._tracer, self._oracle = Tracer(watcher.heap), Oracle(self._choose)
         self._entries = entries.Entries(self._on_enter)
-        self._tracing = Tracing(self._oracle, self._entries, self._tracer, redirector)
+        self._tracing = Tracing(self._oracle, self._entries, self._tracer, redirector, guide.loops)
         self._unseen_changes = watcher.unseen_changes
         self._last_unseen_change: Hashable = None
-        self._turns: Counter[Hashable] = Counter()
+        self._questions: Counter[Hashable] = Counter()
 
     def to_end(self, model: Callable[..., Any], call: Call, inputs: list[Node]) -> End:
         current().built = []
@@ -120,9 +123,10 @@ class Run:
     def _pass(self, target: Point, values: tuple[Node, ...] = ()) -> None:
         """Goes on to `target`, and tells the guide if the way there is new."""
         space, failures = current(), self._oracle.failures
+        turns = self._guide.loops.pass_point(space.built)
         if self._side not in self._point.sides:
             facts = dict(self._oracle.facts) if isinstance(target, Meeting) else {}
-            self._guide.add(Stretch(self._point, self._side, target, set(space.built), failures, values, facts))
+            self._guide.add(Stretch(self._point, self._side, target, set(space.built), failures, values, facts, turns))
         space.built, self._oracle.failures = [], []
         self._point, self._side = target, True
 
@@ -131,7 +135,10 @@ class Run:
         self._check()
         line, entry = current_line(), self._entries.current
         place = tuple([(id(frame.f_code), frame.f_lineno) for frame in frames.model_frames()])
-        stamps = self._stamps()
+        around = self._guide.loops.around()
+        for loop in reversed(around):
+            self._guide.loops.limits.note_on_data(loop.line)
+        stamps = (*self._stamps(), *(loop.turn for loop in around))
         obstacle = ""
         if entry and not entry.has_asked:
             entry.has_asked = True
@@ -139,13 +146,15 @@ class Run:
                 self._meet(entry, stamps)
             except Unknown as unknown:
                 obstacle = str(unknown)
-        self._count_turn(place)
+        self._count_question(place)
         known = self._point.sides.get(self._side)
         fork = known.target if known else Fork(condition, line, place, obstacle)
         if not isinstance(fork, Fork) or fork.condition is not condition:
             raise Unrepeatable(current_line())
         self._pass(fork)
         self._side = self._guide.choose(fork)
+        for loop in around[:1]:
+            loop.sides[place] = self._side
         return self._side
 
     def _stamps(self) -> tuple[Hashable, ...]:
@@ -155,12 +164,12 @@ class Run:
             self._unseen_changes, self._last_unseen_change = self._watcher.unseen_changes, now
         return self._last_unseen_change, *self._watcher.heap.stamps(now)
 
-    def _count_turn(self, place: Hashable) -> None:
-        self._turns[place] += 1
-        if self._turns[place] > MAX_TURNS:
+    def _count_question(self, place: Hashable) -> None:
+        self._questions[place] += 1
+        if self._questions[place] > _MOST_QUESTIONS:
             raise Refused(
-                f"This loop depends on the data and has no bound, or one above {MAX_TURNS} turns.",
-                "Bound it, as in `for _ in range(16): ... break`, or replace the function with a hook.",
+                f"This line branches on the data more than {_MOST_QUESTIONS:,} times in one call.",
+                "Write the loop as a `while`, which gets a capacity, or replace the function with a hook.",
                 current_line(),
             )
 
@@ -208,6 +217,8 @@ def _default_dtype_kept() -> Iterator[None]:
 def _raised(error: BaseException) -> End:
     if isinstance(error, Refused):
         raise error
+    if isinstance(error, OutOfTurns):
+        return End(Outcome(None, {}), cut=error)
     if isinstance(error, Exception) and blame.is_from_stand_in(error):
         error = blame.as_refusal(error)
     if isinstance(error, Unsupported):

@@ -12,7 +12,7 @@ import torch
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.private import NO_TORCH_FUNCTION, READ_SCALAR, TensorMeta, adopt_sizes, wrapper_tensor
 from stillgraph.exporters.from_torch import oracle
-from stillgraph.exporters.from_torch.capture import layouts, numbers, redirect, subscripts, text, views
+from stillgraph.exporters.from_torch.capture import layouts, loops, numbers, redirect, subscripts, text, views
 from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent_class
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.views import Layout, Storage, View
@@ -209,10 +209,8 @@ def _rows(tensor: Traced) -> Iterator[Any]:
             if _is_set(mask, place, is_unchanged=tensor.stands_for.memory.value is value):
                 yield _known_row(tensor, place)
         return
-    row = 0
-    while _has_row(tensor, row):
+    for row in loops.counting(tensor.shape[0]):
         yield tensor[row]
-        row += 1
 
 
 def _known_row(tensor: Traced, place: int) -> Traced:
@@ -228,9 +226,3 @@ def _is_set(mask: Node, place: int, is_unchanged: bool) -> bool:
         raise Unsupported("The model writes to these positions while it loops over them.", "Loop over a clone().")
     with oracle.building():
         return oracle.decide(ops.pick(mask, 0, place))
-
-
-@entry
-def _has_row(tensor: Traced, row: int) -> bool:
-    with oracle.building():
-        return oracle.decide(sizes.less(row, tensor.stands_for.chain.shape[0]))

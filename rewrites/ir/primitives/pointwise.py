@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stillgraph.rewrites.ir import bounds
+from stillgraph.rewrites.ir.bounds import Range
 from stillgraph.rewrites.ir.primitives.record import (
     Kernel,
     Primitive,
@@ -57,6 +58,11 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
 
 
+def _of_common_bits(*given: Range) -> Range | None:
+    highs = [high for low, high in given if low >= 0]
+    return (0, min(highs)) if highs else None
+
+
 _OF_FLOAT, _OF_NUMBER = Types((FLOAT,), FLOAT), Types((NUMBER,), NUMBER)
 _OF_NUMBERS, _OF_INTEGERS = Types((NUMBER, NUMBER), NUMBER), Types((INTEGER, INTEGER), INTEGER)
 _OF_BOOLS, _OF_ANY, _COMPARISON = Types((BOOL, BOOL), BOOL), Types((ANY, ANY), ANY), Types((ANY, ANY), BOOL)
@@ -91,7 +97,7 @@ MOD = _pointwise(
 )
 MINIMUM = _as_in_torch("minimum", _OF_ANY, bounds=_least)
 MAXIMUM = _as_in_torch("maximum", _OF_ANY, bounds=_greatest)
-BITWISE_AND = _as_in_torch("bitwise_and", _OF_INTEGERS)
+BITWISE_AND = _as_in_torch("bitwise_and", _OF_INTEGERS, bounds=from_inputs(_of_common_bits))
 BITWISE_OR = _as_in_torch("bitwise_or", _OF_INTEGERS)
 BITWISE_XOR = _as_in_torch("bitwise_xor", _OF_INTEGERS)
 

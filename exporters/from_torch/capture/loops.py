@@ -1,0 +1,125 @@
+"""Counts the turns of the loops that a run is in.
+
+Rewritten code reports each turn of a `while`. A `for` over something of data-dependent length counts its own.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from stillgraph._base.lines import SourceLine
+from stillgraph._torch.frames import current_line, line_from, model_frames
+from stillgraph.exporters.from_torch import oracle, tracing
+from stillgraph.exporters.from_torch.capture import entries, numbers
+from stillgraph.exporters.from_torch.capture.flow import flow_of, while_loops
+from stillgraph.exporters.from_torch.capture.turns import LoopLimits
+from stillgraph.rewrites.analysis.cost import macs_of
+from stillgraph.rewrites.ir.bounds import UNBOUNDED
+from stillgraph.rewrites.ir.graph import Node, current
+
+
+@dataclass
+class Turning:
+    """One loop, from where the run entered it."""
+
+    line: SourceLine
+    is_bounded: bool = False
+    turn: int = 0
+    nodes_before: int = 0
+    macs_before: int = 0
+    sides: dict[Hashable, bool] = field(default_factory=dict)  # taken in this turn, by the place of the fork
+
+
+class Loops:
+    """Of one run."""
+
+    def __init__(self, limits: LoopLimits, staying: dict[Hashable, bool]) -> None:
+        """`staying` learns the sides after which a loop went on."""
+        self.limits, self._staying = limits, staying
+        self.turns: dict[SourceLine, int] = {}  # the latest that each has begun since the last point
+        self._whiles: dict[tuple[int, int], Turning] = {}  # by the id of the frame, and the number of the line
+        self._fors: dict[SourceLine, Turning] = {}
+        self._nodes = self._macs = self._counted = 0
+
+    def enter_while(self, frame: FrameType, number: int) -> Turning:
+        line = line_from(frame)._replace(number=number)
+        turning = self._whiles[id(frame), number] = Turning(line)
+        return turning
+
+    def while_at(self, frame: FrameType, number: int) -> Turning:
+        return self._whiles.get((id(frame), number)) or self.enter_while(frame, number)
+
+    def around(self) -> list[Turning]:
+        """The `while` loops that the run stands in, the innermost first."""
+        return [
+            self._whiles[id(frame), loop.number]
+            for frame in (model_frames() if self._whiles else ())
+            for loop in reversed(while_loops(frame.f_code))
+            if loop.first <= flow_of(frame.f_code).place_at(frame.f_lasti) <= loop.last
+            and (id(frame), loop.number) in self._whiles
+        ]
+
+    def begin_turn(self, loop: Turning) -> None:
+        self._count(current().built)
+        if loop.turn:
+            self.limits.note_cost(loop.line, self._macs - loop.macs_before)
+        else:
+            loop.nodes_before = self._nodes
+        self._staying |= loop.sides
+        loop.turn, loop.macs_before, loop.sides = loop.turn + 1, self._macs, {}
+        self.turns[loop.line] = max(self.turns.get(loop.line, 0), loop.turn)
+        self.limits.admit(loop.line, loop.turn, self._nodes - loop.nodes_before, loop.is_bounded)
+
+    def begin_counted_turn(self, line: SourceLine, turn: int) -> None:
+        loop = self._fors[line] = self._fors.get(line) or Turning(line, is_bounded=True)
+        loop.turn = turn - 1
+        self.begin_turn(loop)
+
+    def pass_point(self, built: list[Node]) -> dict[SourceLine, int]:
+        """Gives the turns since the last point. `built` is what was built since then."""
+        self._count(built)
+        turns, self.turns, self._counted = self.turns, {}, 0
+        return turns
+
+    def _count(self, built: list[Node]) -> None:
+        new, self._counted = built[self._counted :], len(built)
+        self._nodes += len(new)
+        self._macs += sum(macs for macs in map(macs_of, new) if macs < UNBOUNDED)
+
+
+@entries.entry
+def _begin_turn(loop: Turning) -> None:
+    tracing.required().loops.begin_turn(loop)
+
+
+def on_while_entered(number: int) -> None:
+    if oracle.is_capturing():
+        tracing.required().loops.enter_while(sys._getframe(2), number)
+
+
+def on_while_turn(number: int) -> None:
+    if oracle.is_capturing():
+        _begin_turn(tracing.required().loops.while_at(sys._getframe(2), number))
+
+
+@entries.entry
+def _begin_counted_turn(turn: int, most: int) -> None:
+    loops, line = tracing.required().loops, current_line()
+    loops.limits.note_on_data(line)
+    if most > oracle.MAX_VALUES:
+        loops.limits.require_capacity(line)
+    loops.begin_counted_turn(line, turn)
+
+
+def counting(length: Any) -> Iterator[int]:
+    """0, 1, 2 and so on, below a `length` that may depend on the data. Each turn is a branch."""
+    done = 0
+    while done < length:
+        if numbers.is_symbolic(length):
+            _begin_counted_turn(done + 1, numbers.value_of(length).bounds[1])
+        yield done
+        done += 1

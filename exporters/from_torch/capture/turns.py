@@ -1,0 +1,109 @@
+"""How many turns each loop on data gets.
+
+A loop is unrolled until it ends whatever the data, or up to its capacity. A path that goes on past that is left out,
+and asks one turn more of the limit than it has.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.refusals import Refused, Unsupported
+from stillgraph.exporters.from_torch.capture.entries import Abandoned
+from stillgraph.exporters.from_torch.capture.redirect import Restart
+from stillgraph.rewrites.ir.graph import Node, scalar
+from stillgraph.rewrites.planning.limits import PlannedLimit, asked_for
+
+MAX_TURNS = 1024  # of one loop, on one path
+MAX_TURNS_IN_ALL = 150_000  # in all runs: each way out of a loop is a run from the start
+_PROVEN_TURNS = 512  # a `while` loop that ends within these needs no capacity, unless it builds
+_PROVEN_NODES = 20_000  # more nodes than these
+_FLOOR, _HEADROOM, _AMPLE = 32, 4, 128
+
+
+class NeedsCapacity(Abandoned):
+    def __init__(self, line: SourceLine) -> None:
+        self.line = line
+
+
+class OutOfTurns(Unsupported):
+    """Ends a path. As for any refusal, the model cannot catch it and go on."""
+
+
+@dataclass
+class LoopLimits:
+    """Of one capture. A loop is known by its line, and is on data once a path has forked inside it."""
+
+    requested: Mapping[str, int]
+    is_measuring: bool = False  # the samples are followed, to see how many turns they take
+    _limits: dict[SourceLine, PlannedLimit] = field(default_factory=dict)
+    _turns_in_all: int = 0
+
+    def __contains__(self, line: SourceLine) -> bool:
+        return line in self._limits
+
+    def note_on_data(self, line: SourceLine) -> None:
+        if line not in self._limits:
+            site = f"turns{len(self._limits) + 1 if self._limits else ''}"
+            limit = self._limits[line] = PlannedLimit(site, "turns", line)
+            if wanted := asked_for(self.requested, site, line):
+                limit.capacity, limit.origin = wanted, "user"
+                raise Restart
+
+    def note_cost(self, line: SourceLine, macs: int) -> None:
+        if line in self._limits:
+            self._limits[line].macs = max(self._limits[line].macs, macs)
+
+    def require_capacity(self, line: SourceLine) -> None:
+        if not self._limits[line].capacity and not self.is_measuring:
+            raise NeedsCapacity(line)
+
+    def admit(self, line: SourceLine, turn: int, nodes: int, is_bounded: bool) -> None:
+        """`nodes` were built by the loop's turns so far."""
+        limit = self._limits.get(line)
+        if limit is None:
+            return
+        self._turns_in_all += 1
+        if self._turns_in_all > MAX_TURNS_IN_ALL:
+            raise self._refusal(line, f"Unrolling this loop on every path takes more than {MAX_TURNS_IN_ALL:,} turns.")
+        if limit.capacity and turn > limit.capacity and not (self.is_measuring and limit.origin != "user"):
+            raise OutOfTurns(
+                f"This loop takes more turns than its capacity, {limit.capacity}.", self._way_out(line), line
+            )
+        if turn > MAX_TURNS:
+            raise self._refusal(line, f"This loop depends on the data, and takes more than {MAX_TURNS:,} turns.")
+        if not is_bounded and (turn > _PROVEN_TURNS or (turn > _FLOOR and nodes > _PROVEN_NODES)):
+            self.require_capacity(line)
+
+    def choose(self, line: SourceLine, seen: Mapping[SourceLine, int] | None) -> None:
+        """`seen` has the most turns that a sample takes, and is None where there is no real one."""
+        limit = self._limits[line]
+        needed = seen.get(line, 0) if seen else 0
+        limit.capacity = min(max(_FLOOR, min(_HEADROOM * needed, max(2 * needed, _AMPLE))), MAX_TURNS)
+        limit.origin = "floor" if seen is None else "samples"
+
+    def settled(self, demands: Mapping[SourceLine, Node]) -> list[tuple[PlannedLimit, Node]]:
+        """Each limit with what an input asks of it. A loop whose turns the data does not decide has none."""
+        found = []
+        for line, limit in self._limits.items():
+            asked = demands.get(line, scalar(0, torch.int64))
+            least, most = asked.bounds
+            if least == most and limit.origin != "user":
+                continue
+            capacity, origin = (limit.capacity, limit.origin) if 0 < limit.capacity < most else (most, "proven")
+            found.append(
+                (dataclasses.replace(limit, capacity=capacity, origin=origin, macs=limit.macs * capacity), asked)
+            )
+        return found
+
+    def _way_out(self, line: SourceLine) -> str:
+        site = self._limits[line].site
+        return f"Set it with capacity={{'{site}': N}} or --capacity {site}=N, or replace the function with a hook."
+
+    def _refusal(self, line: SourceLine, problem: str) -> Refused:
+        return Refused(problem, self._way_out(line).replace("Set it", "Give it fewer"), line)
