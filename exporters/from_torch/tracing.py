@@ -27,6 +27,7 @@ class Tracing:
     tracer: Tracer
     redirector: Redirector
     loops: Loops
+    has_replacements: bool  # some plain objects may have given way to stand-ins, so that paths can join
     is_building: bool = False  # our own code runs, and not the model's
     hook_notes: dict[str, Any] = field(default_factory=dict)  # from a hook, for those that fire inside it
 

@@ -42,6 +42,10 @@ def _is_struct(value: Any) -> bool:
     return isinstance(value, tuple) and hasattr(value, "n_fields")
 
 
+def _is_leaf(value: Any) -> bool:
+    return _is_struct(value) or is_stand_in(value)
+
+
 def _fields(value: Any) -> dict[Any, Any] | None:
     """The parts of an object that pytree does not know. Modules, functions and classes have none."""
     kind = type(value)
@@ -122,9 +126,9 @@ class _Tree:
     @classmethod
     def of(cls, tree: Any, name: str, path: tuple[str, ...], around: tuple[int, ...], opens_all: bool) -> _Tree:
         try:
-            found, spec = pytree.tree_flatten_with_path(tree, is_leaf=_is_struct)
+            found, spec = pytree.tree_flatten_with_path(tree, is_leaf=_is_leaf)
         except ValueError:  # a registered container without keys
-            leaves, spec = pytree.tree_flatten(tree, is_leaf=_is_struct)
+            leaves, spec = pytree.tree_flatten(tree, is_leaf=_is_leaf)
             found = [((pytree.SequenceKey(place),), leaf) for place, leaf in enumerate(leaves)]
         children: list[Leaf | _Object] = []
         for steps, value in found:
@@ -190,7 +194,8 @@ class Outline:
     has_data_numbers: bool
 
     @classmethod
-    def of(cls, result: Any) -> tuple[Outline, list[torch.Tensor]]:
+    def of(cls, result: Any) -> tuple[Outline, list[Any]]:
+        """Also gives all leaves."""
         tree = _Tree.of(result, "output", (), (), opens_all=True)
         leaves = list(tree.leaves())
         tensors = [leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
@@ -202,7 +207,7 @@ class Outline:
             repr([tree.spec, *((type(x.like), x.fields.spec) for x in _objects(tree))]),
             any(map(is_stand_in, others.values())),
         )
-        return outline, [leaf.value for leaf in tensors]
+        return outline, [leaf.value for leaf in leaves]
 
     def other_difference(self, other: Outline) -> str | None:
         for path in {**self.others, **other.others}:

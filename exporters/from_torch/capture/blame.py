@@ -7,10 +7,13 @@ import re
 from stillgraph._base.errors import first_line
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.frames import line_of, owner
+from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import entries, numbers
 from stillgraph.exporters.from_torch.oracle import AlwaysFails
 
-_OUR_NAMES = re.compile(r"Traced|Data(Int|Float|Bool)|Sym(Int|Float|Bool)|symbolic|during an export|read-only")
+_OUR_NAMES = re.compile(
+    r"Traced|Copied|Data(Int|Float|Bool|List)|Sym(Int|Float|Bool)|symbolic|during an export|read-only"
+)
 _AS_FOR_ANY_NUMBER = re.compile(r"not (iterable|subscriptable|callable)|has no len|non-iterable|not supported between")
 
 
@@ -20,6 +23,9 @@ def may_differ_in_eager(error: Exception) -> bool:
 
 
 def is_from_stand_in(error: Exception) -> bool:
+    run = tracing.active()
+    if run and run.has_replacements and isinstance(error, (TypeError, AttributeError, SystemError)):
+        return True  # as C code raises when it gets no real list or number
     message = " ".join(part for part in error.args if isinstance(part, str))
     if _OUR_NAMES.search(message):
         return not _AS_FOR_ANY_NUMBER.search(message)

@@ -13,15 +13,21 @@ from typing import Any
 import torch
 
 from stillgraph._torch.state.carried import is_stand_in
+from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import blame, entries, loops, numbers, text
 from stillgraph.exporters.from_torch.capture.disguise import undisguised
 from stillgraph.exporters.from_torch.capture.flow import flow_of
+from stillgraph.exporters.from_torch.capture.merging import forms, lists
+from stillgraph.exporters.from_torch.capture.merging.copies import Copied, refuse_identity
+from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.redirect import Filter, Rewrites
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.oracle import is_capturing
 
 
 def _len(value: Any) -> Any:
+    if type(value) is DataList:
+        return lists.length_of(value)
     return value.shape[0] if isinstance(value, Traced) and value.stands_for.chain.shape else len(value)
 
 
@@ -93,7 +99,29 @@ def _stepping(start: Any, step: int, length: Any) -> Iterator[Any]:
 
 
 def _is(a: Any, b: Any) -> bool:
+    run = tracing.active()
+    if a is not b and run and run.has_replacements and _may_have_been_one(a, b):
+        entries.entry(refuse_identity)()
     return numbers.are_identical(a, b)
+
+
+def _may_have_been_one(a: Any, b: Any) -> bool:
+    """Before stand-ins took their places, so that paths can join."""
+    kinds = forms.number_kind(a), forms.number_kind(b)
+    if kinds in ((int, int), (float, float)):
+        return bool(a == b) and (kinds[0] is float or not -5 <= a <= 256)
+    return type(a) is type(b) and (type(a) is Copied or type(a) is tuple)
+
+
+def _id(value: Any) -> int:
+    run, kind = tracing.active(), type(value)
+    if (
+        run
+        and run.has_replacements
+        and (kind is Copied or kind is DataList or kind is tuple or forms.number_kind(value))
+    ):
+        entries.entry(refuse_identity)()
+    return id(value)
 
 
 def _caught(error: BaseException) -> BaseException:
@@ -120,6 +148,7 @@ _GLOBALS: dict[Any, Any] = {
     len: _len,
     range: _range,
     type: _type,
+    id: _id,
     issubclass: lambda kind, other: issubclass(undisguised(kind), other),
     int: _on_numbers(int, "trunc"),
     float: _on_numbers(float, "float"),
@@ -132,7 +161,7 @@ _GLOBALS: dict[Any, Any] = {
 }
 REWRITES = Rewrites(
     {id(original): replacement for original, replacement in _GLOBALS.items()},
-    identity=Filter(lambda pair: numbers.are_identical(*pair)),
+    identity=Filter(lambda pair: _is(*pair)),
     caught=Filter(_caught),
     loop_entered=Filter(loops.on_while_entered),
     turn_begun=Filter(loops.on_while_turn),

@@ -11,9 +11,11 @@ import gc
 import operator
 import types
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 from stillgraph._torch.frames import outward, owner
+from stillgraph.exporters.from_torch.capture.exits import Exit, ends_quietly
 from stillgraph.exporters.from_torch.capture.flow import CALLS, flow_of
 from stillgraph.exporters.from_torch.capture.stack import Frame
 
@@ -28,37 +30,54 @@ class Unknown(Exception):
     """A state holds something that cannot be seen, so it equals no other."""
 
 
-def held_by_callers(entry: types.FrameType) -> list[Any]:
-    """For each frame from the caller of `entry` outward: where it stands, its live variables and its stack."""
-    held: list[Any] = []
+@dataclass(frozen=True)
+class Held:
+    """What one frame holds."""
+
+    frame: Frame
+    place: int
+    variables: dict[str, Any]  # the live ones
+    waiting: list[Any]
+    operands: list[Any]
+
+    def parts(self) -> list[Any]:
+        running = self.frame.frame
+        contents = tuple(self.variables.items()), tuple(self.waiting), tuple(self.operands)
+        return [running.f_code, self.place, id(running.f_globals), *contents]
+
+
+def held_by_callers(entry: types.FrameType, leaving: Exit | None = None) -> list[Held]:
+    """From the caller of `entry` outward. With `leaving`, that caller is taken to stand where it leads."""
+    held: list[Held] = []
     inner = entry
     for running in outward(entry.f_back):
         if not _only_forwards(running):
-            held += _held(running, inner)
+            held.append(_held(running, inner, leaving if inner is entry else None))
         inner = running
     return held
 
 
-def _only_forwards(frame: types.FrameType) -> bool:
-    return owner(frame.f_code.co_filename) == "ours" and frame.f_code.co_qualname.endswith(
-        ("_patch.<locals>.dispatch", "_trampoline.<locals>.template")
-    )
-
-
-def _held(running: types.FrameType, inner: types.FrameType) -> list[Any]:
+def _held(running: types.FrameType, inner: types.FrameType, leaving: Exit | None) -> Held:
     frame, code = Frame.of(running), running.f_code
     if frame is None:
         raise Unknown(f"the stack of {code.co_name} cannot be read")
     operands = _operands_in_use(frame, inner)
     if operands is None:
         raise Unknown(f"{code.co_name} reaches it through a built-in function that may keep a result of its own")
-    live = flow_of(code).live_after(frame.place)
+    live = flow_of(code).live_at(leaving.place) if leaving else flow_of(code).live_after(frame.place)
     if code.co_name == "__init__":  # the class returns the instance, whatever the method still does with it
         live |= {*code.co_varnames[:1]}
-    variables = [
-        (name, value) for name, value in frame.variables().items() if name in live or _is_missed_when_gone(value)
-    ]
-    return [code, frame.place, id(running.f_globals), tuple(variables), tuple(frame.waiting()), tuple(operands)]
+    variables = {name: x for name, x in frame.variables().items() if name in live or _is_missed_when_gone(x)}
+    if not leaving:
+        return Held(frame, frame.place, variables, frame.waiting(), operands)
+    waiting = [None if at in leaving.iterators and ends_quietly(x) else x for at, x in enumerate(frame.waiting())]
+    return Held(frame, leaving.place, variables, waiting, [])
+
+
+def _only_forwards(frame: types.FrameType) -> bool:
+    return owner(frame.f_code.co_filename) == "ours" and frame.f_code.co_qualname.endswith(
+        ("_patch.<locals>.dispatch", "_trampoline.<locals>.template")
+    )
 
 
 def _is_missed_when_gone(value: Any) -> bool:

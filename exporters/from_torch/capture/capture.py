@@ -18,6 +18,7 @@ from stillgraph._torch.trees import Call
 from stillgraph.exporters.from_torch.capture import builtins, redirect
 from stillgraph.exporters.from_torch.capture.awareness import ExportAwareness
 from stillgraph.exporters.from_torch.capture.draws import Draws
+from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters.from_torch.capture.points import End
 from stillgraph.exporters.from_torch.capture.runs import Guide, Run, Unrepeatable
@@ -107,37 +108,40 @@ class _Runner:
                 is_carried = carried.holds_stand_in(value) and name in heap.read_first
                 self._changed[path] = self._changed.get(path, False) or is_carried
 
-    def _most_turns(self, samples: Sequence[Sample], loops: LoopLimits) -> dict[SourceLine, int] | None:
-        real = [sample for sample in samples if sample.is_real]
+    def _most_turns(self, samples: Sequence[Sample], loops: LoopLimits) -> dict[SourceLine, int]:
         loops.is_measuring = True
         try:
-            while real:
+            while True:
                 with contextlib.suppress(redirect.Restart):
-                    return Explorer(self._run, 0, Joins.NONE, loops).most_turns(real)
-            return None
+                    return Explorer(self._run, 0, Joins.NONE, loops).most_turns(samples)
         finally:
             loops.is_measuring = False
 
     def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
         most_turns = functools.cache(lambda: self._most_turns(samples, loops))
-        joins = Joins.ALL
+        joins, adviser = Joins.ALL, Adviser()
         while True:
             objects = len(self._heap)
             try:
-                captured = Explorer(self._run, max_paths, joins, loops).explore(self._inputs, samples)
+                captured = Explorer(self._run, max_paths, joins, loops, adviser).explore(self._inputs, samples)
             except redirect.Restart:
                 continue
             except NeedsCapacity as needing:
-                loops.choose(needing.line, most_turns())
+                loops.choose(needing.line, most_turns(), any(sample.is_real for sample in samples))
             except JoinedTooMuch:
-                joins = Joins(joins - 1)
+                joins = _fewer(joins, adviser)
             except Unrepeatable:
                 if len(self._heap) != objects:  # states are described in another way now
                     continue
                 if joins is Joins.NONE:
                     raise
-                joins = Joins.NONE
+                joins = _fewer(joins, adviser) if joins is Joins.ALL and adviser.plan else Joins.NONE
             else:
                 captured.warnings += self._awareness.warnings
                 captured.changed_state = self._changed
                 return captured
+
+
+def _fewer(joins: Joins, adviser: Adviser) -> Joins:
+    """Where nothing was replaced, to do without that would change nothing."""
+    return Joins.BETWEEN_EQUAL_CONSTANTS if joins is Joins.ALL and not adviser.plan else Joins(joins - 1)

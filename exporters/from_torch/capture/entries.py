@@ -39,7 +39,8 @@ class Entry:
     frame: FrameType
     call: tuple[Any, ...]
     effects: int  # as many as the run had had at its start
-    has_asked: bool = False
+    has_met: bool = False
+    questions: int = 0
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Entries:
     """Of one run."""
 
     on_enter: Callable[[], int]  # gives the number of effects so far
+    on_answer: Callable[[Entry, bool], None]  # after a truth test that was one question
     current: Entry | None = None
     refusal: Unsupported | None = None  # kept, in case the model or a C function swallows it
     abandoned: Abandoned | None = None  # likewise
@@ -116,9 +118,12 @@ def entry(function: F) -> F:
                 sys.setprofile(watcher)
             while True:
                 try:
-                    return function(*args, **kwargs)
+                    result = function(*args, **kwargs)
                 except Retry:
                     continue
+                if entries.current.questions == 1 and function.__name__ == "__bool__":
+                    entries.on_answer(entries.current, result)
+                return result
         except (Unsupported, Abandoned) as signal:
             entries.keep(signal)
             raise

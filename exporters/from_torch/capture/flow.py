@@ -37,6 +37,7 @@ class Flow:
         self._offsets = [step.offset for step in self.steps]
         self._handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         self._live: dict[int, frozenset[str]] = {}
+        self._live_before: dict[int, frozenset[str]] = {}
 
     def place_at(self, offset: int) -> int:
         """A running frame may stand inside an instruction's cache, or in the first half of a call."""
@@ -86,11 +87,19 @@ class Flow:
     def live_after(self, place: int) -> frozenset[str]:
         """The variables that the code may read before it assigns them. Cells are always live."""
         if place not in self._live:
-            starts = [after for after, _ in (*self.following(place), *self.handlers(place))]
-            sees_all = not _SEES_ALL_VARIABLES.isdisjoint(self.code.co_names)
-            plain = (name for name in self.code.co_varnames if sees_all or self._is_read(name, starts))
-            self._live[place] = frozenset((*plain, *self.code.co_cellvars, *self.code.co_freevars))
+            self._live[place] = self._live_from([after for after, _ in (*self.following(place), *self.handlers(place))])
         return self._live[place]
+
+    def live_at(self, place: int) -> frozenset[str]:
+        """Likewise, before that step is made."""
+        if place not in self._live_before:
+            self._live_before[place] = self._live_from([place])
+        return self._live_before[place]
+
+    def _live_from(self, starts: list[int]) -> frozenset[str]:
+        sees_all = not _SEES_ALL_VARIABLES.isdisjoint(self.code.co_names)
+        plain = (name for name in self.code.co_varnames if sees_all or self._is_read(name, starts))
+        return frozenset((*plain, *self.code.co_cellvars, *self.code.co_freevars))
 
     def _is_read(self, name: str, starts: list[int]) -> bool:
         todo, seen = list(starts), set()

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from stillgraph._base.lines import SourceLine
-from stillgraph._torch.frames import current_line, line_from, model_frames
+from stillgraph._torch.frames import current_line, line_from, outward, owner
 from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture import entries, numbers
 from stillgraph.exporters.from_torch.capture.flow import flow_of, while_loops
@@ -46,18 +46,22 @@ class Loops:
         self._nodes = self._macs = self._counted = 0
 
     def enter_while(self, frame: FrameType, number: int) -> Turning:
-        line = line_from(frame)._replace(number=number)
-        turning = self._whiles[id(frame), number] = Turning(line)
+        line = line_from(frame)  # for a loop of ours, the model's line that led there
+        is_ours = owner(frame.f_code.co_filename) == "ours"
+        turning = self._whiles[id(frame), number] = Turning(line if is_ours else line._replace(number=number))
         return turning
 
     def while_at(self, frame: FrameType, number: int) -> Turning:
-        return self._whiles.get((id(frame), number)) or self.enter_while(frame, number)
+        return self.known_while(frame, number) or self.enter_while(frame, number)
+
+    def known_while(self, frame: FrameType, number: int) -> Turning | None:
+        return self._whiles.get((id(frame), number))
 
     def around(self) -> list[Turning]:
         """The `while` loops that the run stands in, the innermost first."""
         return [
             self._whiles[id(frame), loop.number]
-            for frame in (model_frames() if self._whiles else ())
+            for frame in (outward(sys._getframe()) if self._whiles else ())
             for loop in reversed(while_loops(frame.f_code))
             if loop.first <= flow_of(frame.f_code).place_at(frame.f_lasti) <= loop.last
             and (id(frame), loop.number) in self._whiles
@@ -104,6 +108,13 @@ def on_while_entered(number: int) -> None:
 def on_while_turn(number: int) -> None:
     if oracle.is_capturing():
         _begin_turn(tracing.required().loops.while_at(sys._getframe(2), number))
+
+
+def count_own_turn(is_first: bool) -> None:
+    """For the only `while` of a hook of ours, since our code is not rewritten."""
+    frame, loops = sys._getframe(1), tracing.required().loops
+    (loop,) = while_loops(frame.f_code)
+    _begin_turn(loops.enter_while(frame, loop.number) if is_first else loops.while_at(frame, loop.number))
 
 
 @entries.entry

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import numbers, subscripts
 from stillgraph.exporters.from_torch.capture.entries import entry
+from stillgraph.exporters.from_torch.capture.merging import list_calls
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 
 if TYPE_CHECKING:
@@ -31,6 +32,11 @@ class PythonMethods(TorchFunctionMode):
     @entry
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs, tracer = getattr(func, "__name__", ""), kwargs or {}, self._tracer
+        if name not in ("__getitem__", "__setitem__") and list_calls.is_among(args, kwargs):
+            with self:
+                return list_calls.call(func, args, kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            args = (args[0], list_calls.as_key(args[1]), *args[2:])
         if name in ("__getitem__", "__setitem__") and tracer.depends_on_data(args):
             return subscripts.get(*args) if name == "__getitem__" else subscripts.put(*args)
         if name in _OF_THE_STAND_IN and args and isinstance(args[0], torch.Tensor):

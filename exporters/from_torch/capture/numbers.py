@@ -55,8 +55,19 @@ def number_of(value: Size) -> Any:
     if value.is_constant:
         with oracle.building():
             return value.value.item()
+    return _holding(value)
+
+
+def _holding(value: Node) -> Any:
     kind: Any = DataFloat if value.is_float else DataBool if value.dtype == torch.bool else DataInt
     return kind(SymbolicNode(value))
+
+
+def stand_in_for(number: Any) -> Any:
+    """A new one, also for a plain number."""
+    value = node_of(number)
+    assert value is not None
+    return _holding(value)
 
 
 def adopted(result: Any) -> Any:

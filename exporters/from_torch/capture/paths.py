@@ -21,6 +21,7 @@ from stillgraph._torch.trees import Outline
 from stillgraph.exporters.from_torch.capture import blame, points
 from stillgraph.exporters.from_torch.capture.loops import Loops
 from stillgraph.exporters.from_torch.capture.merge import Outcome, chosen_outcome, failure
+from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters.from_torch.capture.redirect import Rerun
 from stillgraph.exporters.from_torch.capture.runs import Guide
@@ -51,7 +52,8 @@ class Captured:
 class Joins(enum.IntEnum):
     NONE = 0
     BETWEEN_EQUAL_CONSTANTS = 1
-    ALL = 2
+    BETWEEN_EQUAL_OBJECTS = 2
+    ALL = 3  # also where numbers, sizes and lists differ
 
 
 class JoinedTooMuch(Exception):
@@ -59,10 +61,15 @@ class JoinedTooMuch(Exception):
 
 
 class Explorer:
-    def __init__(self, run: Callable[[Guide], End], budget: int, joins: Joins, loops: LoopLimits) -> None:
+    def __init__(
+        self, run: Callable[[Guide], End], budget: int, joins: Joins, loops: LoopLimits, adviser: Adviser | None = None
+    ) -> None:
         self._loops, self._staying = loops, dict[Hashable, bool]()
         self._run_model, self._budget, self._may_join = run, budget, joins > Joins.NONE
-        self._joins_constants = joins is Joins.ALL
+        self._joins_constants = joins >= Joins.BETWEEN_EQUAL_OBJECTS
+        self._adviser = adviser if joins is Joins.ALL else None
+        if self._adviser:
+            self._adviser.start()
         self._runs, self._has_joined, self._has_joined_constants = 0, False, False
         self._start = Point()
         self._meetings: dict[Hashable, list[Meeting]] = {}
@@ -70,6 +77,10 @@ class Explorer:
         self._serials = itertools.count()
         self._last_sides: dict[Hashable, bool] = {}
         self._warnings: dict[str, None] = {}
+
+    @property
+    def _has_replaced(self) -> bool:
+        return bool(self._adviser and self._adviser.plan)
 
     def explore(self, inputs: list[Node], samples: Sequence[Sample]) -> Captured:
         example = self._follow(samples[0])
@@ -108,7 +119,7 @@ class Explorer:
         while end is None:
             end = self._run(side_of)
         if end.error is not None and sample.runs_in_eager():
-            raise JoinedTooMuch if self._has_joined else blame.as_refusal(end.error)
+            raise JoinedTooMuch if self._has_joined or self._has_replaced else blame.as_refusal(end.error)
         return end
 
     def _run_open_sides(self, budget: int) -> None:
@@ -138,10 +149,19 @@ class Explorer:
         with contextlib.suppress(Rerun):
             loops = Loops(self._loops, self._staying)
             end = self._run_model(
-                Guide(self._start, choose, self._add, self._meeting_for, self._joins_constants, loops)
+                Guide(
+                    self._start,
+                    choose,
+                    self._add,
+                    self._meeting_for,
+                    self._may_join,
+                    self._adviser,
+                    self._joins_constants,
+                    loops,
+                )
             )
             self._runs += 1
-            if isinstance(end.error, Unsupported) and self._has_joined_constants:
+            if isinstance(end.error, Unsupported) and (self._has_joined_constants or self._has_replaced):
                 raise JoinedTooMuch
             return end
         return None

@@ -9,6 +9,7 @@ from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Reason, Unsupported
 from stillgraph._torch.trees import Outline
 from stillgraph.exporters.from_torch.capture.merge import Choices, Outcome
+from stillgraph.exporters.from_torch.capture.merging.sketches import Sketch
 from stillgraph.rewrites.ir.graph import Node
 
 
@@ -39,13 +40,15 @@ class Point:
 class Fork(Point):
     condition: Node
     line: SourceLine
-    place: Hashable  # the whole call stack
+    place: tuple[Hashable, ...]  # the whole call stack
     obstacle: str = ""  # why no paths can join here
 
 
 @dataclass(eq=False)
 class Meeting(Point):
     key: Hashable
+    is_exit: bool = False  # it follows a fork at once, on the way out of a loop
+    sketch: Sketch | None = None
     joined: tuple[list[Node], dict[Node, bool]] | None = None  # the values and facts that serve all arrivals
 
 

@@ -145,7 +145,8 @@ class Redirector:
                 items.append(item)
                 continue
             place, edit = next(remaining)
-            parts: list[Any] = [*before.get(place, ()), *(edit or [item]), *after.get(place, ())]
+            own: list[Any] = [*edit] or [item]
+            parts = [*before.get(place, ()), *own, *after.get(place, ())]
             items += [part if isinstance(part, Instr) else Instr(*part, location=item.location) for part in parts]
         listing[:] = items
         return listing.to_code()

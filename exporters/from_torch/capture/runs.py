@@ -20,11 +20,19 @@ from stillgraph._torch.state.watch import Watcher
 from stillgraph._torch.trees import Call, Outline
 from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture import blame, entries, points, redirect, state
-from stillgraph.exporters.from_torch.capture.callers import Unknown, held_by_callers
+from stillgraph.exporters.from_torch.capture.callers import Held, Unknown, held_by_callers
 from stillgraph.exporters.from_torch.capture.draws import Draws
+from stillgraph.exporters.from_torch.capture.exits import Exit, exit_at
+from stillgraph.exporters.from_torch.capture.flow import flow_of
 from stillgraph.exporters.from_torch.capture.layouts import layout_of
 from stillgraph.exporters.from_torch.capture.loops import Loops
 from stillgraph.exporters.from_torch.capture.merge import Outcome, failure
+from stillgraph.exporters.from_torch.capture.merging import lists
+from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
+from stillgraph.exporters.from_torch.capture.merging.lists import DataList
+from stillgraph.exporters.from_torch.capture.merging.replacing import follow_plan
+from stillgraph.exporters.from_torch.capture.merging.sketches import sketch_of
+from stillgraph.exporters.from_torch.capture.merging.survey import Survey
 from stillgraph.exporters.from_torch.capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.tracer import Tracer
@@ -33,6 +41,7 @@ from stillgraph.exporters.from_torch.oracle import Oracle
 from stillgraph.exporters.from_torch.tracing import Tracing
 from stillgraph.rewrites.ir.graph import Node, current
 
+_RIVALS = 8  # the latest that a new meeting is compared with
 _MOST_QUESTIONS = 4096  # at one place in one run, for loops whose turns are not counted
 
 
@@ -53,6 +62,8 @@ class Guide:
     choose: Callable[[Fork], bool]
     add: Callable[[Stretch], None]
     meeting_for: Callable[[Hashable, Point], Meeting]
+    may_join: bool
+    adviser: Adviser | None
     joins_constants: bool
     loops: Loops
 
@@ -61,11 +72,13 @@ class Run:
     def __init__(self, guide: Guide, watcher: Watcher, draws: Draws, redirector: redirect.Redirector) -> None:
         self._guide, self._watcher, self._draws = guide, watcher, draws
         self._point, self._side = guide.start, True
+        self._plan = guide.adviser.plan if guide.adviser else {}
         self._tracer, self._oracle = Tracer(watcher.heap), Oracle(self._choose)
-        self._entries = entries.Entries(self._on_enter)
-        self._tracing = Tracing(self._oracle, self._entries, self._tracer, redirector, guide.loops)
+        self._entries = entries.Entries(self._on_enter, self._on_answer)
+        self._tracing = Tracing(self._oracle, self._entries, self._tracer, redirector, guide.loops, bool(self._plan))
         self._unseen_changes = watcher.unseen_changes
         self._last_unseen_change: Hashable = None
+        self._stamps_before: tuple[Hashable, ...] = ()  # the latest fork
         self._questions: Counter[Hashable] = Counter()
 
     def to_end(self, model: Callable[..., Any], call: Call, inputs: list[Node]) -> End:
@@ -100,7 +113,10 @@ class Run:
             returned = frames.call_model(model, args, kwargs)
         self._entries.check()
         with oracle.building():
-            outline, tensors = Outline.of(returned)
+            outline, leaves = Outline.of(returned)
+            if any(type(leaf) is DataList and lists.may_hold_tensors(leaf) for leaf in leaves):
+                raise Unsupported("The model returns a list of tensors whose length depends on the data.")
+            tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             return End(Outcome([self._tracer.real.node(tensor) for tensor in tensors], {}), outline)
 
     def _check(self) -> None:
@@ -138,14 +154,17 @@ class Run:
         around = self._guide.loops.around()
         for loop in reversed(around):
             self._guide.loops.limits.note_on_data(loop.line)
-        stamps = (*self._stamps(), *(loop.turn for loop in around))
+        self._stamps_before = self._stamps()
+        stamps = (*self._stamps_before, *(loop.turn for loop in around))
         obstacle = ""
-        if entry and not entry.has_asked:
-            entry.has_asked = True
+        if entry and not entry.has_met:
+            entry.has_met = True
             try:
-                self._meet(entry, stamps)
+                self._meet(entry, stamps, (place, self._questions[place], stamps))
             except Unknown as unknown:
                 obstacle = str(unknown)
+        if entry:
+            entry.questions += 1
         self._count_question(place)
         known = self._point.sides.get(self._side)
         fork = known.target if known else Fork(condition, line, place, obstacle)
@@ -173,30 +192,95 @@ class Run:
                 current_line(),
             )
 
-    def _meet(self, entry: entries.Entry, stamps: Hashable) -> None:
-        """Passes the meeting before a fork. Where paths have joined there, the call starts again on their values."""
-        known = self._point.sides.get(self._side)
-        if known and not isinstance(known.target, Meeting):
-            return
-        if known and len(known.target.arrivals) == 1:
-            self._pass(known.target)
-            return
+    def _frames(self, entry: entries.Entry, leaving: Exit | None) -> tuple[list[Held], tuple[Any, ...]]:
+        """What the frames hold, and the call that they wait for."""
         if entry.effects != self._effects:
             raise Unknown("the branch is inside a call that has changed something already")
-        held = (*held_by_callers(entry.frame), entry.call[0].__code__, *entry.call[1:])
-        found = state.snapshot(held, self._watcher.heap, self._tracer.real, self._tracer.modes)
+        return held_by_callers(entry.frame, leaving), () if leaving else (entry.call[0].__code__, *entry.call[1:])
+
+    def _survey(self, entry: entries.Entry, leaving: Exit | None = None) -> Survey:
+        held, call = self._frames(entry, leaving)
+        return Survey(held, [*call, *state.beside_frames(self._watcher.heap, self._tracer.real)], self._tracer)
+
+    def _state(self, entry: entries.Entry, stamps: Hashable, leaving: Exit | None) -> tuple[state.State, Hashable]:
+        """With the key under which it meets others."""
+        held, call = self._frames(entry, leaving)
+        everything = [*(part for frame in held for part in frame.parts()), *call]
+        found = state.snapshot(everything, self._watcher.heap, self._tracer.real, self._tracer.modes)
         constants = () if self._guide.joins_constants else [x if x.is_constant else None for x in found.values]
-        key = found.key, stamps, tuple(constants)
-        meeting = known.target if known else self._guide.meeting_for(key, self._point)
+        return found, (found.key, stamps, tuple(constants))
+
+    def _meet(self, entry: entries.Entry, stamps: Hashable, spot: Hashable) -> None:
+        """Passes the meeting before a fork. Where paths have joined there, the call starts again on their values."""
+        if self._plan:
+            follow_plan(self._plan, lambda: self._survey(entry))
+        if self._join(entry, stamps, spot, None):
+            raise entries.Retry
+
+    def _join(self, entry: entries.Entry, stamps: Hashable, spot: Hashable, leaving: Exit | None) -> bool:
+        """Tells whether the stand-ins have got the values of several paths."""
+        known, source = self._point.sides.get(self._side), self._point
+        if known and not (isinstance(known.target, Meeting) and known.target.is_exit == bool(leaving)):
+            return False
+        if known and len(known.target.arrivals) == 1:
+            self._advise(known.target, source, spot, entry, leaving, is_new=False)
+            self._pass(known.target)
+            return False
+        found, key = self._state(entry, stamps, leaving)
+        meeting = known.target if known else self._guide.meeting_for(key, source)
         assert isinstance(meeting, Meeting)
         if meeting.key != key:
             raise Unrepeatable(current_line())
+        meeting.is_exit = bool(leaving)
+        self._advise(meeting, source, spot, entry, leaving, is_new=not meeting.arrivals)
         self._pass(meeting, found.values)
-        if len(meeting.arrivals) > 1:
-            values, facts = meeting.joined = meeting.joined or _joined(meeting)
-            found.assign(values)
-            self._oracle.know_only(facts)
-            raise entries.Retry
+        if len(meeting.arrivals) == 1:
+            return False
+        values, facts = meeting.joined = meeting.joined or _joined(meeting)
+        found.assign(values)
+        self._oracle.know_only(facts)
+        return True
+
+    def _advise(
+        self, meeting: Point, source: Point, spot: Hashable, entry: entries.Entry, leaving: Exit | None, is_new: bool
+    ) -> None:
+        """Shows the adviser the state at a meeting."""
+        adviser = self._guide.adviser
+        if adviser is None or not self._guide.may_join:
+            return
+        assert isinstance(meeting, Meeting)
+        rivals = adviser.rivals(spot, meeting) if is_new else []
+        if adviser.is_sketching and meeting.sketch is None:
+            meeting.sketch = sketch_of(self._survey(entry, leaving))
+        if rivals and meeting.sketch:
+            behind = set(points.leading_to(source))
+            adviser.compare(meeting.sketch, [x.sketch for x in rivals[-_RIVALS:] if x.sketch and x not in behind])
+
+    def _on_answer(self, entry: entries.Entry, answer: bool) -> None:
+        """Each side that leaves a loop leads straight to a meeting, also the one that this run does not take."""
+        caller, fork = entry.frame.f_back, self._point
+        assert caller is not None and isinstance(fork, Fork)
+        place = flow_of(caller.f_code).place_at(caller.f_lasti)
+        for truth in (not answer, answer):
+            if leaving := exit_at(caller.f_code, place, truth):
+                with oracle.building(), contextlib.suppress(Unknown):
+                    left = [self._guide.loops.known_while(caller, number) for number in leaving.whiles]
+                    turns = [loop.turn for loop in self._guide.loops.around() if all(loop is not x for x in left)]
+                    stamps = (*self._stamps_before, *turns)
+                    spot = fork.place[1:], id(caller.f_code), leaving.place, stamps
+                    if truth == answer:
+                        self._join(entry, stamps, spot, leaving)
+                    elif self._guide.may_join and (not self._side) not in fork.sides:
+                        self._add_exit(fork, entry, stamps, spot, leaving)
+
+    def _add_exit(self, fork: Fork, entry: entries.Entry, stamps: Hashable, spot: Hashable, leaving: Exit) -> None:
+        """A truth test changes nothing, so a run that took the other side would arrive in this state."""
+        found, key = self._state(entry, stamps, leaving)
+        meeting, side = self._guide.meeting_for(key, fork), not self._side
+        meeting.is_exit = True
+        self._advise(meeting, fork, spot, entry, leaving, is_new=not meeting.arrivals)
+        facts = self._oracle.facts | {fork.condition: side}
+        self._guide.add(Stretch(fork, side, meeting, set(), [], found.values, facts))
 
 
 def _joined(meeting: Meeting) -> tuple[list[Node], dict[Node, bool]]:

@@ -54,6 +54,18 @@ class Frame:
         names = _slot_names(self.frame.f_code)
         return dict(zip(names, _slots(self.frame, 0, len(names)), strict=True))
 
+    def assign(self, name: str, value: Any) -> None:
+        """To a variable that is bound, and is no cell."""
+        if sys.version_info >= (3, 13):
+            self.frame.f_locals[name] = value
+            return
+        place = _slot_names(self.frame.f_code).index(name)
+        slot = ctypes.c_size_t.from_address(_record_of(self.frame) + _SLOTS_AT[sys.version_info[:2]] + place * _WORD)
+        old = ctypes.py_object(_referent(slot.value))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+        slot.value = id(value)
+        ctypes.pythonapi.Py_DecRef(old)
+
     def _stack(self, start: int, stop: int) -> list[Any]:
         return _slots(self.frame, len(_slot_names(self.frame.f_code)) + start, stop - start)
 
@@ -87,9 +99,12 @@ def function_of(frame: FrameType) -> Any:
     return _referent(_words_at(frame, _FUNCTION_AT, 1)[0]) if _is_readable() else None
 
 
+def _record_of(frame: FrameType) -> int:
+    return ctypes.c_size_t.from_address(id(frame) + _RECORD_AT).value
+
+
 def _words_at(frame: FrameType, offset: int, count: int) -> list[int]:
-    record = ctypes.c_size_t.from_address(id(frame) + _RECORD_AT).value
-    return list((ctypes.c_size_t * count).from_address(record + offset))
+    return list((ctypes.c_size_t * count).from_address(_record_of(frame) + offset))
 
 
 def _words(frame: FrameType, first: int, count: int) -> list[int]:

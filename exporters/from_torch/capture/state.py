@@ -8,6 +8,7 @@ Two paths with equal keys differ in nothing but those, so one run can go on for 
 from __future__ import annotations
 
 import contextvars
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -26,10 +27,13 @@ from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import numbers, views
 from stillgraph.exporters.from_torch.capture.callers import Unknown
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
+from stillgraph.exporters.from_torch.capture.merging.columns import Columns
+from stillgraph.exporters.from_torch.capture.merging.copies import Copied, give_value, protect_if
+from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.sharing import is_shared_with_numpy, overlaps
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.views import Storage
-from stillgraph.rewrites.ir.graph import Node, Shape
+from stillgraph.rewrites.ir.graph import Node, Shape, scalar
 
 
 @dataclass(frozen=True)
@@ -60,16 +64,21 @@ class _Same:
         return type(other) is _Same and other.value is self.value
 
 
-def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[object]) -> State:
-    """`held` is what the frames hold, and `ours` are the capture's own objects among it. May raise `Unknown`."""
+def beside_frames(heap: Heap, real: RealTensors) -> list[Any]:
+    """All of a state that no frame holds. May raise `Unknown`."""
     if heap.opaque:
         raise Unknown(f"the model can reach {heap.opaque[0]}, whose state cannot be seen")
+    changes = [
+        (id(record), tuple(record.change() or ()), record.value if isinstance(record, TensorRecord) else None)
+        for record in heap.changed()
+    ]
+    return [_settings(), sys.exception(), *changes, tuple(real.overwritten())]
+
+
+def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[object]) -> State:
+    """`held` is what the frames hold, and `ours` are the capture's own objects among it. May raise `Unknown`."""
     description = _Description(heap, real, ours)
-    description.add((*held, _settings(), sys.exception()))
-    for record in heap.changed():
-        moved = record.value if isinstance(record, TensorRecord) else None
-        description.add((id(record), tuple(record.change() or ()), moved))
-    description.add(tuple(real.overwritten()))
+    description.add((*held, *beside_frames(heap, real)))
     return description.finished()
 
 
@@ -147,6 +156,9 @@ class _Description:
             self._key.append(id(kind))
             self._add_value(numbers.value_of(value), lambda node: numbers.replace_value(value, node))
             return ()
+        if kind is DataList:
+            self._add_columns(value.head)
+            return (len(value.tail), *value.tail)
         if issubclass(kind, torch.Tensor):
             self._tensors.append(value)
             return ("tensor", torch.Tensor if kind is Traced else kind, value.device, value.requires_grad, vars(value))
@@ -163,6 +175,24 @@ class _Description:
         self._key += (value.dtype, _fixed_sizes(value.shape))
         self._values.append(value)
         self._setters.append(setter)
+
+    def _add_any_size(self, value: Node, setter: Callable[[Node], None]) -> None:
+        self._key += (value.dtype, value.rank)
+        self._values.append(value)
+        self._setters.append(setter)
+
+    def _add_columns(self, columns: Columns) -> None:
+        self._key += ("list", columns.form)
+        self._add_value(columns.length, functools.partial(setattr, columns, "length"))
+        for place, node in enumerate(columns.nodes):
+            self._add_any_size(node, functools.partial(columns.nodes.__setitem__, place))
+
+    def _add_copy(self, tensor: Copied) -> None:
+        """It may be written to only if it may on every path."""
+        memory = tensor.stands_for.memory
+        self._key += ("copy", memory.layout)
+        self._add_any_size(tensor.stands_for.node, functools.partial(give_value, tensor))
+        self._add_value(scalar(memory.is_read_only, torch.bool), functools.partial(protect_if, tensor))
 
     def finished(self) -> State:
         """Tensors come last: how one is described depends on which others share its memory."""
@@ -189,9 +219,13 @@ class _Description:
         if memory.mirror is not None and overlaps(memory.mirror, self._arrays):
             raise Unknown("a tensor shares its memory with a NumPy array")
         if len(tensors) == 1 and not twins and memory.is_private and views.is_whole(chains[0], memory):
-            self._add_sole(tensors[0], memory.layout)
-            return
-        self._key += ("shared", memory.origin, memory.is_overlapped, twins, *chains)
+            if type(tensors[0]) is Copied:
+                self._add_copy(tensors[0])
+                return
+            if not memory.is_read_only:
+                self._add_sole(tensors[0], memory.layout)
+                return
+        self._key += ("shared", memory.origin, memory.is_overlapped, memory.is_read_only, twins, *chains)
         if memory.origin is not None and not memory.was_written:
             self._key.append(memory.current())
         else:

@@ -35,11 +35,11 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def over(memory: Storage, chain: Node, device: torch.device) -> Traced:
+    def over(memory: Storage, chain: Node, device: torch.device, kind: type[Traced] | None = None) -> Traced:
         with contextlib.nullcontext() if chain.is_static else oracle.building():
             strides = [sizes.product(chain.shape[axis + 1 :]) for axis in range(chain.rank)]
             shape, strides = (list(map(numbers.number_of, values)) for values in (chain.shape, strides))
-            tensor = wrapper_tensor(Traced, shape, chain.dtype, device, strides)
+            tensor = wrapper_tensor(kind or Traced, shape, chain.dtype, device, strides)
         tensor.stands_for = View(memory, chain)
         return tensor
 
@@ -109,11 +109,11 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
 
     @entry
     def __getitem__(self, key: Any) -> Any:
-        return subscripts.get(self, key)
+        return subscripts.get(self, _as_key(key))
 
     @entry
     def __setitem__(self, key: Any, value: Any) -> None:
-        subscripts.put(self, key, value)
+        subscripts.put(self, _as_key(key), value)
 
     @entry
     def __len__(self) -> int:
@@ -160,7 +160,7 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
             if memory.value.is_constant and views.is_plain(chain, memory) and chain.is_static:
                 memory.mirror = memory.value.value.contiguous().clone() if memory.mirror is None else memory.mirror
                 array = memory.mirror.view(chain.dims).numpy()
-                if memory.origin is not None:
+                if memory.origin is not None or memory.is_read_only:
                     array.flags.writeable = False
                 return array
         raise Unsupported(
@@ -176,6 +176,7 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         copied = memo.setdefault(id(self.stands_for.memory), Storage(self.stands_for.memory.current()))
+        copied.is_read_only = self.stands_for.memory.is_read_only
         copied.layout = self.stands_for.memory.layout  # views of one storage are copied as views of one
         with oracle.building():
             return Traced.over(copied, self.stands_for.chain, self.device)
@@ -198,6 +199,12 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
 
 
 Traced.__module__, Traced.__qualname__ = torch.Tensor.__module__, torch.Tensor.__qualname__
+
+
+def _as_key(key: Any) -> Any:
+    from stillgraph.exporters.from_torch.capture.merging.list_calls import as_key  # its lists hold such tensors
+
+    return as_key(key)
 
 
 def _rows(tensor: Traced) -> Iterator[Any]:

@@ -80,12 +80,12 @@ class LoopLimits:
         if not is_bounded and (turn > _PROVEN_TURNS or (turn > _FLOOR and nodes > _PROVEN_NODES)):
             self.require_capacity(line)
 
-    def choose(self, line: SourceLine, seen: Mapping[SourceLine, int] | None) -> None:
-        """`seen` has the most turns that a sample takes, and is None where there is no real one."""
+    def choose(self, line: SourceLine, seen: Mapping[SourceLine, int], has_real_samples: bool) -> None:
+        """`seen` has the most turns that a sample takes."""
         limit = self._limits[line]
-        needed = seen.get(line, 0) if seen else 0
+        needed = seen.get(line, 0)
         limit.capacity = min(max(_FLOOR, min(_HEADROOM * needed, max(2 * needed, _AMPLE))), MAX_TURNS)
-        limit.origin = "floor" if seen is None else "samples"
+        limit.origin = "samples" if has_real_samples else "floor"
 
     def settled(self, demands: Mapping[SourceLine, Node]) -> list[tuple[PlannedLimit, Node]]:
         """Each limit with what an input asks of it. A loop whose turns the data does not decide has none."""

@@ -30,6 +30,7 @@ class Storage:
         self.was_written = False
         self.origin: Hashable = None  # of memory that was there before the run
         self.is_overlapped = False  # by another storage, which would miss a write
+        self.is_read_only = False  # a copy was made of it so that paths can join, or it is such a copy
         self.mirror: torch.Tensor | None = None  # has the value, and NumPy may write to it
         # Copies that eager does not make when the condition holds, so that it would write to both.
         self._twins: list[tuple[weakref.ref[Storage], Node]] = []
@@ -54,7 +55,7 @@ class Storage:
         return [(twin, shared) for reference, shared in self._twins if (twin := reference()) is not None]
 
     def write(self, view: Node, value: Node) -> None:
-        if self.is_overlapped:
+        if self.is_overlapped or self.is_read_only:
             raise Unsupported("This tensor shares its memory with another one, and the model writes to it.")
         for _, shared in self.living_twins():
             if shared.is_constant and shared.bounds[0]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stillgraph.exporters.from_torch.capture import loops
 from stillgraph.exporters.from_torch.hooks.registry import hook
 
 Function = Callable[..., Any]
@@ -18,7 +19,9 @@ def cond(original: Function, pred: Any, true_fn: Function, false_fn: Function, o
 
 @hook("torch.while_loop")
 def while_loop(original: Function, cond_fn: Function, body_fn: Function, carried_inputs: Sequence[Any]) -> Any:
-    """An ordinary loop, which needs a bound."""
+    """An ordinary loop."""
+    is_first = True
     while cond_fn(*carried_inputs):
-        carried_inputs = body_fn(*carried_inputs)
+        loops.count_own_turn(is_first)
+        carried_inputs, is_first = body_fn(*carried_inputs), False
     return tuple(carried_inputs)

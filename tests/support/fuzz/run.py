@@ -20,22 +20,23 @@ if __name__ == "__main__":
 
 import torch
 from support import judge
-from support.fuzz import networks, rows, state
+from support.fuzz import loops, networks, rows, state
 
 import stillgraph
 
 FAMILIES = [*[state] * 13, *[rows] * 6, networks]  # seed after seed
+FIRST_LOOP = 1_000_000  # programs with loops have the seeds from here on
 
 
 def family_of(seed):
-    return FAMILIES[seed % len(FAMILIES)]
+    return loops if seed >= FIRST_LOOP else FAMILIES[seed % len(FAMILIES)]
 
 
 def options_for(seed):
     r = random.Random(f"options {seed}")
     options = {"opset": r.choice([11, 13, 16, 18, 18, 18, 21]), "simplify": r.random() < 0.8}
     options["target"] = r.choice([None, None, None, "tensorrt", "webgpu", "cuda", "openvino"])
-    return options | ({"capacity": r.randint(2, 12)} if r.random() < 0.08 else {})
+    return options | ({"capacity": r.randint(2, 12)} if r.random() < 0.08 and seed < FIRST_LOOP else {})
 
 
 def builder(family, seed):

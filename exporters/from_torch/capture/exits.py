@@ -1,0 +1,66 @@
+"""Tells when a truth test leaves a loop.
+
+What follows such a side does not depend on the turn, so the ways out of all turns can join, and need no run each.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+from dataclasses import dataclass
+from types import CodeType, GeneratorType
+from typing import Any
+
+from stillgraph._torch.frames import owner
+from stillgraph.exporters.from_torch.capture.flow import Flow, flow_of, while_loops
+
+
+@dataclass(frozen=True)
+class Exit:
+    place: int  # where the frame goes on
+    iterators: tuple[int, ...]  # the places on the stack of those that it will not step again
+    whiles: tuple[int, ...]  # the numbers of the lines of the `while` loops that it leaves
+
+
+@functools.lru_cache(maxsize=4096)
+def exit_at(code: CodeType, place: int, truth: bool) -> Exit | None:
+    flow = flow_of(code)
+    if flow.steps[place].opname == "TO_BOOL":
+        place = flow.place_at(flow.steps[place + 1].offset)
+    name = flow.steps[place].opname
+    if not name.startswith("POP_JUMP_") or not name.endswith(("_TRUE", "_FALSE")):
+        return None
+    target = next(after for after, jumps in flow.following(place) if jumps == (truth == name.endswith("_TRUE")))
+    while flow.steps[target].opname in ("NOP", "NOT_TAKEN", "JUMP_FORWARD", "EXTENDED_ARG"):
+        target = flow.following(target)[0][0]
+
+    def leaves(first: int, head: int) -> bool:
+        return _reaches(flow, place, head, first) and not _reaches(flow, target, head, first)
+
+    heads = [at for at, step in enumerate(flow.steps[:place]) if step.opname == "FOR_ITER" and at in flow.depths]
+    iterators = tuple(flow.depths[head] - 1 for head in heads if leaves(head, head))
+    whiles = tuple(loop.number for loop in while_loops(code) if loop.first <= place and leaves(loop.first, loop.body))
+    return Exit(target, iterators, whiles) if iterators or whiles else None
+
+
+def _reaches(flow: Flow, start: int, head: int, first: int) -> bool:
+    """Without entering the loop anew, by way of the step before its `first`."""
+    way_in = next(at for at in range(first - 1, -1, -1) if flow.steps[at].opname != "EXTENDED_ARG")
+    seen, todo = {way_in}, [start]
+    while todo:
+        if (place := todo.pop()) not in seen:
+            seen.add(place)
+            todo += [after for after, _ in (*flow.following(place), *flow.handlers(place))]
+    return head in seen
+
+
+def ends_quietly(iterator: Any) -> bool:
+    """A generator of the model's runs its `finally` when it is dropped."""
+    kind = type(iterator)
+    if kind is GeneratorType:
+        return owner(iterator.gi_code.co_filename) == "ours"
+    held = [
+        part for own in gc.get_referents(iterator) for part in (own if kind is zip and type(own) is tuple else [own])
+    ]
+    inner = [part for part in held if hasattr(type(part), "__next__")]
+    return kind.__module__ == "builtins" and all(map(ends_quietly, inner))

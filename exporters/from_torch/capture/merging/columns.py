@@ -1,0 +1,66 @@
+"""Items of one form, as many as the data decides, held in nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.capture import numbers
+from stillgraph.exporters.from_torch.capture.merging import forms
+from stillgraph.exporters.from_torch.capture.merging.copies import copied
+from stillgraph.exporters.from_torch.capture.merging.forms import Form, NumberForm, TensorForm
+from stillgraph.exporters.from_torch.capture.symbolic import DTYPES
+from stillgraph.exporters.from_torch.lowering.common import as_extent
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir.graph import Node, Size
+
+
+class Columns:
+    """A node for each number and tensor of the form. Ragged tensors lie end to end, and their lengths follow."""
+
+    def __init__(self, form: Form) -> None:
+        self.form, self.length = form, sizes.node(0)
+        self.nodes: list[Node] = []
+        for leaf in forms.leaves(form):
+            if isinstance(leaf, NumberForm):
+                self.nodes.append(ops.full([0], 0, DTYPES[leaf.kind]))
+                continue
+            self.nodes.append(ops.full([0, *(size for size in leaf.sizes if size is not None)], 0, leaf.dtype))
+            if leaf.is_ragged:
+                self.nodes.append(ops.full([0], 0, torch.int64))
+
+    def with_items(self, items: Sequence[Any]) -> Columns:
+        new = Columns(self.form)
+        rows = [list(self._row(item)) for item in items]
+        new.nodes = [ops.concat(pieces, 0) for pieces in zip(self.nodes, *rows, strict=True)]
+        new.length = sizes.node(sizes.add(self.length, len(items)))
+        return new
+
+    def _row(self, item: Any) -> Iterator[Node]:
+        for leaf, value in zip(forms.leaves(self.form), forms.leaf_values(item, self.form), strict=True):
+            node = numbers.node_of(value) or tracing.required().tracer.real.node(value)
+            if isinstance(leaf, TensorForm) and leaf.is_ragged:
+                yield from (node, ops.reshape(sizes.node(node.shape[0]), [1]))
+            else:
+                yield ops.unsqueeze(node, 0)
+
+    def item(self, place: Size) -> Any:
+        return forms.built(self.form, self._leaves_at(place))
+
+    def _leaves_at(self, place: Size) -> Iterator[Any]:
+        nodes = iter(self.nodes)
+        for leaf in forms.leaves(self.form):
+            column = next(nodes)
+            if isinstance(leaf, NumberForm):
+                yield numbers.number_of(ops.pick(column, 0, place))
+                continue
+            value = _piece(column, next(nodes), place) if leaf.is_ragged else ops.pick(column, 0, place)
+            yield copied(value, leaf.device, "unknown" if value.rank else None, is_read_only=True)
+
+
+def _piece(joined: Node, lengths: Node, place: Size) -> Node:
+    length, end = (ops.pick(x, 0, place) for x in (lengths, ops.cumsum(lengths, 0)))
+    return ops.narrow(joined, 0, ops.sub(end, length), as_extent(length))

@@ -1,0 +1,144 @@
+"""The stand-in for a list whose length depends on the data.
+
+It is no `list`, so code in C that needs one raises, and the capture starts again without it. What has no form on
+columns is done on a plain list, with one path for each length.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
+from typing import Any
+
+from stillgraph._torch.frames import owner
+from stillgraph.exporters.from_torch import oracle
+from stillgraph.exporters.from_torch.capture import numbers, redirect
+from stillgraph.exporters.from_torch.capture.disguise import Disguised
+from stillgraph.exporters.from_torch.capture.merging import forms
+from stillgraph.exporters.from_torch.capture.merging.columns import Columns
+from stillgraph.exporters.from_torch.capture.merging.copies import refuse_identity
+from stillgraph.exporters.from_torch.capture.merging.forms import Form, TensorForm
+from stillgraph.rewrites.ir import sizes
+
+
+def _is_asked_by_us() -> bool:
+    """Unlike other stand-ins it passes for its original with torch too, whose pytree would else miss the items."""
+    return owner(sys._getframe(2).f_code.co_filename) == "ours"
+
+
+class _ListClass(Disguised):
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or (other is list and not _is_asked_by_us())
+
+    __hash__ = Disguised.__hash__
+
+
+class DataList(metaclass=_ListClass):
+    """Any branch may move items from the `tail` to the `head`, so no method keeps either across one."""
+
+    __slots__ = ("head", "tail")
+
+    plain = list
+    __class__ = property(lambda self: DataList if _is_asked_by_us() else list)  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, form: Form, items: list[Any]) -> None:
+        self.head, self.tail = Columns(form), items
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        """Only lets it past torch's check of arguments. The capture's mode has replaced it before this is asked."""
+        return NotImplemented
+
+    def __len__(self) -> int:
+        redirect.request()
+        return operator.index(length_of(self))
+
+    def __bool__(self) -> bool:
+        return bool(length_of(self) > 0)
+
+    def append(self, item: Any) -> None:
+        self.tail.append(item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        for item in list(items) if items is self else items:
+            self.tail.append(item)
+
+    def __iadd__(self, items: Iterable[Any]) -> DataList:
+        self.extend(items)
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and -len(self.tail) <= index < 0:
+            return self.tail[index]
+        if forms.number_kind(index) is not int or self.tail or forms.is_mutable(self.head.form):
+            return _on_plain_list("__getitem__")(self, index)
+        place = index + length_of(self) if index < 0 else index
+        if place < 0 or place >= length_of(self):
+            raise IndexError("list index out of range")
+        with oracle.building():
+            return self.head.item(numbers.value_of(place) if numbers.is_symbolic(place) else place)
+
+    def __iter__(self) -> Iterator[Any]:
+        place = 0
+        while place < length_of(self):
+            yield self[place]
+            place += 1
+
+    def __reversed__(self) -> Iterator[Any]:
+        return _backward(self, length_of(self))
+
+    def __radd__(self, other: Any) -> Any:
+        return other + list(self) if type(other) is list else NotImplemented
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        refuse_identity()
+
+
+def _backward(items: DataList, place: Any) -> Iterator[Any]:
+    while 0 < place <= length_of(items):
+        place = place - 1
+        yield items[place]
+
+
+def length_of(items: DataList) -> Any:
+    with oracle.building():
+        return numbers.number_of(sizes.add(items.head.length, len(items.tail)))
+
+
+def _spell_out(items: DataList, length: int) -> list[Any]:
+    """Moves all to the tail. Only now are the items objects, which the model may change."""
+    with oracle.building():
+        items.tail[:0] = [items.head.item(place) for place in range(length - len(items.tail))]
+        items.head = Columns(items.head.form)
+    return items.tail
+
+
+def _on_plain_list(name: str) -> Callable[..., Any]:
+    def method(self: DataList, *args: Any, **kwargs: Any) -> Any:
+        given = [_as_argument(name, value) for value in args]
+        length = operator.index(length_of(self))
+        result = getattr(list, name)(_spell_out(self, length), *given, **kwargs)
+        return self if result is self.tail else result
+
+    return method
+
+
+def _as_argument(method: str, value: Any) -> Any:
+    """No branch may come between spelling a list out and using it."""
+    return list(value) if type(value) is DataList and method in _OF_TWO_LISTS else value
+
+
+_OF_TWO_LISTS = "__add__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__".split()
+_OTHERS = "__contains__ __setitem__ __delitem__ __mul__ __rmul__ __imul__ __repr__"
+for _name in (*_OF_TWO_LISTS, *_OTHERS.split(), *"clear copy count index insert pop remove reverse sort".split()):
+    setattr(DataList, _name, _on_plain_list(_name))
+MutableSequence.register(DataList)
+
+
+def may_hold_tensors(items: DataList) -> bool:
+    form = items.head.form
+    return any(isinstance(leaf, TensorForm) for leaf in forms.leaves(form)) or not all(
+        forms.fits(x, form) for x in items.tail
+    )

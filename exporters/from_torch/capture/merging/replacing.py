@@ -1,0 +1,97 @@
+"""Puts stand-ins in the place of the objects that a plan names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from stillgraph.exporters.from_torch.capture import numbers, views
+from stillgraph.exporters.from_torch.capture.merging import forms
+from stillgraph.exporters.from_torch.capture.merging.copies import Copied, copied
+from stillgraph.exporters.from_torch.capture.merging.forms import Form, GroupForm
+from stillgraph.exporters.from_torch.capture.merging.lists import DataList
+from stillgraph.exporters.from_torch.capture.merging.sketches import Plan
+from stillgraph.exporters.from_torch.capture.merging.survey import Reference, Survey
+
+
+def follow_plan(plan: Plan, surveyed: Callable[[], Survey]) -> None:
+    """An object stays as it is unless all that hold it can be given its stand-in."""
+    survey = surveyed()
+    while any(_merge_list(survey, reference, plan) for reference in survey.references):
+        survey = surveyed()
+    done = set()
+    for reference in survey.references:
+        value = reference.value
+        if reference.pattern not in plan or not reference.put:
+            continue
+        if kind := forms.number_kind(value):
+            if kind is not float or not numbers.is_symbolic(value):  # it may be NaN, which `in` finds by its identity
+                reference.put(numbers.stand_in_for(value))
+        elif issubclass(type(value), torch.Tensor) and id(value) not in done:
+            done.add(id(value))
+            holders = survey.holders(value)
+            is_done = type(value) is Copied and len(holders) == 1 and not survey.shares_memory(value)
+            if not is_done and survey.can_copy(value) and all(holder.put for holder in holders):
+                _copy_for(survey, value, holders)
+
+
+def _copy_for(survey: Survey, tensor: torch.Tensor, holders: list[Reference]) -> None:
+    """A write to one copy would miss the others, and one through a view would miss them all."""
+    is_shared = survey.shares_memory(tensor)
+    view = survey.real.lift(tensor).stands_for
+    is_empty = 0 in view.chain.shape
+    is_read_only = not is_empty and (is_shared or len(survey.holders(tensor)) > 1 or view.memory.is_read_only)
+    layout = view.memory.layout if views.is_whole(view.chain, view.memory) else "unknown"
+    for holder in holders:
+        assert holder.put
+        holder.put(copied(view.node, tensor.device, layout, is_read_only))
+    view.memory.is_read_only |= is_shared and not is_empty
+
+
+def _containers(item: Any, form: Form) -> Iterator[Any]:
+    if isinstance(form, GroupForm):
+        yield item
+        for member, own in zip(forms.members_of(item), form.members, strict=True):
+            yield from _containers(member, own)
+
+
+def _merge_list(survey: Survey, reference: Reference, plan: Plan) -> bool:
+    """Moves the items into columns. Tells whether it changed anything."""
+    value = reference.value
+    if type(value) is list and (form := plan.get(reference.pattern or ())) and not survey.is_fixed(value):
+        if not all(holder.put for holder in survey.holders(value)) or not _release(survey, value, form):
+            return False
+        merged = DataList(form, list(value))
+        for holder in survey.holders(value):
+            assert holder.put
+            holder.put(merged)
+    elif type(value) is DataList and value.tail:
+        merged = value
+        if not _release(survey, value.tail, value.head.form):
+            return False
+    else:
+        return False
+    merged.head, merged.tail = merged.head.with_items(merged.tail), []
+    return True
+
+
+def _release(survey: Survey, items: list[Any], form: Form) -> bool:
+    """Whether the items can become mere values. If so, others that hold their tensors get copies."""
+    if not all(forms.fits(item, form) for item in items):
+        return False
+    groups = (group for item in items for group in _containers(item, form))
+    if any(survey.is_fixed(group) or len(survey.holders(group)) > 1 for group in groups if len(group)):
+        return False
+    tensors = [x for item in items for x in forms.leaf_values(item, form) if issubclass(type(x), torch.Tensor)]
+    in_tuples = Counter(
+        id(x) for item in items for group in _containers(item, form) if type(group) is tuple for x in group
+    )
+    for tensor in tensors:
+        if not survey.can_copy(tensor) or sum(not x.put for x in survey.holders(tensor)) > in_tuples[id(tensor)]:
+            return False
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+        _copy_for(survey, tensor, [holder for holder in survey.holders(tensor) if holder.put])
+    return True

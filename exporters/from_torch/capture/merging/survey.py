@@ -1,0 +1,155 @@
+"""All references that a running model holds, and which of them can be given another object."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stillgraph._torch.frames import owner
+from stillgraph._torch.private import storage_key
+from stillgraph._torch.state import parts
+from stillgraph.exporters.from_torch.capture import numbers
+from stillgraph.exporters.from_torch.capture.callers import Held, Unknown
+from stillgraph.exporters.from_torch.capture.merging.copies import Copied
+from stillgraph.exporters.from_torch.capture.merging.lists import DataList
+from stillgraph.exporters.from_torch.capture.sharing import is_shared_with_numpy
+from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.exporters.from_torch.capture.tracer import Tracer
+from stillgraph.exporters.from_torch.capture.views import Storage
+from stillgraph.rewrites.ir.graph import Node
+
+Pattern = tuple[Hashable, ...]  # a variable and the steps from it; all items of a list have one
+Put = Callable[[Any], None]
+
+_ITEM = "[]"
+
+
+@dataclass(frozen=True)
+class Reference:
+    value: Any
+    pattern: Pattern | None  # None inside an object that is not taken apart by name
+    put: Put | None
+
+
+def has_attributes_only(value: Any) -> bool:
+    kind = type(value)
+    return (
+        parts.native_base(kind) in (object, types.SimpleNamespace)
+        and not parts.slots_of(kind)
+        and parts.attributes_of(value) is not None
+    )
+
+
+def members(value: Any, pattern: Pattern | None) -> list[Reference] | None:
+    """Of a container that is taken apart by name."""
+
+    def inside(step: Hashable) -> Pattern | None:
+        return pattern and (*pattern, step)
+
+    kind = type(value)
+    if kind is tuple:
+        return [Reference(item, inside(place), None) for place, item in enumerate(value)]
+    if kind is list or kind is DataList:
+        items = value if kind is list else value.tail
+        return [Reference(x, inside(_ITEM), functools.partial(items.__setitem__, i)) for i, x in enumerate(items)]
+    if kind is dict and all(map(parts.is_value, value)):
+        return [Reference(x, inside(key), functools.partial(value.__setitem__, key)) for key, x in value.items()]
+    if kind is types.CellType:
+        put = functools.partial(setattr, value, "cell_contents")
+        return [Reference(held, inside("cell"), put) for held in gc.get_referents(value)]
+    return [Reference(parts.attributes_of(value), inside("attributes"), None)] if has_attributes_only(value) else None
+
+
+def variables_of(held: Held) -> list[Reference]:
+    """Only the model's own can be replaced."""
+    code = held.frame.frame.f_code
+    if owner(code.co_filename) not in ("user", "package"):
+        return [Reference(value, None, None) for value in (*held.variables.values(), *held.waiting, *held.operands)]
+    return [
+        *(
+            Reference(x, (id(code), name), functools.partial(held.frame.assign, name))
+            for name, x in held.variables.items()
+        ),
+        *(Reference(value, (id(code), place), None) for place, value in enumerate(held.waiting)),
+        *(Reference(value, None, None) for value in held.operands),
+    ]
+
+
+class Survey:
+    """It walks all that a state describes, so a reference that it does not find is one that the model cannot use."""
+
+    def __init__(self, frames: Sequence[Held], others: Sequence[Any], tracer: Tracer) -> None:
+        self.real, self._heap, self._ours = tracer.real, tracer.heap, tracer.modes
+        self.roots = [reference for held in frames for reference in variables_of(held)]
+        self.references: list[Reference] = []
+        self._holders: dict[int, list[Reference]] = {}
+        self._tensors: list[torch.Tensor] = []
+        todo = [*(Reference(value, None, None) for value in others), *reversed(self.roots)]
+        while todo:
+            self.references.append(reference := todo.pop())
+            if not parts.is_value(reference.value):
+                holders = self._holders.setdefault(id(reference.value), [])
+                holders.append(reference)
+                if len(holders) == 1:
+                    todo += reversed(self._inside(reference))
+
+    def is_fixed(self, value: Any) -> bool:
+        """Whether it equals only itself, and holds nothing of this run but by way of the heap's records."""
+        is_ours = type(value) is Node or any(value is mode for mode in self._ours)
+        return (
+            is_ours or value in self._heap or issubclass(type(value), (type, types.ModuleType)) or parts.is_inert(value)
+        )
+
+    def _inside(self, reference: Reference) -> list[Reference]:
+        value, kind = reference.value, type(reference.value)
+        if issubclass(kind, torch.Tensor):
+            self._tensors.append(value)
+        if (kind is not tuple and self.is_fixed(value)) or numbers.is_symbolic(value):
+            return []
+        if issubclass(kind, torch.Tensor):
+            return [Reference(held, None, None) for held in vars(value).values()]
+        if (named := members(value, reference.pattern)) is not None:
+            return named
+        found = parts.parts_of(value)
+        if found is None:
+            raise Unknown(f"the model holds a {kind.__qualname__}, whose state cannot be seen")
+        return [Reference(part, None, None) for part in found]
+
+    def holders(self, value: Any) -> list[Reference]:
+        return self._holders[id(value)]
+
+    def memory_of(self, tensor: torch.Tensor) -> Storage | int:
+        return self.real.lift(tensor).stands_for.memory if self.real.is_traced(tensor) else storage_key(tensor)
+
+    @functools.cached_property
+    def _sharers(self) -> Counter[Storage | int]:
+        return Counter(map(self.memory_of, self._tensors))
+
+    def shares_memory(self, tensor: torch.Tensor) -> bool:
+        return self._sharers[self.memory_of(tensor)] > 1
+
+    def can_copy(self, tensor: torch.Tensor) -> bool:
+        """Whether only the tensors of this survey reach its memory, and it is nothing but a value."""
+        kind = type(tensor)
+        is_plain = kind is torch.Tensor or kind is Traced or kind is Copied
+        if (
+            not is_plain
+            or tensor in self._heap
+            or vars(tensor)
+            or tensor.requires_grad
+            or weakref.getweakrefcount(tensor)
+        ):
+            return False
+        memory = self.memory_of(tensor)
+        if isinstance(memory, Storage):
+            return memory.is_private and memory.mirror is None and not memory.living_twins()
+        is_dense = tensor.layout == torch.strided and not (tensor.is_complex() or tensor.is_quantized or tensor.is_meta)
+        return is_dense and self.real.is_born(tensor) and not is_shared_with_numpy(tensor)
