@@ -16,7 +16,7 @@ from stillgraph._torch.state.carried import is_stand_in
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import blame, entries, loops, numbers, text
 from stillgraph.exporters.from_torch.capture.disguise import undisguised
-from stillgraph.exporters.from_torch.capture.flow import flow_of
+from stillgraph.exporters.from_torch.capture.flow import is_looped_over
 from stillgraph.exporters.from_torch.capture.merging import forms, lists
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied, refuse_identity
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
@@ -72,11 +72,8 @@ def _by_comparing(values: list[Any], beats: Callable[[Any, Any], Any]) -> Any:
 
 def _range(*args: Any) -> Any:
     """A `for` over it takes one turn after another. Any other use needs plain numbers."""
-    if not is_capturing() or not 0 < len(args) < 4 or not any(map(is_stand_in, args)):
-        return range(*args)
-    caller = sys._getframe(1)
-    flow = flow_of(caller.f_code)
-    if flow.steps[flow.place_at(caller.f_lasti) + 1].opname != "GET_ITER":
+    is_from_data = len(args) < 4 and any(map(is_stand_in, args)) and is_capturing()
+    if not is_from_data or not is_looped_over(sys._getframe(1)):
         return range(*args)
     given = list(map(_whole_number, args))
     start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]

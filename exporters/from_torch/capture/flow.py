@@ -7,7 +7,7 @@ import dis
 import functools
 import sys
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType
 
 _NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
 _NO_NEXT |= {"JUMP_BACKWARD_NO_INTERRUPT"}
@@ -151,3 +151,10 @@ def while_loops(code: CodeType) -> list[WhileLoop]:
         else:
             found.append(WhileLoop(number, head, head, sources[-1]))
     return found
+
+
+def is_looped_over(caller: FrameType) -> bool:
+    """Whether the result of the call that the frame stands in goes to a `for`, and nowhere else."""
+    flow = flow_of(caller.f_code)
+    step, following = flow.steps[(place := flow.place_at(caller.f_lasti)) : place + 2]
+    return step.opname in CALLS and following.opname == "GET_ITER"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import layouts, loops, numbers, redirect, subscripts, text, views
 from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent_class
 from stillgraph.exporters.from_torch.capture.entries import entry
+from stillgraph.exporters.from_torch.capture.flow import is_looped_over
 from stillgraph.exporters.from_torch.capture.views import Layout, Storage, View
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node
@@ -133,6 +135,8 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
         return numbers.adopted(READ_SCALAR(self))
 
     def tolist(self) -> Any:
+        if not self.stands_for.chain.is_static and is_looped_over(sys._getframe(1)):
+            return _listed_rows(self.clone())  # one turn after another, and not a path for each whole list
         return [row.tolist() for row in self] if self.stands_for.chain.shape else self.item()
 
     @entry
@@ -218,6 +222,11 @@ def _rows(tensor: Traced) -> Iterator[Any]:
         return
     for row in loops.counting(tensor.shape[0]):
         yield tensor[row]
+
+
+def _listed_rows(tensor: torch.Tensor) -> Iterator[Any]:
+    for row in tensor:
+        yield row.tolist()
 
 
 def _known_row(tensor: Traced, place: int) -> Traced:
