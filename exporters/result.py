@@ -60,7 +60,7 @@ class ExportResult:
         ]
         tables = [formats.Table("Capacities", ["site", "capacity", "seen", "chosen as", "source"], rows)]
         tail = [
-            f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a slot. "
+            f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {'turn' if c.site.startswith('turns') else 'slot'}. "
             f"Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."
             for c in self.capacities
             if c.macs > _COSTLY_SHARE * self.macs

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from stillgraph._base.errors import StillgraphError
 from stillgraph._base.targets import Target
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
@@ -63,6 +64,8 @@ def _after(rewrite: Pass, before: Step, context: Context) -> Step:
     started = time.perf_counter()
     try:
         program = rewrite.rewrite(before.program, context)
+    except StillgraphError:
+        raise
     except Exception as error:
         error.add_note(f"This was in the pass {rewrite.name}.")
         raise

@@ -23,6 +23,7 @@ MAX_VALUES = 256  # of a number that Python needs as a plain int: each value is 
 @dataclass
 class Oracle:
     choose: Callable[[Node], bool]  # picks a side of a condition that is still open
+    on_repeat: Callable[[], object]  # a question about the data whose answer this path knows
     facts: dict[Node, bool] = field(default_factory=dict)
     failures: list[tuple[Reason, Node]] = field(default_factory=list)  # of the checks since the last point
     _ranges: dict[Node, tuple[int, int]] = field(default_factory=dict)
@@ -45,6 +46,8 @@ class Oracle:
     def decide(self, condition: Node) -> bool:
         answer = self.known(condition)
         if answer is not None:
+            if condition.bounds[0] != condition.bounds[1]:
+                self.on_repeat()
             return answer
         if condition.op is prims.NOT:
             return not self.decide(condition.inputs[0])

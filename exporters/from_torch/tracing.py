@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from stillgraph._base import scoped
 
 if TYPE_CHECKING:
+    from stillgraph.exporters.from_torch.capture.clock import Clock
     from stillgraph.exporters.from_torch.capture.entries import Entries
     from stillgraph.exporters.from_torch.capture.loops import Loops
     from stillgraph.exporters.from_torch.capture.redirect import Redirector
@@ -27,6 +28,7 @@ class Tracing:
     tracer: Tracer
     redirector: Redirector
     loops: Loops
+    clock: Clock
     has_replacements: bool  # some plain objects may have given way to stand-ins, so that paths can join
     is_building: bool = False  # our own code runs, and not the model's
     hook_notes: dict[str, Any] = field(default_factory=dict)  # from a hook, for those that fire inside it

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -34,7 +34,8 @@ def guarded(value: Node, guard: Sequence[tuple[Node, bool]]) -> Node:
     return value
 
 
-def all_hold(guard: Iterable[tuple[Node, bool]]) -> Node:
-    """Earliest first, so that the guards of a loop's turns share all but their last step."""
-    literals = sorted(guard, key=lambda literal: literal[0].serial)
-    return functools.reduce(ops.both, (c if side else ops.invert(c) for c, side in literals), scalar(True, torch.bool))
+def all_hold(guard: Guard, guards: Mapping[Node, Guard], holder: Callable[[Node], Node]) -> Node:
+    """On the `holder` of each condition. The outermost comes first, so that nested guards share their work."""
+    literals = sorted(guard, key=lambda literal: (len(guards[literal[0]]), literal[0].serial))
+    met = (holder(condition) if side else ops.invert(holder(condition)) for condition, side in literals)
+    return functools.reduce(ops.both, met, scalar(True, torch.bool))

@@ -42,8 +42,8 @@ def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner:
     guards = find_guards(program.roots)
     for count, slots in plan.items():
         needed = slots.reported(padder.unclamped[count])
-        guard = [(padder[condition], side) for condition, side in guards[count]]
-        asked.setdefault(slots.site, []).append(ops.where(all_hold(guard), needed, 0))
+        reached = all_hold(guards[count], guards, padder.__getitem__)
+        asked.setdefault(slots.site, []).append(ops.where(reached, needed, 0))
     for reason, failed in program.failures.items():
         if padder[failed].bounds[1]:
             site = planner.site_for(reason.kind, reason.line)
@@ -57,10 +57,11 @@ def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner:
 def _sides_taken(program: Program, padder: Padder) -> dict[SourceLine, Node]:
     """For each line that chooses between results, whether this input takes its one side, and its other."""
     turns: dict[SourceLine, dict[Node, None]] = {}
-    for node, guard in find_guards(program.outputs).items():
+    guards = find_guards(program.outputs)
+    for node, guard in guards.items():
         if node.op is prims.BRANCH:
             condition = padder[node.inputs[0]]
-            reached = all_hold((padder[earlier], side) for earlier, side in guard)
+            reached = all_hold(guard, guards, padder.__getitem__)
             taken = ops.both(ops.stack([condition, ops.invert(condition)], 0), reached)
             turns.setdefault(node.line, {})[taken] = None
     return {line: functools.reduce(ops.either, taken) for line, taken in reversed(turns.items())}

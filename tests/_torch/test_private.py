@@ -133,5 +133,6 @@ def test_no_other_folder_uses_private_names():
         "stillgraph": {"_api", "_runtime", "_verification"},  # our own folders
         "stillgraph.exporters.from_torch.capture.awareness": {"_ns"},  # as in time_ns
         "stillgraph.exporters.from_torch.capture.callers": {"_patch", "_trampoline"},  # of our hooks
+        "stillgraph.exporters.from_torch.capture.exits": {"_TRUE", "_FALSE"},  # as in POP_JUMP_IF_TRUE
         "stillgraph.exporters.from_torch.capture.text": {"_FAST"},  # as in LOAD_FAST
     }

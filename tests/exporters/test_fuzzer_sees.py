@@ -6,7 +6,7 @@ import textwrap
 from functools import reduce
 
 import pytest
-from support.fuzz import networks, rows, run, state
+from support.fuzz import loops, networks, rows, run, state
 
 pytestmark = pytest.mark.slow
 
@@ -54,17 +54,36 @@ FAULTS = [
         state,
     ),
     ("exporters.from_torch.capture.runs:_joined", "all(other.get", "all(True or other.get", state),
-    ("exporters.from_torch.capture.state:snapshot", "in heap.changed()", "in ()", state),
-    ("exporters.from_torch.capture.state:snapshot", "tuple(real.overwritten())", "()", state),
+    ("exporters.from_torch.capture.state:beside_frames", "in heap.changed()", "in ()", state),
+    ("exporters.from_torch.capture.state:beside_frames", "tuple(real.overwritten())", "()", state),
     ("exporters.from_torch.capture.state:_Description._described", "_Same(value))\n    else", "0)\n    else", state),
     ("exporters.from_torch.capture.state:_Description._add_traced", "len(tensors) == 1", "len(tensors) >= 1", state),
-    ("exporters.from_torch.capture.callers:_held", "tuple(frame.waiting())", "()", state),
+    (
+        "exporters.from_torch.capture.callers:_held",
+        "variables, frame.waiting(), operands",
+        "variables, [], operands",
+        state,
+    ),
     (
         "exporters.from_torch.capture.callers:_held",
         "if operands is None",
         "if (operands := operands or []) is None",
         state,
     ),
+    (
+        "exporters.from_torch.capture.merging.columns:Columns.with_items",
+        "self.nodes, *rows",
+        "*rows, self.nodes",
+        loops,
+    ),
+    (
+        "exporters.from_torch.capture.merging.replacing:_copy_for",
+        "is_read_only = not is_empty and",
+        "is_read_only = False and",
+        loops,
+    ),
+    ("exporters.from_torch.capture.merging.columns:Columns.with_items", "len(items)", "1", loops),
+    ("exporters.from_torch.capture.exits:exit_at", "and not _reaches(flow, target, head, first)", "", loops),
 ]
 
 
@@ -88,7 +107,9 @@ def gives_wrong_values(seed, path):
 @pytest.mark.parametrize(("target", "right", "wrong", "family"), FAULTS, ids=[fault[0] for fault in FAULTS])
 def test_a_planted_fault_is_found(target, right, wrong, family, path, monkeypatch):
     plant(monkeypatch, target, right, wrong)
-    seeds = (seed for seed in range(10_000) if run.family_of(seed) is family)
+    seeds = (
+        seed for seed in (*range(10_000), *range(run.FIRST_LOOP, run.FIRST_LOOP + 600)) if run.family_of(seed) is family
+    )
     found = next((seed for seed in seeds if gives_wrong_values(seed, path)), None)
     assert found is not None
     monkeypatch.undo()

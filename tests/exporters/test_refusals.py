@@ -16,7 +16,7 @@ def through_numpy_unasked(x, keep):
 
 def endless(x, keep):
     while x.abs().max() > 0.1:
-        x = x / 2
+        x = x * 0.999
     return x
 
 
@@ -44,7 +44,7 @@ def wide_int(x, keep):
     [
         (through_numpy, "NumPy", "np.sort(x.numpy())", "hook"),
         (through_numpy_unasked, "NumPy", "np.median", "hook"),
-        (endless, "no bound", "while x.abs().max() > 0.1:", "range(16)"),
+        (endless, "more than 1,024 turns", "while x.abs().max() > 0.1:", "--capacity turns=N"),
         (without_a_rule, "det has no rule on a data-dependent axis", "torch.linalg.det", "hook"),
         (random_numbers, "random numbers", "torch.randn(4)", "as an input"),
         (swallowing, "no rule", "torch.linalg.det", "hook"),

@@ -34,7 +34,10 @@ class ExportAwareness:
     def on_native_call(self, frame: FrameType, function: Any) -> None:
         is_clock = getattr(function, "__qualname__", "") in _CLOCKS
         if is_clock and owner(frame.f_code.co_filename) in ("user", "package"):
-            self._found[f"{current_line()} reads a clock; whatever depends on that is fixed at export"] = None
+            self.on_clock()
+
+    def on_clock(self) -> None:
+        self._found[f"{current_line()} reads a clock; whatever depends on that is fixed at export"] = None
 
     def on_new_code(self, frame: FrameType) -> None:
         for function in _subclasses(torch.autograd.Function) if frame.f_code.co_name == "forward" else ():

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import sys
+import time
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 
 from stillgraph._torch.state.carried import is_stand_in
 from stillgraph.exporters.from_torch import tracing
-from stillgraph.exporters.from_torch.capture import blame, entries, loops, numbers, text
+from stillgraph.exporters.from_torch.capture import blame, clock, entries, loops, numbers, text
 from stillgraph.exporters.from_torch.capture.disguise import undisguised
 from stillgraph.exporters.from_torch.capture.flow import is_looped_over
 from stillgraph.exporters.from_torch.capture.merging import forms, lists
@@ -141,6 +142,7 @@ _MATH = {
     for name in "sqrt exp log log2 sin cos tanh floor ceil trunc isnan isinf isfinite".split()
 }
 _OPERATOR = {operator.is_: _is, operator.is_not: lambda a, b: not _is(a, b)}
+_TIME = {real: clock.steadied(real) for real in clock.CLOCKS}
 _GLOBALS: dict[Any, Any] = {
     len: _len,
     range: _range,
@@ -153,6 +155,8 @@ _GLOBALS: dict[Any, Any] = {
     max: _extreme(max),
     math: _module_with(math, _MATH),
     operator: _module_with(operator, _OPERATOR),
+    time: _module_with(time, _TIME),
+    **_TIME,
     **_MATH,
     **_OPERATOR,
 }

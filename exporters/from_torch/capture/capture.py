@@ -17,6 +17,7 @@ from stillgraph._torch.state.watch import Watcher
 from stillgraph._torch.trees import Call
 from stillgraph.exporters.from_torch.capture import builtins, redirect
 from stillgraph.exporters.from_torch.capture.awareness import ExportAwareness
+from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
@@ -63,6 +64,7 @@ class _Runner:
         self._heap, self._redirector = heap, redirector
         self._watcher, self._draws = Watcher(heap), Draws(heap)
         self._awareness = ExportAwareness(self._watcher)
+        self._clock = Clock(self._awareness.on_clock)
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
         self._changed: dict[str, bool] = {}
@@ -93,7 +95,8 @@ class _Runner:
 
     def _run(self, guide: Guide) -> End:
         self._heap.restore()
-        run = Run(guide, self._watcher, self._draws, self._redirector)
+        self._clock.readings = 0
+        run = Run(guide, self._watcher, self._draws, self._redirector, self._clock)
         end = run.to_end(self._model, self._call, self._inputs)
         if end.error is None:
             self._note_changes(run.overwritten_storages())

@@ -67,6 +67,13 @@ class Loops:
             and (id(frame), loop.number) in self._whiles
         ]
 
+    def note_question(self) -> list[Turning]:
+        """The loops around a question about the data are loops on data. Gives them."""
+        around = self.around()
+        for loop in reversed(around):
+            self.limits.note_on_data(loop.line)
+        return around
+
     def begin_turn(self, loop: Turning) -> None:
         self._count(current().built)
         if loop.turn:

@@ -180,10 +180,8 @@ class Explorer:
     def _meeting_for(self, key: Hashable, source: Point) -> Meeting:
         """The earliest one in this state that is not on the way to `source`, else a new one."""
         known = self._meetings[key] = [meeting for meeting in self._meetings.get(key, ()) if meeting.arrivals]
-        if known and self._may_join:
-            behind = set(points.leading_to(source))
-            if others := [meeting for meeting in known if meeting not in behind]:
-                return min(others, key=lambda meeting: meeting.depth)
+        if self._may_join and (others := points.not_behind(known, source)):
+            return min(others, key=lambda meeting: meeting.depth)
         known.append(Meeting(key))
         return known[-1]
 

@@ -140,3 +140,12 @@ def joined_values(meeting: Meeting) -> list[Node]:
         if isinstance(point, Fork) and len(sides) == 2 and sides[True] is not sides[False]:
             values[point] = list(map(fold.at(point), sides[True], sides[False]))
     return values[points[-1]]
+
+
+def not_behind(meetings: list[Meeting], point: Point) -> list[Meeting]:
+    """Those that do not lead to `point`. Depths grow along a path, so the search need not go far back."""
+    earliest = min((meeting.depth for meeting in meetings), default=point.depth)
+    behind = set(
+        _reached([point], lambda later: (way.source for way in later.arrivals if way.source.depth >= earliest))
+    )
+    return [meeting for meeting in meetings if meeting not in behind]

@@ -20,6 +20,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from bytecode import BinaryOp, Bytecode, Instr
+from bytecode.instr import InstrLocation
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Refused
@@ -145,6 +146,7 @@ class Redirector:
                 items.append(item)
                 continue
             place, edit = next(remaining)
+            item.location = _encodable(item.location)
             own: list[Any] = [*edit] or [item]
             parts = [*before.get(place, ()), *own, *after.get(place, ())]
             items += [part if isinstance(part, Instr) else Instr(*part, location=item.location) for part in parts]
@@ -160,6 +162,12 @@ class Redirector:
         if _tests_identity(code, place):
             return [("BUILD_TUPLE", 2), *_filtered(self._rewrites.identity), *([("UNARY_NOT",)] if step.arg else [])]
         return [("PUSH_EXC_INFO",), *_filtered(self._rewrites.caught)] if step.opname == "PUSH_EXC_INFO" else []
+
+
+def _encodable(at: InstrLocation | None) -> InstrLocation | None:
+    """`bytecode` writes a column from 128 on as a byte that starts an entry. CPython then writes past a buffer."""
+    is_too_wide = at is not None and max(at.col_offset or 0, at.end_col_offset or 0) >= 128
+    return InstrLocation(at.lineno, at.lineno, None, None) if at and is_too_wide else at
 
 
 def _filtered(function: Filter) -> list[tuple[Any, ...]]:

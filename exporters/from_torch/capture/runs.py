@@ -21,6 +21,7 @@ from stillgraph._torch.trees import Call, Outline
 from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture import blame, entries, points, redirect, state
 from stillgraph.exporters.from_torch.capture.callers import Held, Unknown, held_by_callers
+from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.exits import Exit, exit_at
 from stillgraph.exporters.from_torch.capture.flow import flow_of
@@ -69,13 +70,17 @@ class Guide:
 
 
 class Run:
-    def __init__(self, guide: Guide, watcher: Watcher, draws: Draws, redirector: redirect.Redirector) -> None:
+    def __init__(
+        self, guide: Guide, watcher: Watcher, draws: Draws, redirector: redirect.Redirector, clock: Clock
+    ) -> None:
         self._guide, self._watcher, self._draws = guide, watcher, draws
         self._point, self._side = guide.start, True
         self._plan = guide.adviser.plan if guide.adviser else {}
-        self._tracer, self._oracle = Tracer(watcher.heap), Oracle(self._choose)
+        self._tracer, self._oracle = Tracer(watcher.heap), Oracle(self._choose, guide.loops.note_question)
         self._entries = entries.Entries(self._on_enter, self._on_answer)
-        self._tracing = Tracing(self._oracle, self._entries, self._tracer, redirector, guide.loops, bool(self._plan))
+        self._tracing = Tracing(
+            self._oracle, self._entries, self._tracer, redirector, guide.loops, clock, bool(self._plan)
+        )
         self._unseen_changes = watcher.unseen_changes
         self._last_unseen_change: Hashable = None
         self._stamps_before: tuple[Hashable, ...] = ()  # the latest fork
@@ -151,9 +156,7 @@ class Run:
         self._check()
         line, entry = current_line(), self._entries.current
         place = tuple([(id(frame.f_code), frame.f_lineno) for frame in frames.model_frames()])
-        around = self._guide.loops.around()
-        for loop in reversed(around):
-            self._guide.loops.limits.note_on_data(loop.line)
+        around = self._guide.loops.note_question()
         self._stamps_before = self._stamps()
         stamps = (*self._stamps_before, *(loop.turn for loop in around))
         obstacle = ""
@@ -253,8 +256,8 @@ class Run:
         if adviser.is_sketching and meeting.sketch is None:
             meeting.sketch = sketch_of(self._survey(entry, leaving))
         if rivals and meeting.sketch:
-            behind = set(points.leading_to(source))
-            adviser.compare(meeting.sketch, [x.sketch for x in rivals[-_RIVALS:] if x.sketch and x not in behind])
+            others = points.not_behind(rivals[-_RIVALS:], source)
+            adviser.compare(meeting.sketch, [other.sketch for other in others if other.sketch])
 
     def _on_answer(self, entry: entries.Entry, answer: bool) -> None:
         """Each side that leaves a loop leads straight to a meeting, also the one that this run does not take."""

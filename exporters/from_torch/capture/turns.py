@@ -23,6 +23,7 @@ MAX_TURNS = 1024  # of one loop, on one path
 MAX_TURNS_IN_ALL = 150_000  # in all runs: each way out of a loop is a run from the start
 _PROVEN_TURNS = 512  # a `while` loop that ends within these needs no capacity, unless it builds
 _PROVEN_NODES = 20_000  # more nodes than these
+_MOST_PLAIN_TURNS = _MOST_PLAIN_NODES = 1_000_000  # of a `while` that asks nothing about the data
 _FLOOR, _HEADROOM, _AMPLE = 32, 4, 128
 
 
@@ -37,7 +38,7 @@ class OutOfTurns(Unsupported):
 
 @dataclass
 class LoopLimits:
-    """Of one capture. A loop is known by its line, and is on data once a path has forked inside it."""
+    """Of one capture. A loop is known by its line, and is on data once a path has asked about the data inside it."""
 
     requested: Mapping[str, int]
     is_measuring: bool = False  # the samples are followed, to see how many turns they take
@@ -67,6 +68,8 @@ class LoopLimits:
         """`nodes` were built by the loop's turns so far."""
         limit = self._limits.get(line)
         if limit is None:
+            if turn > _MOST_PLAIN_TURNS or nodes > _MOST_PLAIN_NODES:
+                raise Refused("On some path this loop does not seem to end.", line=line)
             return
         self._turns_in_all += 1
         if self._turns_in_all > MAX_TURNS_IN_ALL:

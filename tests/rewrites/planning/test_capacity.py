@@ -62,12 +62,15 @@ def test_an_overflow_counts_only_on_the_side_that_is_taken(path):
     assert judge.File(path).outcome(model, (mostly_low, torch.tensor(True))) == "flagged"
 
 
-def test_a_size_without_a_bound_needs_a_capacity(path):
+def test_a_size_without_a_bound_needs_a_real_input_or_a_capacity(path):
     def model(n):
         return torch.arange(n.item()) * 2
 
     with pytest.raises(stillgraph.StillgraphError, match=r"no upper bound(?s:.*)torch.arange(?s:.*)--capacity size=N"):
-        stillgraph.export(model, (torch.tensor(3),), path)
+        stillgraph.export(model, (torch.tensor(3, device="meta"),), path)
+    for example, slots in ((3, 64), (50, 200)):
+        result = judge.check(model, [(torch.tensor(n),) for n in (example, 0, slots, slots + 1)], path, may_flag=[3])
+        assert [(c.capacity, c.origin) for c in result.capacities] == [(slots, "samples")]
     judge.check(model, [(torch.tensor(n),) for n in (3, 0, 16, -1, 17)], path, may_flag=[4], capacity={"size": 16})
 
 
@@ -80,7 +83,12 @@ def test_the_summary_prices_a_costly_capacity(path):
 
 @pytest.mark.parametrize(
     ("capacity", "message"),
-    [({"nms": 3}, "sites: mask, mask2"), (0, "above 0"), ({"mask": 1.5}, "whole number"), (2, "needs 10")],
+    [
+        ({"nms": 3}, "sites: mask \\(test_capacity.py:10\\), mask2"),
+        (0, "above 0"),
+        ({"mask": 1.5}, "whole number"),
+        (2, "needs 10"),
+    ],
 )
 def test_wrong_capacities(capacity, message, path):
     with pytest.raises(stillgraph.StillgraphError, match=message):
@@ -111,3 +119,17 @@ def test_all_runs_of_a_line_hold_its_capacity(rows, counts, capacity, step, path
     samples = [tuple(map(passing, rows, pair))[::step] for pair in counts]
     result = judge.check(lambda *tables: [wide(x) for x in tables], samples, path, may_flag=[2])
     assert by_site(result)["mask"].capacity == capacity
+
+
+def test_a_site_is_named_by_its_line(path):
+    def model(x, keep):
+        first = x[keep]
+        return first, x[~keep]
+
+    line, sample = model.__code__.co_firstlineno + 2, judge.filtered_samples()[0]
+    for name in (f"test_capacity.py:{line}", f"planning/test_capacity.py:{line}", f"{__file__}:{line}"):
+        result = stillgraph.export(model, sample, path, capacity={name: 6})
+        assert [c.capacity for c in result.capacities] == [10, 6]
+    for name in (f"capacity.py:{line}", f"test_capacity.py:{line + 1}", f"other/test_capacity.py:{line}", f":{line}"):
+        with pytest.raises(stillgraph.StillgraphError, match="No capacity is named"):
+            stillgraph.export(model, sample, path, capacity={name: 6})

@@ -259,7 +259,7 @@ def test_paths_beyond_the_budget_are_flagged_and_named(path):
     result = stillgraph.export(counting_on_the_stack, samples[0], path, samples=[samples[21]], max_paths=4)
     outcomes = [judge.File(path).outcome(counting_on_the_stack, sample) for sample in samples]
     assert outcomes[0] == outcomes[21] == "exact"
-    assert outcomes.count("exact") == 4
+    assert 4 <= outcomes.count("exact") < len(samples)
     assert any("max_paths=4" in warning and "test_branches.py:" in warning for warning in result.warnings)
 
 

@@ -42,13 +42,12 @@ def test_operators(function, path):
     judge.check(lambda maps, boxes, keep: function(maps, boxes[keep]), SAMPLES, path)
 
 
-def test_keypoints_outside_a_detector_need_a_capacity(path):
+def test_keypoints_outside_a_detector_get_a_capacity(path):
     def model(maps, boxes, keep):
         return roi_heads.heatmaps_to_keypoints(maps[keep], boxes[keep])
 
     samples = [(torch.randn(8, 3, 6, 6), boxes, keep) for _, boxes, keep in SAMPLES]
-    with pytest.raises(stillgraph.StillgraphError, match="no upper bound"):
-        stillgraph.export(model, samples[0], path)
+    judge.check(model, samples, path)
     judge.check(model, samples, path, capacity={"*": 32})
 
 
