@@ -4,7 +4,7 @@ PYTHON ?= python3
 READY := $(VENV)/.ready
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-exhaustive test-gpu lint fuzz bench docs
+.PHONY: demo test test-slow test-exhaustive test-gpu lint fuzz fuzz-loops bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -34,8 +34,12 @@ lint: $(READY)
 	$(BIN)/mypy -p stillgraph
 
 PROGRAMS ?= 10000
+LOOPS ?= 5000
 fuzz: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(PROGRAMS)
+
+fuzz-loops: $(READY)
+	$(BIN)/python -W ignore tests/support/fuzz/run.py 1000000 $$((1000000 + $(LOOPS)))
 
 PROVIDER ?= cpu
 bench: $(READY)

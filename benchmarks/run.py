@@ -50,6 +50,7 @@ def tables(results: dict[str, Any]) -> str:
         for count, found in results["nms"].items()
     ]
     scaling = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["scaling"].items()]
+    loops = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["loops"].items()]
     boxes = [found["ours"]["ratio"]["median"] for name, found in detectors.items() if not name.startswith(_WITH_HEADS)]
     parts = [
         _table(["Model", f"{base}, ms", "Ours", "Simplified", "Eager", "Network"], latency),
@@ -58,6 +59,7 @@ def tables(results: dict[str, Any]) -> str:
         _table(["Model", "Input", "100 slots", "10 slots"], slots),
         _table(["Boxes", "Ours", "Ours, first 100", "onnxruntime", "torchvision", "Ours / onnxruntime"], nms),
         _table(["Ten times the", "Export time", "Export memory", "Run memory", "Latency"], scaling),
+        _table(["Ten times the", "Export time", "Nodes", "Export memory"], loops),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -88,7 +90,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "words", nargs="*", help="run only the parts whose name has one: a detector, slots, nms, scaling"
+        "words", nargs="*", help="run only the parts whose name has one: a detector, slots, nms, scaling, loops"
     )
     parser.add_argument("--provider", default="cpu")
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each detector; other parts take less")
@@ -97,6 +99,7 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
 
     import detectors
+    import loops
     import nms
     import scaling
     import zoo
@@ -108,12 +111,14 @@ def main() -> None:
     jobs += [("slots", name, detectors.measure_slots) for name in zoo.DETECTORS if name.startswith(_WITH_HEADS)]
     jobs += [("nms", count, nms.measure) for count in nms.COUNTS]
     jobs += [("scaling", None, lambda _, *rest: scaling.measure(*rest))]
+    jobs += [("loops", None, lambda *given: loops.measure(given[-1]))]
     results: dict[str, Any] = {
         "machine": common.machine(options.provider),
         "detectors": {},
         "slots": {},
         "nms": {},
         "scaling": {},
+        "loops": {},
     }
     for part, name, measure in jobs:
         if not options.words or any(word in f"{part} {name}" for word in options.words):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node, current, make
 
+_QUIET_SECONDS = 5.0
 _REMEMBERED_SAMPLES = 8  # the values of later ones are computed anew for each question
 
 
@@ -42,6 +44,19 @@ class CaptureSession:
             lambda: place == 0 or not eager_case(self.job.model, given.name, given.load()).raised,
             not given.is_noise,
         )
+
+    def _progress(self) -> Callable[[], None]:
+        """To be called before each run."""
+        runs, told = 0, time.monotonic()
+
+        def on_run() -> None:
+            nonlocal runs, told
+            if time.monotonic() - told >= _QUIET_SECONDS:
+                self.job.on_stage(f"capture: {runs} runs of the model so far")
+                told = time.monotonic()
+            runs += 1
+
+        return on_run
 
     def capture(
         self, model: Callable[..., Any], samples: Sequence[Sample], max_paths: int, entered: Entered = ()

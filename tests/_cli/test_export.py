@@ -8,6 +8,7 @@ import pytest
 from support import judge
 
 import stillgraph
+from stillgraph.exporters import session
 from stillgraph.rewrites import manager
 
 
@@ -107,3 +108,8 @@ def test_dump_and_debug(cli, monkeypatch):
     before = dict(os.environ)
     assert cli("export net.py:Net -o net.onnx --input photos/a.png --debug").status == 0
     assert "the pass pad_sizes" in verified and dict(os.environ) == before
+
+
+def test_a_long_capture_shows_its_progress(cli, monkeypatch):
+    monkeypatch.setattr(session, "_QUIET_SECONDS", 0)
+    assert "capture: 0 runs of the model so far" in cli("export net.py:Net -o net.onnx --input photos/a.png").err

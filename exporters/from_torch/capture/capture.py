@@ -43,6 +43,7 @@ def capture(
     capacities: Mapping[str, int],
     entered: Entered,
     hooks: Mapping[str, Any],
+    on_run: Callable[[], None],
 ) -> Captured:
     """`entered` is the code that an eager run entered. Rewriting it at once spares a run."""
     with in_eval_mode(model), without_tf32():  # work on weights alone is done now, and stored
@@ -50,6 +51,7 @@ def capture(
         try:
             with redirect.redirecting(builtins.REWRITES, heap) as redirector:
                 runner = _Runner(model, call, inputs, heap, redirector)
+                runner.on_run = on_run
                 runner.prepare(entered)
                 return runner.explored(samples, max_paths, LoopLimits(capacities))
         finally:
@@ -68,6 +70,7 @@ class _Runner:
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
         self._changed: dict[str, bool] = {}
+        self.on_run: Callable[[], None] = lambda: None
 
     def prepare(self, entered: Entered) -> None:
         for code, variables in entered:
@@ -94,6 +97,7 @@ class _Runner:
             self._watcher.on_entry[id(frame.f_code)] = self._redirector.note
 
     def _run(self, guide: Guide) -> End:
+        self.on_run()
         self._heap.restore()
         self._clock.readings = 0
         run = Run(guide, self._watcher, self._draws, self._redirector, self._clock)

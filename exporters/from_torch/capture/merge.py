@@ -113,6 +113,10 @@ class _Merger:
             return False
         if (a.op, a.attrs, len(a.inputs)) != (b.op, b.attrs, len(b.inputs)) or a.op is prims.INPUT:
             return False
+        if (
+            a.op is prims.BRANCH and a.inputs[0] is not b.inputs[0]
+        ):  # two chains of choices would be zipped at each fork
+            return False
         return _interchangeable(a, b) and all(map(_interchangeable, a.inputs, b.inputs))
 
     def _shape(self, a: Node, b: Node) -> list[Size]:
