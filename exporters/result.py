@@ -30,6 +30,10 @@ class Capacity:
     macs: int  # of the products and convolutions that run on its slots
 
 
+def _unit(capacity: Capacity) -> str:
+    return "turn" if capacity.site.startswith("turns") else "slot"
+
+
 @dataclass(frozen=True)
 class ExportResult:
     path: Path
@@ -60,7 +64,7 @@ class ExportResult:
         ]
         tables = [formats.Table("Capacities", ["site", "capacity", "seen", "chosen as", "source"], rows)]
         tail = [
-            f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {'turn' if c.site.startswith('turns') else 'slot'}. "
+            f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {_unit(c)}. "
             f"Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."
             for c in self.capacities
             if c.macs > _COSTLY_SHARE * self.macs

@@ -66,7 +66,15 @@ class CaptureSession:
         replacements = {f"the hook {entry.name}": entry.replacement for entry in hooks}
         with patching.applied(hooks, lambda: oracle.is_capturing() and current() is space) as fired:
             return capture(
-                model, self.example, self.inputs, samples, max_paths, self.job.capacity, entered, replacements
+                model,
+                self.example,
+                self.inputs,
+                samples,
+                max_paths,
+                self.job.capacity,
+                entered,
+                replacements,
+                self._progress(),
             ), fired
 
 

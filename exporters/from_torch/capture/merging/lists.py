@@ -40,7 +40,7 @@ class DataList(metaclass=_ListClass):
     __slots__ = ("head", "tail")
 
     plain = list
-    __class__ = property(lambda self: DataList if _is_asked_by_us() else list)  # type: ignore[assignment]
+    __class__ = property(lambda self: DataList if _is_asked_by_us() else list)
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, form: Form, items: list[Any]) -> None:

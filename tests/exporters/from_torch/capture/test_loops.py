@@ -123,7 +123,7 @@ def test_the_summary_prices_a_turn_and_the_weights_are_stored_once(path):
 def breaking(count):
     def model(x):
         kept = []
-        for turn in range(count):
+        for turn in range(count):  # noqa: B007  (it is read after the loop)
             x = x * 0.9
             kept.append(x)
             if x.abs().max() < 0.1:
@@ -308,7 +308,7 @@ def generator_with_finally(x):
 
     def places():
         try:
-            for place in range(6):  # noqa: UP028
+            for place in range(6):
                 yield place
         finally:
             seen.append(place)
