@@ -82,7 +82,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
         right.plot(
             list(map(int, results["nms"])), [found[kind]["ms"] for found in results["nms"].values()], "o-", label=kind
         )
-    right.set(xlabel="boxes", ylabel="NMS, ms", xscale="log", yscale="log")
+    scale = "log" if results["nms"] else "linear"  # an empty plot has no logarithm
+    right.set(xlabel="boxes", ylabel="NMS, ms", xscale=scale, yscale=scale)
     right.legend()
     figure.savefig(path, dpi=100)
 

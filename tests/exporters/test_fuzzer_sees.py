@@ -83,7 +83,7 @@ FAULTS = [
         loops,
     ),
     ("exporters.from_torch.capture.merging.columns:Columns.with_items", "len(items)", "1", loops),
-    ("exporters.from_torch.capture.exits:exit_at", "and not _reaches(flow, target, head, first)", "", loops),
+    ("exporters.from_torch.capture.runs:Run._add_exit", "found.values, facts", "found.values[::-1], facts", loops),
 ]
 
 

@@ -92,6 +92,15 @@ PROBES = [
     "other = ids; other.append(5)",
     "n += isinstance(ids, list) + (type(n) is int) + (flag is True)",
 ]
+# A step of the loop that gives a tensor a second holder, and a write after the loop that both must see.
+SHARING = [
+    ("rows.append(h)", "h += 1"),
+    ("rows.append(g)", "rows and rows[-1].neg_()"),
+    ("slots[{i} % 3] = h", "h.mul_(0.5)"),
+    ("slots[{i} % 3] = g", "slots[1].add_(2)"),
+    ("g = h", "h[{j}] = 3"),
+    ("g = h[:]", "g += 1"),
+]
 RESULTS = [
     "torch.tensor(ids, dtype=torch.long)",
     "x[ids, 0] if ids else x[:0, 0]",
@@ -116,6 +125,9 @@ class _Writer:
     def __init__(self, seed):
         self._r, self._names = random.Random(f"loops {seed}"), 0
         self._steps = self._r.sample(STEPS, 5) + (self._r.sample(PROBES, 2) if self._r.random() < 0.4 else [])
+        self._sharing = self._r.choice(SHARING) if self._r.random() < 0.25 else None
+        if self._sharing:
+            self._steps = [*self._steps[:2], *[self._sharing[0]] * 3]
 
     def _filled(self, text, index):
         r = self._r
@@ -170,6 +182,8 @@ class _Writer:
         lines += self.loop(True)
         for _ in range(r.randrange(2)):
             lines += r.choice([self.comprehension, lambda: self.loop(False), lambda: self.branch(None, False)])()
+        if self._sharing:
+            lines += ["if x[5, 0] > 0:", "    n += 1", self._filled(self._sharing[1], None)]
         used = "\n".join(lines[len(START) :])
         names = [name for name in ("ids", "rows", "pieces", "records", "slots", "box", "total") if name in used]
         telling = [text for text in RESULTS if any(name in text for name in names)]
