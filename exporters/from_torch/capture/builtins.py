@@ -17,11 +17,11 @@ from stillgraph._torch.state.carried import is_stand_in
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import blame, clock, entries, loops, numbers, text
 from stillgraph.exporters.from_torch.capture.disguise import undisguised
-from stillgraph.exporters.from_torch.capture.flow import is_looped_over
 from stillgraph.exporters.from_torch.capture.merging import forms, lists
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied, refuse_identity
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.redirect import Filter, Rewrites
+from stillgraph.exporters.from_torch.capture.stack import is_looped_over
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.oracle import is_capturing
 
@@ -74,7 +74,7 @@ def _by_comparing(values: list[Any], beats: Callable[[Any, Any], Any]) -> Any:
 def _range(*args: Any) -> Any:
     """A `for` over it takes one turn after another. Any other use needs plain numbers."""
     is_from_data = len(args) < 4 and any(map(is_stand_in, args)) and is_capturing()
-    if not is_from_data or not is_looped_over(sys._getframe(1)):
+    if not is_from_data or not is_looped_over(_range, sys._getframe(1)):
         return range(*args)
     given = list(map(_whole_number, args))
     start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]

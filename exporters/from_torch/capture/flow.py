@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import dis
 import functools
 import sys
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType
 
 _NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
 _NO_NEXT |= {"JUMP_BACKWARD_NO_INTERRUPT"}
@@ -150,11 +151,16 @@ def while_loops(code: CodeType) -> list[WhileLoop]:
             found.append(WhileLoop(min(number, continued.number), continued.first, head, sources[-1]))
         else:
             found.append(WhileLoop(number, head, head, sources[-1]))
-    return found
+    return [_past_the_test(flow, loop) for loop in found] if sys.version_info >= (3, 14) else found
 
 
-def is_looped_over(caller: FrameType) -> bool:
-    """Whether the result of the call that the frame stands in goes to a `for`, and nowhere else."""
-    flow = flow_of(caller.f_code)
-    step, following = flow.steps[(place := flow.place_at(caller.f_lasti)) : place + 2]
-    return step.opname in CALLS and following.opname == "GET_ITER"
+def _past_the_test(flow: Flow, loop: WhileLoop) -> WhileLoop:
+    """Its head is the test, which is passed once more than the body."""
+    body = loop.body
+    for place in range(loop.first, loop.last):
+        step = flow.steps[place]
+        if step.positions and step.positions.lineno != loop.number:
+            return dataclasses.replace(loop, body=place if body != loop.body else body)
+        if step.opname.startswith("POP_JUMP_"):
+            body = place + 1
+    return loop

@@ -133,3 +133,15 @@ def _is_readable() -> bool:
     marks = object(), object()
     found: Any = probe(*marks)[1]
     return [word & ~_TAG for word in found] == [id(marks[0]), id(marks[1]), id(marks[1]), id(probe)]
+
+
+def is_looped_over(function: Any, caller: FrameType) -> bool:
+    """Whether `caller` itself calls `function`, and hands the result to a `for` and to nothing else."""
+    frame = Frame.of(caller)
+    if (
+        frame is None
+        or frame.step.opname not in CALLS
+        or getattr(frame.callee(), "__func__", frame.callee()) is not function
+    ):
+        return False
+    return flow_of(caller.f_code).steps[frame.place + 1].opname == "GET_ITER"

@@ -16,7 +16,7 @@ from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import layouts, loops, numbers, redirect, subscripts, text, views
 from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent_class
 from stillgraph.exporters.from_torch.capture.entries import entry
-from stillgraph.exporters.from_torch.capture.flow import is_looped_over
+from stillgraph.exporters.from_torch.capture.stack import is_looped_over
 from stillgraph.exporters.from_torch.capture.views import Layout, Storage, View
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node
@@ -135,7 +135,7 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
         return numbers.adopted(READ_SCALAR(self))
 
     def tolist(self) -> Any:
-        if not self.stands_for.chain.is_static and is_looped_over(sys._getframe(1)):
+        if not self.stands_for.chain.is_static and is_looped_over(Traced.tolist, sys._getframe(1)):
             return _listed_rows(self.clone())  # one turn after another, and not a path for each whole list
         return [row.tolist() for row in self] if self.stands_for.chain.shape else self.item()
 

@@ -1,5 +1,6 @@
 """A loop on data is a limit, and its cost grows in step with its turns."""
 
+import operator
 import time
 
 import pytest
@@ -275,6 +276,13 @@ def tolist_of_a_tensor_that_the_loop_changes(x):
         kept += 1
         x = x + value
     return x, kept
+
+
+@right
+def tolist_by_way_of_map(x):
+    for values in list(map(operator.methodcaller("tolist"), [x[x > 0]])):
+        x = x + isinstance(values, list)
+    return x
 
 
 @right
