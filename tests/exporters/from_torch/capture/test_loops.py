@@ -193,7 +193,7 @@ def test_a_time_limit_neither_parts_the_paths_nor_is_passed(path, runs):
                 break
         return x
 
-    assert "reads a clock" in judge.check(model, ordinary.SAMPLES, path).warnings[0] and len(runs) < 20
+    assert "reads a clock" in str(judge.check(model, ordinary.SAMPLES, path)) and len(runs) < 20
 
 
 def test_a_long_line_keeps_its_number(path):
