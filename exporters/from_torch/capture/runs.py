@@ -172,7 +172,7 @@ class Run:
         known = self._point.sides.get(self._side)
         fork = known.target if known else Fork(condition, line, place, obstacle)
         if not isinstance(fork, Fork) or fork.condition is not condition:
-            raise Unrepeatable(current_line())
+            raise Unrepeatable(line)
         self._pass(fork)
         self._side = self._guide.choose(fork)
         for loop in around[:1]:

@@ -33,7 +33,8 @@ from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.sharing import is_shared_with_numpy, overlaps
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.views import Storage
-from stillgraph.rewrites.ir.graph import Node, Shape, scalar
+from stillgraph.rewrites.ir.graph import Node, scalar
+from stillgraph.rewrites.ir.primitives.shapes import known_shape
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class _Description:
         return (len(found), *found)
 
     def _add_value(self, value: Node, setter: Callable[[Node], None]) -> None:
-        self._key += (value.dtype, _fixed_sizes(value.shape))
+        self._key += (value.dtype, known_shape(value))
         self._values.append(value)
         self._setters.append(setter)
 
@@ -249,7 +250,3 @@ class _Description:
             self._add_sole(first, None)
         else:
             self._key += [(geometry_of(tensor)[1:], self._real.node(tensor)) for tensor in tensors]
-
-
-def _fixed_sizes(shape: Shape) -> tuple[int | None, ...]:
-    return tuple([size if isinstance(size, int) else None for size in shape])

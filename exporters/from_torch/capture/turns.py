@@ -20,7 +20,7 @@ from stillgraph.rewrites.ir.graph import Node, scalar
 from stillgraph.rewrites.planning.limits import PlannedLimit, asked_for
 
 MAX_TURNS = 1024  # of one loop, on one path
-MAX_TURNS_IN_ALL = 150_000  # in all runs: each way out of a loop is a run from the start
+MAX_TURNS_IN_ALL = 150_000  # in all runs: a branch inside a loop is a run from the start
 _PROVEN_TURNS = 512  # a `while` loop that ends within these needs no capacity, unless it builds
 _PROVEN_NODES = 20_000  # more nodes than these
 _MOST_PLAIN_TURNS = _MOST_PLAIN_NODES = 1_000_000  # of a `while` that asks nothing about the data

@@ -33,7 +33,7 @@ class Adviser:
 
     def rivals(self, spot: Hashable, meeting: Meeting) -> list[Meeting]:
         """The other meetings at about the same spot of the program."""
-        alike = self._alike[spot] = [other for other in self._alike[spot] if other.arrivals and other is not meeting]
+        alike = [other for other in self._alike[spot] if other.arrivals and other is not meeting]
         self._alike[spot] = [*alike, meeting]
         self.is_sketching |= bool(alike)
         return alike

@@ -12,6 +12,7 @@ import torch
 from stillgraph.exporters.from_torch.capture import numbers
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.lowering.arithmetic import fits_int64
+from stillgraph.rewrites.ir.primitives.shapes import known_shape
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,7 @@ def form_of(value: Any, depth: int = _DEEPEST) -> Form | None:
     if value is None or kind is str:
         return ValueForm(value)
     if issubclass(kind, torch.Tensor):
-        shape = value.stands_for.chain.shape if issubclass(kind, Traced) else value.shape
-        sizes = tuple(size if isinstance(size, int) else None for size in shape)
+        sizes = known_shape(value.stands_for.chain) if issubclass(kind, Traced) else tuple(value.shape)
         return None if None in sizes[1:] else TensorForm(value.dtype, value.device, sizes)
     if depth and (kind is tuple or kind is list or (kind is dict and all(type(key) is str for key in value))):
         members = [form_of(member, depth - 1) for member in members_of(value)]

@@ -14,6 +14,7 @@ from stillgraph.exporters.from_torch.capture.merging.copies import Copied
 from stillgraph.exporters.from_torch.capture.merging.forms import Form
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.merging.survey import Pattern, Reference, Survey, members
+from stillgraph.rewrites.ir.primitives.shapes import known_shape
 
 Plan = dict[Pattern, Form | None]  # what to replace; a list with the form of its items
 
@@ -71,7 +72,7 @@ def _detail_of_tensor(survey: Survey, tensor: torch.Tensor) -> Hashable:
         is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
         return tuple(tensor.shape), sharing, None if is_whole else tensor.storage_offset(), False
     view = survey.real.lift(tensor).stands_for
-    sizes = tuple(size if isinstance(size, int) else None for size in view.chain.shape)
+    sizes = known_shape(view.chain)
     return sizes, sharing, None if views.is_whole(view.chain, view.memory) else view.chain, view.memory.is_read_only
 
 
