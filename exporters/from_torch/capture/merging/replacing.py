@@ -83,7 +83,7 @@ def _release(survey: Survey, items: list[Any], form: Form) -> bool:
     if not all(forms.fits(item, form) for item in items):
         return False
     groups = (group for item in items for group in _containers(item, form))
-    if any(survey.is_fixed(group) or len(survey.holders(group)) > 1 for group in groups if len(group)):
+    if any(survey.is_fixed(group) or len(survey.holders(group)) > 1 for group in groups if not _is_empty_tuple(group)):
         return False
     tensors = [x for item in items for x in forms.leaf_values(item, form) if issubclass(type(x), torch.Tensor)]
     in_tuples = Counter(
@@ -95,3 +95,8 @@ def _release(survey: Survey, items: list[Any], form: Form) -> bool:
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
         _copy_for(survey, tensor, [holder for holder in survey.holders(tensor) if holder.put])
     return True
+
+
+def _is_empty_tuple(group: Any) -> bool:
+    """Python has only one, so it has many holders. An empty list or dict can still be filled by another holder."""
+    return type(group) is tuple and not group

@@ -124,3 +124,17 @@ def test_a_returned_list_of_tensors_is_not_lost(path):
 
     stillgraph.export(model, SAMPLES[0], path)
     assert [judge.File(path).outcome(model, sample) for sample in SAMPLES[:2]] == ["exact", "flagged"]
+
+
+def test_an_empty_container_that_items_share_stays_shared(path):
+    def model(x):
+        tags = []
+        records = [(9, tags)]
+        for place in range(5):
+            if x[place] > 0:
+                records.append((place, tags))
+        tags.append(1)
+        return x + len(records[-1][1]) + len(records)
+
+    stillgraph.export(model, SAMPLES[0], path, verify=False, simplify=False)
+    assert {judge.File(path).outcome(model, sample) for sample in SAMPLES} == {"exact"}
