@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from stillgraph.exporters.from_torch.capture.entries import Entries
     from stillgraph.exporters.from_torch.capture.loops import Loops
     from stillgraph.exporters.from_torch.capture.redirect import Redirector
+    from stillgraph.exporters.from_torch.capture.resuming.resumer import Resumer
     from stillgraph.exporters.from_torch.capture.tracer import Tracer
     from stillgraph.exporters.from_torch.oracle import Oracle
 
@@ -28,6 +29,7 @@ class Tracing:
     tracer: Tracer
     redirector: Redirector
     loops: Loops
+    resumer: Resumer
     clock: Clock
     has_replacements: bool  # some plain objects may have given way to stand-ins, so that paths can join
     is_building: bool = False  # our own code runs, and not the model's

@@ -53,7 +53,7 @@ FAULTS = [
         "sides[False], sides[True]))",
         state,
     ),
-    ("exporters.from_torch.capture.runs:_joined", "all(other.get", "all(True or other.get", state),
+    ("exporters.from_torch.capture.meetings:_joined", "all(other.get", "all(True or other.get", state),
     ("exporters.from_torch.capture.state:beside_frames", "in heap.changed()", "in ()", state),
     ("exporters.from_torch.capture.state:beside_frames", "tuple(real.overwritten())", "()", state),
     ("exporters.from_torch.capture.state:_Description._described", "_Same(value))\n    else", "0)\n    else", state),
@@ -83,7 +83,18 @@ FAULTS = [
         loops,
     ),
     ("exporters.from_torch.capture.merging.columns:Columns.with_items", "len(items)", "1", loops),
-    ("exporters.from_torch.capture.runs:Run._add_exit", "found.values, facts", "found.values[::-1], facts", loops),
+    (
+        "exporters.from_torch.capture.meetings:Meetings.add_exit",
+        "found.values, facts",
+        "found.values[::-1], facts",
+        loops,
+    ),
+    (
+        "exporters.from_torch.capture.resuming.resumer:Resumer._resume",
+        "know_only(target.facts)",
+        "know_only(self._trail.oracle.facts)",
+        loops,
+    ),
 ]
 
 

@@ -2,15 +2,22 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 from support import judge
 
 import stillgraph
+from stillgraph.exporters.from_torch.capture.resuming import resumer
 
 SAMPLES = [(torch.tensor([a, 2 * b, 3 * c, -0.75, 0.5, 2.5]),) for a, b, c in itertools.product([1.0, -1.0], repeat=3)]
-EXAMPLES = (2, 7)  # each export sees one of these alone
+EXAMPLES = (2, 7)  # each export sees one of these alone; the last one resumes at once
+
+
+def resuming_at_once(is_on=True):
+    """A small program has all its paths before a run would begin to take both sides of a branch."""
+    return mock.patch.object(resumer, "_PLAIN_RUNS", 0 if is_on else resumer._PLAIN_RUNS)
 
 
 class Programs(list):
@@ -23,7 +30,8 @@ class Programs(list):
 
 def _outcomes(program, example, path):
     model = program() if isinstance(program, type) else program
-    stillgraph.export(model, SAMPLES[example], path, verify=False)
+    with resuming_at_once(example == EXAMPLES[-1]):
+        stillgraph.export(model, SAMPLES[example], path, verify=False)
     file = judge.File(path)
     return {file.outcome(copy.deepcopy(model), sample) for sample in SAMPLES}
 

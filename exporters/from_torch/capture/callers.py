@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stillgraph._torch.frames import outward, owner
-from stillgraph.exporters.from_torch.capture.exits import Exit, ends_quietly
+from stillgraph.exporters.from_torch.capture.exits import Onward, ends_quietly
 from stillgraph.exporters.from_torch.capture.flow import CALLS, flow_of
 from stillgraph.exporters.from_torch.capture.stack import Frame
 
@@ -46,32 +46,32 @@ class Held:
         return [running.f_code, self.place, id(running.f_globals), *contents]
 
 
-def held_by_callers(entry: types.FrameType, leaving: Exit | None = None) -> list[Held]:
-    """From the caller of `entry` outward. With `leaving`, that caller is taken to stand where it leads."""
+def held_by_callers(entry: types.FrameType, onward: Onward | None = None) -> list[Held]:
+    """From the caller of `entry` outward. With `onward`, that caller is taken to stand where it leads."""
     held: list[Held] = []
     inner = entry
     for running in outward(entry.f_back):
         if not _only_forwards(running):
-            held.append(_held(running, inner, leaving if inner is entry else None))
+            held.append(_held(running, inner, onward if inner is entry else None))
         inner = running
     return held
 
 
-def _held(running: types.FrameType, inner: types.FrameType, leaving: Exit | None) -> Held:
+def _held(running: types.FrameType, inner: types.FrameType, onward: Onward | None) -> Held:
     frame, code = Frame.of(running), running.f_code
     if frame is None:
         raise Unknown(f"the stack of {code.co_name} cannot be read")
-    operands = _operands_in_use(frame, inner)
+    operands = [] if onward else _operands_in_use(frame, inner)
     if operands is None:
         raise Unknown(f"{code.co_name} reaches it through a built-in function that may keep a result of its own")
-    live = flow_of(code).live_at(leaving.place) if leaving else flow_of(code).live_after(frame.place)
+    live = flow_of(code).live_at(onward.place) if onward else flow_of(code).live_after(frame.place)
     if code.co_name == "__init__":  # the class returns the instance, whatever the method still does with it
         live |= {*code.co_varnames[:1]}
     variables = {name: x for name, x in frame.variables().items() if name in live or _is_missed_when_gone(x)}
-    if not leaving:
+    if not onward:
         return Held(frame, frame.place, variables, frame.waiting(), operands)
-    waiting = [None if at in leaving.iterators and ends_quietly(x) else x for at, x in enumerate(frame.waiting())]
-    return Held(frame, leaving.place, variables, waiting, [])
+    waiting = [None if at in onward.iterators and ends_quietly(x) else x for at, x in enumerate(frame.waiting())]
+    return Held(frame, onward.place, variables, waiting, [])
 
 
 def _only_forwards(frame: types.FrameType) -> bool:

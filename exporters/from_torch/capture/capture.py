@@ -22,7 +22,9 @@ from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters.from_torch.capture.points import End
-from stillgraph.exporters.from_torch.capture.runs import Guide, Run, Unrepeatable
+from stillgraph.exporters.from_torch.capture.resuming.resumer import Resumption
+from stillgraph.exporters.from_torch.capture.runs import Run
+from stillgraph.exporters.from_torch.capture.trail import Guide, Unrepeatable
 from stillgraph.exporters.from_torch.capture.turns import LoopLimits, NeedsCapacity
 from stillgraph.rewrites.ir.graph import Node
 
@@ -69,6 +71,7 @@ class _Runner:
         self._clock = Clock(self._awareness.on_clock)
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
+        self._resumption = Resumption()
         self._changed: dict[str, bool] = {}
         self.on_run: Callable[[], None] = lambda: None
 
@@ -100,7 +103,7 @@ class _Runner:
         self.on_run()
         self._heap.restore()
         self._clock.readings = 0
-        run = Run(guide, self._watcher, self._draws, self._redirector, self._clock)
+        run = Run(guide, self._watcher, self._draws, self._redirector, self._clock, self._resumption)
         end = run.to_end(self._model, self._call, self._inputs)
         if end.error is None:
             self._note_changes(run.overwritten_storages())
@@ -124,6 +127,12 @@ class _Runner:
         finally:
             loops.is_measuring = False
 
+    def _stops_resuming(self) -> bool:
+        """Tells whether that changes anything. Paths join earlier at stops, so it is the first thing to give up."""
+        was_used = self._resumption.is_allowed and bool(self._resumption.tried)
+        self._resumption.is_allowed = self._resumption.is_allowed and not was_used
+        return was_used
+
     def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
         most_turns = functools.cache(lambda: self._most_turns(samples, loops))
         joins, adviser = Joins.ALL, Adviser()
@@ -136,9 +145,11 @@ class _Runner:
             except NeedsCapacity as needing:
                 loops.choose(needing.line, most_turns(), any(sample.is_real for sample in samples))
             except JoinedTooMuch:
-                joins = _fewer(joins, adviser)
+                joins = joins if self._stops_resuming() else _fewer(joins, adviser)
             except Unrepeatable:
                 if len(self._heap) != objects:  # states are described in another way now
+                    continue
+                if self._stops_resuming():
                     continue
                 if joins is Joins.NONE:
                     raise

@@ -30,11 +30,30 @@ def variables_of(step: dis.Instruction) -> tuple[str, ...]:
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
+class Mark:
+    """A constant that rewritten code tests at a stop (`resuming/`). That test is no step of the function."""
+
+    ends_steps = False  # nor is anything after it
+
+
 class Flow:
     """A place is an index into `steps`."""
 
     def __init__(self, code: CodeType) -> None:
-        self.code, self.steps = code, list(dis.get_instructions(code))
+        self.code, self.steps = code, list[dis.Instruction]()
+        self._prefixes: dict[int, int] = {}  # the place that each offset leads up to, if it is no step's
+        self._in_stops: set[int] = set()
+        is_in_stop = False
+        for step in dis.get_instructions(code):
+            if isinstance(step.argval, Mark) and step.argval.ends_steps:
+                break
+            if is_in_stop := is_in_stop or isinstance(step.argval, Mark):
+                self._in_stops.add(step.offset)
+            if is_in_stop or step.opname == "EXTENDED_ARG":
+                self._prefixes[step.offset] = len(self.steps)
+            else:
+                self.steps.append(step)
+            is_in_stop &= not step.opname.startswith("POP_JUMP_")
         self._offsets = [step.offset for step in self.steps]
         self._handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         self._live: dict[int, frozenset[str]] = {}
@@ -42,10 +61,11 @@ class Flow:
 
     def place_at(self, offset: int) -> int:
         """A running frame may stand inside an instruction's cache, or in the first half of a call."""
-        place = bisect.bisect(self._offsets, offset) - 1
-        while self.steps[place].opname in ("PRECALL", "EXTENDED_ARG"):
-            place += 1
-        return place
+        place = self._prefixes.get(offset, bisect.bisect(self._offsets, offset) - 1)
+        return place + 1 if self.steps[place].opname == "PRECALL" else place
+
+    def is_stop(self, offset: int) -> bool:
+        return offset in self._in_stops
 
     def _exactly_at(self, offset: int) -> int:
         return bisect.bisect_left(self._offsets, offset)
@@ -63,6 +83,11 @@ class Flow:
         offset = self.steps[place].offset
         covering = (entry for entry in self._handlers if entry.start <= offset < entry.end)
         return [(self._exactly_at(entry.target), entry.depth + entry.lasti + 1) for entry in covering]
+
+    def handler_base(self, place: int) -> int:
+        """How much of the stack an exception leaves here."""
+        offset = self.steps[place].offset
+        return max((entry.depth for entry in self._handlers if entry.start <= offset < entry.end), default=0)
 
     @property
     def handlers_begin(self) -> int:

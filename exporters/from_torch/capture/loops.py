@@ -6,7 +6,7 @@ Rewritten code reports each turn of a `while`. A `for` over something of data-de
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -89,6 +89,16 @@ class Loops:
         loop = self._fors[line] = self._fors.get(line) or Turning(line, is_bounded=True)
         loop.turn = turn - 1
         self.begin_turn(loop)
+
+    def saved(self) -> Callable[[], None]:
+        """Gives a function that puts each `while` back to its present turn."""
+        turns = [(key, loop, loop.turn) for key, loop in self._whiles.items()]
+
+        def undo() -> None:
+            for key, loop, turn in turns:
+                self._whiles[key], loop.turn = loop, turn
+
+        return undo
 
     def pass_point(self, built: list[Node]) -> dict[SourceLine, int]:
         """Gives the turns since the last point. `built` is what was built since then."""

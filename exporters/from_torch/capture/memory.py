@@ -118,6 +118,20 @@ class RealTensors:
                 "Assign the result to a variable instead.",
             )
 
+    def saved(self) -> Callable[[], None]:
+        """Gives a function that puts the tables back, and the stand-ins for what was there before the run."""
+        views, rebound = dict(self._views), dict(self._rebound)
+        roots = {key: dict(found) for key, found in self._roots.items()}
+        lasting = [traced for key in roots.keys() - self._born for _, traced in roots[key].values()]
+        undos = [traced.saved() for traced in lasting]
+
+        def undo() -> None:
+            self._views, self._roots, self._rebound = views, roots, rebound
+            for one in undos:
+                one()
+
+        return undo
+
     def _written_roots(self) -> Iterator[tuple[torch.Tensor, Traced]]:
         for roots in self._roots.values():
             for tensor, traced in roots.values():

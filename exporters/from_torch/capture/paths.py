@@ -24,7 +24,7 @@ from stillgraph.exporters.from_torch.capture.merge import Outcome, chosen_outcom
 from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters.from_torch.capture.redirect import Rerun
-from stillgraph.exporters.from_torch.capture.runs import Guide
+from stillgraph.exporters.from_torch.capture.trail import Guide
 from stillgraph.exporters.from_torch.capture.turns import LoopLimits
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node
@@ -117,14 +117,14 @@ class Explorer:
             point = stretch.target
         end = point if isinstance(point, End) else None
         while end is None:
-            end = self._run(side_of)
+            end = self._run(side_of, may_resume=False)
         if end.error is not None and sample.runs_in_eager():
             raise JoinedTooMuch if self._has_joined or self._has_replaced else blame.as_refusal(end.error)
         return end
 
     def _run_open_sides(self, budget: int) -> None:
         while self._runs < budget and (point := self._next_open()):
-            self._run(self._policy_toward(point))
+            self._run(self._policy_toward(point), may_resume=self._may_join)
 
     def _policy_toward(self, point: Point) -> Callable[[Fork], bool]:
         """Past `point` it takes the sides that were taken last, and loops keep going."""
@@ -141,7 +141,7 @@ class Explorer:
             heapq.heappop(self._open)
         return None
 
-    def _run(self, policy: Callable[[Fork], bool]) -> End | None:
+    def _run(self, policy: Callable[[Fork], bool], may_resume: bool) -> End | None:
         def choose(fork: Fork) -> bool:
             side = self._last_sides[fork.place] = policy(fork)
             return side
@@ -158,6 +158,8 @@ class Explorer:
                     self._adviser,
                     self._joins_constants,
                     loops,
+                    may_resume,
+                    self._runs,
                 )
             )
             self._runs += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Reason, Unsupported
@@ -25,6 +26,7 @@ class Stretch:
     values: tuple[Node, ...] = ()  # those of the state in which it arrives at a meeting
     facts: Mapping[Node, bool] = field(default_factory=dict)
     turns: Mapping[SourceLine, int] = field(default_factory=dict)  # the latest that each loop began on it
+    stops: int = 0  # that the run comes to on it
 
 
 @dataclass(eq=False, kw_only=True)
@@ -47,7 +49,7 @@ class Fork(Point):
 @dataclass(eq=False)
 class Meeting(Point):
     key: Hashable
-    is_exit: bool = False  # it follows a fork at once, on the way out of a loop
+    kind: Literal["fork", "exit", "stop"] = "fork"  # before a fork, after one that leaves a loop, or at a stop
     sketch: Sketch | None = None
     joined: tuple[list[Node], dict[Node, bool]] | None = None  # the values and facts that serve all arrivals
 

@@ -10,8 +10,10 @@ from __future__ import annotations
 import builtins
 import contextlib
 import dis
+import functools
 import gc
 import inspect
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -19,8 +21,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from bytecode import BinaryOp, Bytecode, Instr
-from bytecode.instr import InstrLocation
+from bytecode import BinaryOp, Instr
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Refused
@@ -28,6 +29,7 @@ from stillgraph._torch.frames import line_from, model_frames
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.watch import unwatched
 from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.capture.editing import edited
 from stillgraph.exporters.from_torch.capture.entries import Abandoned
 from stillgraph.exporters.from_torch.capture.flow import flow_of, while_loops
 from stillgraph.exporters.from_torch.capture.stack import function_of
@@ -87,6 +89,16 @@ class Redirector:
             function.__code__ = self._new[id(code)][1]
         return bool(functions)
 
+    def replace_running(self, old: CodeType, new: CodeType) -> None:
+        """Also inside the running functions that make a function of `old`, as they do for a comprehension."""
+        running = [function_of(frame) for frame in model_frames()]
+        replaced = functools.cache(lambda code: _with_replaced(code, old, new))
+        for function in {*running, *itertools.chain.from_iterable(self._heap.functions.values())}:
+            if type(function) is FunctionType and any(part is old for part in _with_inner(function.__code__)):
+                self._undo.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = replaced(function.__code__)
+                self._new.update({id(part): (part, part) for part in _with_inner(function.__code__)})
+
     def apply(self) -> bool:
         """Gives the functions of all noted code their new code. Tells whether there was any."""
         pending, self._pending = self._pending, {}
@@ -130,28 +142,19 @@ class Redirector:
         consts = [self._rewritten(c, variables) if isinstance(c, CodeType) else c for c in code.co_consts]
         if any(new is not old for new, old in zip(consts, code.co_consts, strict=True)):
             code = code.replace(co_consts=tuple(consts))
-        steps = flow_of(code).steps
-        places = [place for place, step in enumerate(steps) if step.opname != "EXTENDED_ARG"]
-        edits = [self._edit(code, place, variables) for place in places]
+        edits = [self._edit(code, place, variables) for place in range(len(flow_of(code).steps))]
         loops = while_loops(code)
         if not any(edits) and not loops:
             return code
         # What follows the step before a loop is passed on the way in only, since jumps lead past it.
-        after = {places[places.index(x.first) - 1]: _told(self._rewrites.loop_entered, x.number) for x in loops}
-        before = {x.body: _told(self._rewrites.turn_begun, x.number) for x in loops}
-        listing, remaining = Bytecode.from_code(code), zip(places, edits, strict=True)
-        items: list[Any] = []
-        for item in listing:
-            if not isinstance(item, Instr):
-                items.append(item)
-                continue
-            place, edit = next(remaining)
-            item.location = _encodable(item.location)
-            own: list[Any] = [*edit] or [item]
-            parts = [*before.get(place, ()), *own, *after.get(place, ())]
-            items += [part if isinstance(part, Instr) else Instr(*part, location=item.location) for part in parts]
-        listing[:] = items
-        return listing.to_code()
+        after = {loop.first - 1: _told(self._rewrites.loop_entered, loop.number) for loop in loops}
+        before = {loop.body: _told(self._rewrites.turn_begun, loop.number) for loop in loops}
+
+        def edit(at: int, own: Instr) -> list[Any]:
+            steps: list[Any] = edits[at] or [own]
+            return [*before.get(at, ()), *steps, *after.get(at, ())]
+
+        return edited(code, edit).to_code()
 
     def _edit(self, code: CodeType, place: int, variables: dict[str, Any]) -> list[tuple[Any, ...]]:
         step, *rest = flow_of(code).steps[place : place + 2]
@@ -162,12 +165,6 @@ class Redirector:
         if _tests_identity(code, place):
             return [("BUILD_TUPLE", 2), *_filtered(self._rewrites.identity), *([("UNARY_NOT",)] if step.arg else [])]
         return [("PUSH_EXC_INFO",), *_filtered(self._rewrites.caught)] if step.opname == "PUSH_EXC_INFO" else []
-
-
-def _encodable(at: InstrLocation | None) -> InstrLocation | None:
-    """`bytecode` writes a column from 128 on as a byte that starts an entry. CPython then writes past a buffer."""
-    is_too_wide = at is not None and max(at.col_offset or 0, at.end_col_offset or 0) >= 128
-    return InstrLocation(at.lineno, at.lineno, None, None) if at and is_too_wide else at
 
 
 def _filtered(function: Filter) -> list[tuple[Any, ...]]:
@@ -185,6 +182,16 @@ def _tests_identity(code: CodeType, place: int) -> bool:
 
 def _with_inner(code: CodeType) -> list[CodeType]:
     return [code, *(c for const in code.co_consts if isinstance(const, CodeType) for c in _with_inner(const))]
+
+
+def _with_replaced(code: CodeType, old: CodeType, new: CodeType) -> CodeType:
+    if code is old:
+        return new
+    if not any(part is old for part in _with_inner(code)):
+        return code
+    return code.replace(
+        co_consts=tuple(_with_replaced(c, old, new) if type(c) is CodeType else c for c in code.co_consts)
+    )
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ class Frame:
         if not _is_readable() or frame.f_code.co_flags & _ASYNC or place not in flow.depths:
             return None
         step, depth = flow.steps[place], flow.depths[place]
-        return cls(frame, place, step, depth - _operand_count(step), depth)
+        return cls(frame, place, step, depth if flow.is_stop(frame.f_lasti) else depth - _operand_count(step), depth)
 
     def variables(self) -> dict[str, Any]:
         """A cell is given as the cell."""
@@ -55,16 +55,17 @@ class Frame:
         return dict(zip(names, _slots(self.frame, 0, len(names)), strict=True))
 
     def assign(self, name: str, value: Any) -> None:
-        """To a variable that is bound, and is no cell."""
+        """To a variable that is no cell."""
         if sys.version_info >= (3, 13):
             self.frame.f_locals[name] = value
             return
         place = _slot_names(self.frame.f_code).index(name)
         slot = ctypes.c_size_t.from_address(_record_of(self.frame) + _SLOTS_AT[sys.version_info[:2]] + place * _WORD)
-        old = ctypes.py_object(_referent(slot.value))
+        old = _referent(slot.value)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
         slot.value = id(value)
-        ctypes.pythonapi.Py_DecRef(old)
+        if old is not EMPTY:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
 
     def _stack(self, start: int, stop: int) -> list[Any]:
         return _slots(self.frame, len(_slot_names(self.frame.f_code)) + start, stop - start)

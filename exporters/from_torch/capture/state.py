@@ -43,6 +43,9 @@ class State:
     values: tuple[Node, ...]
     _setters: tuple[Callable[[Node], None], ...]
 
+    def is_same_as(self, other: State) -> bool:
+        return self.key == other.key and self.values == other.values
+
     def assign(self, values: Sequence[Node]) -> None:
         """Puts other nodes behind the running model's stand-ins."""
         for old, new, setter in zip(self.values, values, self._setters, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -53,6 +53,17 @@ class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
     def become(self, other: Traced) -> None:
         adopt_sizes(self, other)
         self.stands_for = View(other.stands_for.memory, other.stands_for.chain)
+
+    def saved(self) -> Callable[[], None]:
+        """Gives a function that makes it stand for what it does now, with its memory as it is now."""
+        view, memory = self.stands_for, vars(self.stands_for.memory).copy()
+
+        def undo() -> None:
+            vars(view.memory).update(memory)
+            if self.stands_for is not view:
+                Traced.become(self, Traced.over(view.memory, view.chain, self.device))
+
+        return undo
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:

@@ -38,7 +38,7 @@ _PRINTING = (print, pprint.pprint, pprint.pp, warnings.warn, *ASSERTIONS)
 _FORMATTING = (str, repr, ascii, format, list, tuple, dict, map, pprint.pformat, os.path.join)
 _CARRYING = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST", "BUILD_CONST_KEY_MAP")
 _CARRYING += ("LIST_TO_TUPLE", "CALL_INTRINSIC_1", "GET_ITER", "BINARY_SLICE")  # type: ignore[assignment]
-_IDLE = ("NOP", "NOT_TAKEN", "RESUME", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "JUMP_FORWARD", "JUMP_BACKWARD")
+_IDLE = ("NOP", "NOT_TAKEN", "RESUME", "PRECALL", "KW_NAMES", "JUMP_FORWARD", "JUMP_BACKWARD")
 _IDLE += ("MAKE_CELL", "COPY_FREE_VARS")  # type: ignore[assignment]
 _DROPPING = ("POP_TOP", "POP_EXCEPT", "END_FOR", "POP_ITER", "RAISE_VARARGS", "RERAISE", "PRINT_EXPR")
 

@@ -48,8 +48,8 @@ class Storage:
         self.value, self.mirror = value, None
 
     def pair_with(self, copy: Storage, shared: Node) -> None:
-        self._twins.append((weakref.ref(copy), shared))
-        copy._twins.append((weakref.ref(self), shared))
+        self._twins = [*self._twins, (weakref.ref(copy), shared)]  # a checkpoint may hold the old list
+        copy._twins = [*copy._twins, (weakref.ref(self), shared)]
 
     def living_twins(self) -> list[tuple[Storage, Node]]:
         return [(twin, shared) for reference, shared in self._twins if (twin := reference()) is not None]

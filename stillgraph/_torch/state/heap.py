@@ -14,7 +14,7 @@ import importlib.util
 import os
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -257,6 +257,19 @@ class Heap:
             self._stamps.clear()
             self._left_changed.clear()
             self.is_stale = False
+
+    def saved(self) -> Callable[[], None]:
+        """Gives a function that puts the restorable objects back to what they are now."""
+        present = {record: record.of_now() for record in self.changed()}
+
+        def undo() -> None:
+            for record in {**dict.fromkeys(self.changed()), **present}:
+                if (wanted := present.get(record, record)).change() is not None:
+                    wanted.restore()
+                    if type(wanted) is TensorRecord:
+                        self.look_again()
+
+        return undo
 
     @contextlib.contextmanager
     def accepting(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import operator
 from collections import OrderedDict
@@ -50,6 +51,12 @@ class Record:
 
     def accept(self) -> None:
         self.before = self.parts()
+
+    def of_now(self) -> Record:
+        """Another record, of what it holds now."""
+        other = copy.copy(self)
+        other.accept()
+        return other
 
     def differences(self) -> list[tuple[str, Any, Any]]:
         """What changed, by its path, each with what was there and what is."""

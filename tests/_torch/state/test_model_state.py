@@ -254,7 +254,7 @@ def experts_model(on_run):
     return model
 
 
-def test_64_idle_experts_cost_about_64_runs(path):
+def test_64_idle_experts_cost_a_few_runs(path):
     runs = 0
 
     def count():
@@ -263,7 +263,7 @@ def test_64_idle_experts_cost_about_64_runs(path):
 
     samples = [(torch.randn(5, 3), torch.randint(64, (5,))) for _ in range(4)]
     stillgraph.export(model := experts_model(count), samples[0], path, verify=False)
-    assert 64 < runs <= 67
+    assert runs <= 12
     assert {judge.File(path).outcome(model, sample) for sample in samples} == {"exact"}
 
 

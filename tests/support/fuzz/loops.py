@@ -29,6 +29,7 @@ def rising(values):
 START = [
     "h, g, n, total, flag = x[0] * 1, x[1] * 1, 0, 0.0, False",
     "ids, rows, pieces, records, slots = [], [], [], [], [torch.zeros(0)] * 3",
+    "notes, seen = [], []",
     "box = types.SimpleNamespace(count=0, last=x[2, :2] * 1)",
 ]
 # {i} is a whole number from 0 to 5, and {c} a threshold.
@@ -100,6 +101,8 @@ SHARING = [
     ("slots[{i} % 3] = g", "slots[1].add_(2)"),
     ("g = h", "h[{j}] = 3"),
     ("g = h[:]", "g += 1"),
+    ("notes.append({{'id': {i}, 'seen': seen}})", "seen.append(1); n += sum(len(note['seen']) for note in notes)"),
+    ("notes.append([{i}, seen])", "notes and notes[0][1].append(2); n += len(seen)"),
 ]
 RESULTS = [
     "torch.tensor(ids, dtype=torch.long)",

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])
 
 import torch
-from support import judge
+from support import judge, ordinary
 from support.fuzz import loops, networks, rows, state
 
 import stillgraph
@@ -77,7 +77,8 @@ def outcomes(family, seed, path, options):
     if example is None:
         return []
     try:
-        contextvars.copy_context().run(_export, build(), example, path, options)
+        with ordinary.resuming_at_once(random.Random(f"resuming {seed}").random() < 0.5):
+            contextvars.copy_context().run(_export, build(), example, path, options)
     except stillgraph.StillgraphError as error:
         return ["refused", " ".join(str(error).split())]
     judge.assert_static(path)

@@ -29,7 +29,7 @@ class Adviser:
 
     def start(self) -> None:
         self._alike.clear()
-        self._found, self._misses = {}, 0
+        self._found, self._misses, self.is_sketching = {}, 0, False
 
     def rivals(self, spot: Hashable, meeting: Meeting) -> list[Meeting]:
         """The other meetings at about the same spot of the program."""

@@ -15,6 +15,7 @@ from stillgraph._torch.frames import owner
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import numbers, redirect
 from stillgraph.exporters.from_torch.capture.disguise import Disguised
+from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.merging import forms
 from stillgraph.exporters.from_torch.capture.merging.columns import Columns
 from stillgraph.exporters.from_torch.capture.merging.copies import refuse_identity
@@ -55,6 +56,7 @@ class DataList(metaclass=_ListClass):
         redirect.request()
         return operator.index(length_of(self))
 
+    @entry
     def __bool__(self) -> bool:
         return bool(length_of(self) > 0)
 

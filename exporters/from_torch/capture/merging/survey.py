@@ -73,12 +73,13 @@ def variables_of(held: Held) -> list[Reference]:
     code = held.frame.frame.f_code
     if owner(code.co_filename) not in ("user", "package"):
         return [Reference(value, None, None) for value in (*held.variables.values(), *held.waiting, *held.operands)]
+    function = code.co_filename, code.co_firstlineno, code.co_name  # its code may be rewritten again
     return [
         *(
-            Reference(x, (id(code), name), functools.partial(held.frame.assign, name))
+            Reference(x, (function, name), functools.partial(held.frame.assign, name))
             for name, x in held.variables.items()
         ),
-        *(Reference(value, (id(code), place), None) for place, value in enumerate(held.waiting)),
+        *(Reference(value, (function, place), None) for place, value in enumerate(held.waiting)),
         *(Reference(value, None, None) for value in held.operands),
     ]
 
@@ -122,6 +123,10 @@ class Survey:
         if found is None:
             raise Unknown(f"the model holds a {kind.__qualname__}, whose state cannot be seen")
         return [Reference(part, None, None) for part in found]
+
+    def objects(self) -> list[Any]:
+        """All that the run has made and can reach, each once."""
+        return [holders[0].value for holders in self._holders.values() if not self.is_fixed(holders[0].value)]
 
     def holders(self, value: Any) -> list[Reference]:
         return self._holders[id(value)]

@@ -1,0 +1,235 @@
+"""Decides at each stop which side of a frame's branches goes on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+
+from stillgraph._torch.frames import owner
+from stillgraph.exporters.from_torch import oracle, tracing
+from stillgraph.exporters.from_torch.capture.callers import Held, Unknown, held_by_callers
+from stillgraph.exporters.from_torch.capture.exits import Onward
+from stillgraph.exporters.from_torch.capture.flow import flow_of
+from stillgraph.exporters.from_torch.capture.meetings import Meetings, Spot
+from stillgraph.exporters.from_torch.capture.points import Fork, Meeting, Point, Stretch
+from stillgraph.exporters.from_torch.capture.redirect import Rerun, Restart
+from stillgraph.exporters.from_torch.capture.resuming.checkpoints import Checkpoint, sees_lifetimes
+from stillgraph.exporters.from_torch.capture.resuming.stops import (
+    Jump,
+    Position,
+    Stop,
+    can_have_stops,
+    stops_of,
+    with_stops,
+)
+from stillgraph.exporters.from_torch.capture.stack import EMPTY
+from stillgraph.exporters.from_torch.capture.state import State
+from stillgraph.exporters.from_torch.capture.trail import Trail
+from stillgraph.rewrites.ir.graph import Node
+
+_PLAIN_RUNS = 6  # a model that needs no more keeps its code
+_MOST_FUNCTIONS = 32  # each starts the capture again
+_MOST_FAILURES = 3  # of one function
+
+
+@dataclass
+class Resumption:
+    """What one capture has learnt."""
+
+    is_allowed: bool = True
+    tried: dict[int, CodeType] = field(default_factory=dict)  # code that was to get stops, by its id
+    failures: Counter[int] = field(default_factory=Counter)  # by the id of the code
+
+
+@dataclass
+class Waiting:
+    """A side that is to go on later."""
+
+    position: Position
+    stop: Stop
+    arrival: Stretch  # at the fork that it leaves, or its own at a meeting
+    side: bool
+    facts: Mapping[Node, bool]
+    stamps: Hashable
+    onward: Onward
+    name: Hashable
+    state: State
+    checkpoint: Checkpoint
+    undo_progress: Callable[[], None]
+
+    @property
+    def point(self) -> Point:
+        return self.arrival.target
+
+    @property
+    def is_open(self) -> bool:
+        """A join drops what followed it."""
+        return self.arrival in self.point.arrivals and self.side not in self.point.sides
+
+
+class Resumer:
+    """Of one run. A side that it gives up stays open, and gets a run of its own."""
+
+    def __init__(self, trail: Trail, meetings: Meetings, resumption: Resumption, check: Callable[[], None]) -> None:
+        """`check` raises if nothing of this run may be kept."""
+        self._trail, self._meetings, self._resumption, self._check = trail, meetings, resumption, check
+        self._waiting: dict[tuple[int, int], list[Waiting]] = defaultdict(list)  # by the ids of frame and code
+        self._resumed: Waiting | None = None
+        self._has_waited = False
+        self.jump: Jump | None = None
+
+    def check(self) -> None:
+        if self._has_waited and sees_lifetimes(tracing.required().tracer.heap):
+            self._resumption.is_allowed = False
+            raise Restart
+
+    def put_off(self, fork: Fork, spot: Spot, exit_arrival: Stretch | None) -> None:
+        """Keeps the side that the run does not take. If that leaves a loop, it has arrived at a meeting already."""
+        frame, onward, side = _caller(spot), spot.onward, not self._trail.side
+        assert onward
+        if not self._may_resume(frame.f_code):
+            return
+        stop = stops_of(frame.f_code)[onward.place]
+        if exit_arrival is None:
+            facts = self._trail.oracle.facts | {fork.condition: side}
+            self._keep(stop.position, stop, fork.arrivals[0], side, facts, spot, self._meetings.described(spot))
+        elif not any(other.point is exit_arrival.target for other in self._of(frame)):
+            position = onward.last + 0.75, onward.place  # after the loop's next turn
+            self._keep(position, stop, exit_arrival, True, exit_arrival.facts, spot, self._meetings.described(spot))
+
+    def _may_resume(self, code: CodeType) -> bool:
+        guide, resumption, run = self._trail.guide, self._resumption, tracing.required()
+        if not (guide.may_resume and resumption.is_allowed) or sees_lifetimes(run.tracer.heap):
+            return False
+        if stops_of(code):
+            return resumption.failures[id(code)] < _MOST_FAILURES
+        is_worth = guide.runs >= _PLAIN_RUNS and len(resumption.tried) < _MOST_FUNCTIONS
+        if is_worth and id(code) not in resumption.tried and owner(code.co_filename) in ("user", "package"):
+            resumption.tried[id(code)] = code
+            if can_have_stops(code):
+                run.redirector.replace_running(code, with_stops(code))
+                raise Restart
+        return False
+
+    def _of(self, frame: FrameType) -> list[Waiting]:
+        return self._waiting[id(frame), id(frame.f_code)]
+
+    def _keep(
+        self,
+        position: Position,
+        stop: Stop,
+        arrival: Stretch,
+        side: bool,
+        facts: Mapping[Node, bool],
+        spot: Spot,
+        state: State,
+    ) -> None:
+        assert spot.onward
+        held = held_by_callers(spot.entry.frame, spot.onward)
+        checkpoint = Checkpoint(held, self._meetings.survey(spot), tracing.required().tracer)
+        rest = self._trail.last_stamps, spot.onward, spot.name, state, checkpoint, self._saved_progress()
+        self._of(_caller(spot)).append(Waiting(position, stop, arrival, side, dict(facts), *rest))
+        self._has_waited = True
+
+    def _saved_progress(self) -> Callable[[], None]:
+        trail, clock = self._trail, tracing.required().clock
+        questions, readings, undo_turns = trail.questions.copy(), clock.readings, trail.guide.loops.saved()
+
+        def undo() -> None:
+            trail.questions, clock.readings = questions, readings
+            undo_turns()
+
+        return undo
+
+    def at_stop(self, stop: Stop) -> bool:
+        """Tells whether the frame is to jump."""
+        entry, trail = tracing.required().entries.current, self._trail
+        assert entry and entry.frame.f_back
+        frame = entry.frame.f_back
+        if resumed := self._resumed:
+            self._resumed = self.jump = None
+            with oracle.building():
+                self._confirm(resumed, Spot("stop", entry, resumed.onward, None, None))
+            if isinstance(resumed.point, Meeting) and resumed.point.kind == "stop":
+                return False
+        trail.stops += 1
+        known, waiting = trail.known, self._waiting.get((id(frame), id(frame.f_code)), [])
+        if known:
+            is_meeting = (
+                known.stops == trail.stops and isinstance(known.target, Meeting) and known.target.kind == "stop"
+            )
+        else:
+            is_meeting = any(other.position <= stop.position for other in waiting)
+        if not is_meeting:
+            return False
+        with oracle.building():
+            self._check()
+            stamps = (*trail.stamps(), *(loop.turn for loop in trail.guide.loops.around()))
+            rival = next((other.name for other in waiting if other.position == stop.position), None)
+            try:
+                return self._meet(stop, Spot("stop", entry, stop.onward, stamps, rival or object()))
+            except Unknown:
+                waiting.clear()
+                return False
+
+    def _meet(self, stop: Stop, spot: Spot) -> bool:
+        trail, meetings, waiting = self._trail, self._meetings, self._of(_caller(spot))
+        meetings.follow_plan(spot)
+        if trail.known:
+            meetings.join(spot)
+            return False
+        source, side = trail.point, trail.side
+        state, held = meetings.arrive(spot), held_by_callers(spot.entry.frame, spot.onward)
+        while due := [other for other in waiting if other.position <= stop.position]:
+            waiting.remove(first := min(due, key=lambda other: other.position))
+            is_here = first.position == stop.position and isinstance(first.point, Meeting)
+            if not is_here and (jump := self._jump_to(first, held)):
+                waiting[:] = [other for other in waiting if other.point is not trail.point]
+                with contextlib.suppress(Unknown):
+                    self._keep(stop.position, stop, source.sides[side], True, trail.oracle.facts, spot, state)
+                self._resume(first, held, jump)
+                return True
+        meetings.take_joined(state)
+        return False
+
+    def _jump_to(self, target: Waiting, held: list[Held]) -> Jump | None:
+        """None where the side is gone, or its state cannot come back."""
+        here, stack = held[0].frame, target.checkpoint.stack
+        flow, now = flow_of(here.frame.f_code), here.waiting()
+        handlers = flow.handlers(here.place)
+        if (
+            not target.is_open
+            or target.stamps != self._trail.last_stamps
+            or handlers != flow.handlers(target.stop.place)
+        ):
+            return None
+        pairs = enumerate(zip(now, stack, strict=False))
+        kept = next((depth for depth, (a, b) in pairs if a is not b), min(len(now), len(stack)))
+        # A handler's part of the stack holds what a `with` or an `except` has yet to undo.
+        is_plain = kept >= flow.handler_base(here.place) and not any(x is EMPTY for x in (*now[kept:], *stack[kept:]))
+        return Jump(target.stop.place, stack, kept) if is_plain and target.checkpoint.is_within_reach(held) else None
+
+    def _resume(self, target: Waiting, held: list[Held], jump: Jump) -> None:
+        target.checkpoint.restore(held)
+        target.undo_progress()
+        self._trail.point, self._trail.side = target.point, target.side
+        self._trail.oracle.know_only(target.facts)
+        self._resumed, self.jump = target, jump
+
+    def _confirm(self, resumed: Waiting, spot: Spot) -> None:
+        with contextlib.suppress(Unknown):
+            state = self._meetings.described(spot)
+            if state.is_same_as(resumed.state) and self._trail.stamps() == resumed.stamps:
+                if isinstance(resumed.point, Meeting):
+                    self._meetings.take_joined(state)
+                return
+        self._resumption.failures[id(_caller(spot).f_code)] += 1
+        raise Rerun
+
+
+def _caller(spot: Spot) -> FrameType:
+    assert spot.entry.frame.f_back
+    return spot.entry.frame.f_back
