@@ -151,8 +151,7 @@ class Redirector:
         before = {loop.body: _told(self._rewrites.turn_begun, loop.number) for loop in loops}
 
         def edit(at: int, own: Instr) -> list[Any]:
-            steps: list[Any] = edits[at] or [own]
-            return [*before.get(at, ()), *steps, *after.get(at, ())]
+            return [*before.get(at, ()), *(edits[at] or (own,)), *after.get(at, ())]
 
         return edited(code, edit).to_code()
 

@@ -71,9 +71,7 @@ def a_helper_that_steers_its_caller(x):
 
 
 def is_large(value):
-    if value > 1:
-        return True
-    return False
+    return True if value > 1 else None
 
 
 @quick
