@@ -11,6 +11,7 @@ PIPELINE = (
     "legalize.keep_tails",
     "padding.merge_pyramids",
     "padding.pad_sizes",
+    "padding.share_noise",
     "optimize.count_among_best",
     "optimize.split_topk",
     "optimize.fold_into_convolutions",

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import KEY, Limit, Manifest, Output
+from stillgraph._base.manifest import KEY, Limit, Manifest, Noise, Output
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.to_onnx import model as onnx_model
-from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node, order
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit
 
@@ -57,6 +58,8 @@ def assemble(
     exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
     results = dict(zip([*outputs, *counts, exact, needed], program.results, strict=True))
     inputs = unique_names(_overridden(inputs, options.input_names, "input"), results)
+    draws = sorted((x for x in order(program.roots) if x.op is prims.NOISE), key=lambda x: x.attrs["draw"])
+    noise = dict(zip(unique_names(["noise"] * len(draws), [*inputs, *results]), draws, strict=True))
     manifest = Manifest(
         [
             Output(name, [None if axis is None else counts[axis] for axis in axes])
@@ -68,11 +71,13 @@ def assemble(
         [line.place for line in status.branches],
         sides if status.sides_taken else None,
         dataclasses.asdict(options.image) if options.image else None,
+        [Output(name, [None] * x.rank) for name, x in zip(inputs, program.inputs, strict=True)],
+        [Noise(name, x.attrs["distribution"], x.attrs["draw"]) for name, x in noise.items()],
     )
     if status.sides_taken:
         results[sides] = status.sides_taken
     model, tensor_names = onnx_model.translate(
-        dict(zip(inputs, program.inputs, strict=True)), results, options.opset, options.target
+        dict(zip(inputs, program.inputs, strict=True)) | noise, results, options.opset, options.target
     )
     warnings = []
     if options.simplify and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.noise import Distribution
 
 KEY = "stillgraph"
-FORMAT = 1
+FORMAT = 2  # the latest; a file has the lowest that describes it
 
 Array = NDArray[Any]
 T = TypeVar("T")
@@ -60,6 +61,13 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Noise:
+    name: str
+    distribution: Distribution
+    draw: int = 0  # which of a call's draws it is; the sides of a branch may each have an input for one
+
+
+@dataclass(frozen=True)
 class Manifest:
     outputs: list[Output]
     limits: list[Limit]
@@ -68,9 +76,15 @@ class Manifest:
     branches: list[str] = field(default_factory=list)  # their sources
     sides_taken: str | None = None  # an inner tensor [branches, 2]: whether each side was taken
     image: dict[str, Any] | None = None
+    inputs: list[Output] = field(default_factory=list)  # the call's own, where the file has others too
+    noise: list[Noise] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)})
+        if self.noise:
+            return json.dumps({"format": 2, **asdict(self)})
+        return json.dumps(
+            {"format": 1, **{key: x for key, x in asdict(self).items() if key not in ("inputs", "noise")}}
+        )
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:
@@ -81,6 +95,8 @@ class Manifest:
             if stored["format"] > FORMAT:
                 raise UsageError(f"{file} has manifest format {stored['format']}. Upgrade stillgraph to read it.")
             stored["outputs"] = [known_fields(Output, output) for output in stored["outputs"]]
+            stored["inputs"] = [known_fields(Output, given) for given in stored.get("inputs", ())]
+            stored["noise"] = [known_fields(Noise, noise) for noise in stored.get("noise", ())]
             stored["limits"] = [known_fields(Limit, limit) for limit in stored["limits"]]
             return known_fields(cls, stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
-from stillgraph._base.manifest import Array, known_fields
+from stillgraph._base.manifest import Array, Noise, known_fields
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
@@ -46,9 +46,9 @@ class Outputs(Sequence[Array]):
 
 
 class LoadedModel:
-    """Call it with one array for each input, by position or by name."""
+    """Call it with one array for each input, by position or by name. Noise is drawn, unless it is given by name."""
 
-    def __init__(self, path: PathLike, provider: str, on_inexact: OnInexact) -> None:
+    def __init__(self, path: PathLike, provider: str, on_inexact: OnInexact, seed: int | None = None) -> None:
         if on_inexact not in ("raise", "warn", "return"):
             raise UsageError(f"on_inexact is 'raise', 'warn' or 'return', not {on_inexact!r}.")
         self._session, self._on_inexact = Session(path, provider), on_inexact
@@ -58,6 +58,8 @@ class LoadedModel:
             )
         self._manifest = self._session.manifest
         self.input_names = list(self._session.inputs)
+        self.noise_shapes = {noise.name: tuple(shape) for noise, shape in self._session.noise.items()}
+        self._generator = np.random.default_rng(seed)
         self.capacities = {limit.site: limit.capacity for limit in self._manifest.limits}
 
     def fit(self, photo: Any) -> FittedImage:
@@ -68,12 +70,17 @@ class LoadedModel:
         fitted = fit_photo(read_photo(photo), spec)
         return dataclasses.replace(fitted, array=fitted.array.astype(dtype))
 
+    def _drawn(self, noise: Noise) -> Array:
+        draw = self._generator.standard_normal if noise.distribution == "normal" else self._generator.random
+        return np.asarray(draw(self.noise_shapes[noise.name], np.float32))
+
     def __call__(self, *arrays: Any, **named: Any) -> Outputs:
+        noise = {x.name: named.pop(x.name) if x.name in named else self._drawn(x) for x in self._session.noise}
         given = dict(zip(self.input_names, arrays, strict=False)) | named
         if len(arrays) + len(named) != len(self.input_names) or set(given) != set(self.input_names):
             got = ", ".join([f"{len(arrays)} by position", *named])
             raise UsageError(f"This model takes the inputs {', '.join(self.input_names)}; it got {got}.")
-        feed = {name: np.asarray(array) for name, array in given.items()}
+        feed = {name: np.asarray(array) for name, array in (given | noise).items()}
         self._session.check(feed)
         raw, manifest = self._session.run(feed), self._manifest
         names = [output.name for output in manifest.outputs]
@@ -90,10 +97,13 @@ class LoadedModel:
         return outputs
 
 
-def load(path: PathLike, *, provider: str = "cpu", on_inexact: OnInexact = "raise") -> LoadedModel:
+def load(
+    path: PathLike, *, provider: str = "cpu", on_inexact: OnInexact = "raise", seed: int | None = None
+) -> LoadedModel:
     """Opens a file that stillgraph exported. Calling the result gives the trimmed outputs.
 
     When the file's `exact` is false, the call raises `InexactError`; with `on_inexact="warn"` or
-    `"return"` it gives the result on the entries that fitted.
+    `"return"` it gives the result on the entries that fitted. `seed` makes the noise of a model that draws
+    random numbers repeatable.
     """
-    return LoadedModel(path, provider, on_inexact)
+    return LoadedModel(path, provider, on_inexact, seed)

@@ -17,6 +17,7 @@ from onnx import ModelProto, TensorProto, defs, helper
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Manifest
+from stillgraph._base.noise import fixed_noise
 from stillgraph._runtime.external_data import checked_data_files, entries_of, external_tensors, set_entries
 from stillgraph._runtime.onnx_files import PathLike, existing_file, metadata_of, read_model
 
@@ -122,7 +123,10 @@ class Session:
                 f"The provider {self.provider} is installed but did not start. Check its driver and libraries."
             )
         self.output_names: list[str] = [output.name for output in self.runtime.get_outputs()]
-        self.inputs = {value.name: (_dtype(value.type), value.shape) for value in self.runtime.get_inputs()}
+        self._types = {value.name: (_dtype(value.type), value.shape) for value in self.runtime.get_inputs()}
+        listed = self.manifest.noise if self.manifest else []
+        self.noise = {noise: self._types[noise.name][1] for noise in listed if noise.name in self._types}
+        self.inputs = {name: kind for name, kind in self._types.items() if all(name != x.name for x in listed)}
 
     def _open(self, source: str | bytes, options: Any) -> Any:
         if self.provider == "webgpu":
@@ -149,7 +153,7 @@ class Session:
         return Placement(placed[True].total(), dict(placed[False].most_common()))
 
     def accepts(self, name: str, array: Array) -> bool:
-        dtype, shape = self.inputs[name]
+        dtype, shape = self._types[name]
         if str(array.dtype) != dtype or (shape and len(shape) != array.ndim):
             return False
         return all(size == given for size, given in zip(shape, array.shape, strict=False) if isinstance(size, int))
@@ -157,14 +161,18 @@ class Session:
     def check(self, feed: Mapping[str, Array]) -> None:
         for name, array in feed.items():
             if not self.accepts(name, array):
-                dtype, shape = self.inputs[name]
+                dtype, shape = self._types[name]
                 raise UsageError(
                     f"The input {name!r} of {self.path.name} is {dtype}{shape}, "
                     f"but got {array.dtype}{list(array.shape)}."
                 )
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """Noise that is not fed is that of verification."""
         arrays = {name: np.asarray(array, order="C") for name, array in feed.items()}
+        for noise, shape in self.noise.items():
+            if noise.name not in arrays:
+                arrays[noise.name] = fixed_noise(noise.draw, noise.distribution, shape)
         with self._without_tf32():
             return dict(zip(self.output_names, self.runtime.run(None, arrays), strict=True))
 

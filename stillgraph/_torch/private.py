@@ -64,15 +64,20 @@ def traced_again() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_modes() -> Iterator[None]:
-    """Sets all dispatch and function modes aside, so that others can be entered."""
+def without_function_modes() -> Iterator[None]:
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     try:
-        with _disable_current_modes():
-            yield
+        yield
     finally:
         for mode in reversed(modes):
             _C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Sets all dispatch and function modes aside, so that others can be entered."""
+    with without_function_modes(), _disable_current_modes():
+        yield
 
 
 def active_modes() -> list[Any]:
@@ -87,6 +92,17 @@ def adopt_sizes(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def schema(operator: Operator) -> Any:
     return operator._schema
+
+
+def named_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    arguments = schema(operator).arguments
+    given = {argument.name: value for argument, value in zip(arguments, args, strict=False)}
+    return {argument.name: argument.default_value for argument in arguments} | given | kwargs
+
+
+def require(holds: torch.Tensor, failure: str) -> None:
+    """Raises in eager, and is a check in a graph."""
+    torch._assert_async(holds, failure)  # type: ignore[call-arg]
 
 
 def overload_name(operator: Operator) -> str:

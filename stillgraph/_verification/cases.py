@@ -10,6 +10,7 @@ from stillgraph._base.manifest import Array
 
 # A replay with this margin touches exact ties only, and puts the lower index first, as ONNX does.
 TIES = 1e-300
+OPEN_SIGNS = 2e-300  # and one with this margin touches the signs and the basis of singular vectors and eigenvectors
 ALL_TIED = "all of its scores tie"
 HALF_PRECISION = "the model computes in 16 bits"
 

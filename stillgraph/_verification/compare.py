@@ -10,11 +10,12 @@ import numpy as np
 
 from stillgraph._base.manifest import Array
 from stillgraph._verification import tolerance as tol
-from stillgraph._verification.cases import ALL_TIED, HALF_PRECISION, TIES, Case, Replay
+from stillgraph._verification.cases import ALL_TIED, HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
 from stillgraph._verification.disputes import Dispute, EntryDispute, RowDispute
 from stillgraph._verification.pairing import Table, pair_rows
 from stillgraph._verification.report import OutputResult, Status
 
+_OPEN_CHOICES = {TIES: "another order of ties", OPEN_SIGNS: "other signs or another basis, which torch leaves open"}
 _TIED_MARGIN = 1e-5
 _TIED_CHURN = 0.1  # when so small a margin changes this share of eager's rows, they are ties
 _FEWEST_UNTIED = 3  # wrong entries; fewer may have stayed in place through all replays by chance
@@ -89,11 +90,7 @@ class _Group:
             else None
             for unmoved, w, r in zip(self._unmoved, self.wanted, replayed, strict=True)
         ]
-        kind = (
-            "another order of ties"
-            if replay.margin == TIES
-            else f"a decision within {replay.margin:g} of its threshold"
-        )
+        kind = _OPEN_CHOICES.get(replay.margin, f"a decision within {replay.margin:g} of its threshold")
         why = f"{kind}: {'; '.join(replay.flipped[:3])}"
         if self._all_agree(replayed):
             self._all_tie |= ALL_TIED in replay.flipped  # then the ranking has not been checked at all
@@ -107,7 +104,7 @@ class _Group:
             for dispute in way:
                 churn = dispute.churn
                 dispute.consider(replayed, why)
-                dispute.churn = dispute.churn if replay.margin <= _TIED_MARGIN else churn
+                dispute.churn = dispute.churn if OPEN_SIGNS != replay.margin <= _TIED_MARGIN else churn
 
     def _consider_noise(self, noisy: Table, is_half: bool, input_magnitude: float) -> None:
         if is_half:

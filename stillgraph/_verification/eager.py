@@ -12,6 +12,7 @@ import torch
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array
+from stillgraph._torch import draws
 from stillgraph._torch.frames import call_model, line_of
 from stillgraph._torch.precision import without_tf32
 from stillgraph._torch.state.heap import Heap
@@ -19,11 +20,12 @@ from stillgraph._torch.state.modules import in_eval_mode
 from stillgraph._torch.state.watch import Watcher
 from stillgraph._torch.trees import Call, containers, named_tensors, to_array, unique_names
 from stillgraph._verification.carrying import CarriedState
-from stillgraph._verification.cases import HALF_PRECISION, TIES, Case, Replay
-from stillgraph._verification.evidence import MARGINS, LowerIndexFirst, NearDecisions, RoundingNoise
+from stillgraph._verification.cases import HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._verification.evidence import MARGINS, LowerIndexFirst, NearDecisions, OtherVectors, RoundingNoise
 
 Model = Callable[..., Any]
 
+_NO_MODE = contextlib.nullcontext()
 _NOISE_RUNS = 3
 _HALF_FACTOR = 100  # margins are for float32
 
@@ -43,41 +45,55 @@ def _for_inference(model: Model, watcher: Watcher) -> Iterator[None]:
             watcher.heap.restore()
 
 
-def _run(model: Model, watcher: Watcher, call: Call, mode: Any = None) -> tuple[list[tuple[str, Array]], list[int]]:
+def _generators(call: Call) -> list[bytes]:
+    devices = dict.fromkeys([torch.device("cpu"), *(tensor.device for tensor in call.tensors)])
+    return [draws.generator_state(device).numpy().tobytes() for device in devices]
+
+
+def _run(
+    model: Model, watcher: Watcher, call: Call, mode: Any = None, *, is_random: bool
+) -> tuple[list[tuple[str, Array]], list[int]]:
     args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
-    with mode or contextlib.nullcontext(), watcher.watching():
+    with mode or _NO_MODE, draws.FixedDraws() if is_random else _NO_MODE, watcher.watching():
         result = contextvars.copy_context().run(call_model, model, args, kwargs)
     return [(name, to_array(tensor)) for name, tensor in named_tensors(result)], containers(result)
 
 
 def eager_case(model: Model, name: str, call: Call, derived: bool = False, state: CarriedState | None = None) -> Case:
-    """`state` learns what the call leaves for the next one."""
+    """`state` learns what the call leaves for the next one. A model that draws is run again, on a file's draws."""
+    before = _generators(call)
+    case = _case(model, name, call, derived, state, is_random=False)
+    return case if _generators(call) == before else _case(model, name, call, derived, state, is_random=True)
+
+
+def _case(model: Model, name: str, call: Call, derived: bool, state: CarriedState | None, is_random: bool) -> Case:
     case = Case(name, [to_array(tensor) for tensor in call.tensors], call.names(model), derived)
-    watcher = _watcher_for(model, call)
+    watcher, before = _watcher_for(model, call), _generators(call)
+    run = functools.partial(_run, model, watcher, is_random=is_random)
     try:
         with _for_inference(model, watcher):
-            named, case.tables = result = _run(model, watcher, call)
+            named, case.tables = result = run(call)
             case.entered = list(watcher.heap.entered.values())
-            if state is not None:
-                state.examine(watcher.heap, functools.partial(_run, model, watcher), call, result)
+            if state is not None and (is_random or _generators(call) == before):
+                state.examine(watcher.heap, run, call, result)
     except UsageError:
         raise
     except Exception as error:
         case.raised, case.error = f"{first_line(error)}, at {line_of(error)}", error
         return case
     case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
-    case.replays = functools.partial(_replays, model, call)
+    case.replays = functools.partial(_replays, model, call, is_random)
     return case
 
 
-def _replays(model: Model, call: Call) -> Iterator[Replay]:
+def _replays(model: Model, call: Call, is_random: bool) -> Iterator[Replay]:
     """Runs that raise, or in which no decision flipped, are no evidence."""
     watcher = _watcher_for(model, call)
 
     def outputs(call: Call, mode: Any) -> list[Array] | None:
         try:
             with _for_inference(model, watcher):
-                return [array for _, array in _run(model, watcher, call, mode)[0]]
+                return [array for _, array in _run(model, watcher, call, mode, is_random=is_random)[0]]
         except Exception:
             return None
 
@@ -91,6 +107,9 @@ def _replays(model: Model, call: Call) -> Iterator[Replay]:
     ties = LowerIndexFirst()
     if (arrays := outputs(call, ties)) is not None and ties.flipped:
         yield Replay(arrays, TIES, list(ties.flipped))
+    vectors = OtherVectors()
+    if ties.saw_factors and (arrays := outputs(call, vectors)) is not None and vectors.flipped:
+        yield Replay(arrays, OPEN_SIGNS, list(vectors.flipped))
     is_half = ties.saw_half or any(tensor.dtype == torch.float16 for tensor in call.tensors)
     if is_half and (arrays := outputs(call, RoundingNoise(0, halves=True))) is not None:
         yield Replay(arrays, 0.0, [HALF_PRECISION])

@@ -12,8 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stillgraph._torch import factorising
 from stillgraph._torch.frames import current_line, model_frames
-from stillgraph._torch.private import CONVERT, READ_SCALAR, SHIFTING_NMS, Operator, TorchDispatchMode, schema
+from stillgraph._torch.private import (
+    CONVERT,
+    READ_SCALAR,
+    SHIFTING_NMS,
+    Operator,
+    TorchDispatchMode,
+    named_arguments,
+    schema,
+)
 from stillgraph._verification.cases import ALL_TIED
 from stillgraph._verification.magnitudes import Kinds
 from stillgraph.rewrites.ir.primitives.dynamic import greedy_nms
@@ -29,6 +38,7 @@ _RANKINGS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "medi
 _NEGLIGIBLE = 0.01
 _OPEN_ON_TIES = {"topk", "sort", "kthvalue", "median", "nanmedian"}
 _ADDING_UP = {"convolution", "mm", "addmm", "bmm", "baddbmm", "mv", "dot", "sum", "mean"}
+_FACTORISATIONS = ("_linalg_svd", "_linalg_eigh")
 _HALVES = (torch.float16, torch.bfloat16)
 _SHIFT_NOTE = "batched_nms, whose coordinate shift lets classes meet; the file compares classes, as documented"
 
@@ -68,34 +78,26 @@ def _is_open_on_ties(name: str, result: Any, kwargs: dict[str, Any]) -> bool:
     return name in _OPEN_ON_TIES and isinstance(result, tuple) and not kwargs.get("stable")
 
 
-def _named(func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    arguments = schema(func).arguments
-    return (
-        {a.name: a.default_value for a in arguments}
-        | {a.name: v for a, v in zip(arguments, args, strict=False)}
-        | kwargs
-    )
-
-
 def _taken(x: Tensor, places: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     return x.gather(axis, places if places.dim() == x.dim() else places.unsqueeze(axis)).view(places.shape), places
 
 
 class LowerIndexFirst(TorchDispatchMode):
-    """Decides the ties that torch leaves open as ONNX does. Also notes whether anything has 16 bits."""
+    """Decides the ties that torch leaves open as ONNX does. Also notes which other replays have any work."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.flipped: dict[str, None] = {}
-        self.saw_half = False
+        self.saw_half = self.saw_factors = False
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, name = func(*args, **kwargs), _short_name(func)
+        self.saw_factors |= name in _FACTORISATIONS
         self.saw_half |= isinstance(result, Tensor) and result.dtype in _HALVES
         if not _is_open_on_ties(name, result, kwargs) or schema(func).is_mutable or args[0].numel() < 2:
             return result
-        x, given = args[0], _named(func, args, kwargs)
+        x, given = args[0], named_arguments(func, args, kwargs)
         axis, is_falling = given["dim"], bool(given.get("descending") or given.get("largest"))
         # Ranks are keys without ties, in the stable order.
         ranks = x.argsort(dim=axis, descending=is_falling, stable=True).argsort(dim=axis).double()
@@ -107,6 +109,48 @@ class LowerIndexFirst(TorchDispatchMode):
             if x.is_floating_point() and x.shape[axis] > _FEW_SCORES and bool((x == x.flatten()[0]).all()):
                 self.flipped[ALL_TIED] = None
         return _taken(x, places, axis)
+
+
+class OtherVectors(TorchDispatchMode):
+    """Gives singular vectors and eigenvectors the file's signs and basis, where those are as right as eager's."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flipped: dict[str, None] = {}
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), _short_name(func)
+        if name not in _FACTORISATIONS or args[0].is_complex() or schema(func).is_mutable:
+            return result
+        if not all(part.numel() for part in result) or min(args[0].shape[-2:]) > factorising.MOST_ROTATED:
+            return result
+        other = _other_factors(result, args[0], named_arguments(func, args, kwargs or {}))
+        (left, values, right), (own_left, _, own_right) = map(_as_product, (result, other))
+        slack = factorising.ROUNDINGS * 4 * torch.finfo(values.dtype).eps
+        products = [(a * values[..., None, :]) @ b for a, b in ((left, right), (own_left, own_right))]
+        is_same = (products[0] - products[1]).abs().max() <= slack * values.abs().max()
+        grams = (own_left.mT @ own_left, own_right @ own_right.mT)
+        if is_same and all(
+            (gram - factorising.identity(*gram.shape[-2:], gram)).abs().max() <= slack for gram in grams
+        ):
+            self.flipped[_place(name.removeprefix("_linalg_"))] = None
+            for part, own in zip(result, other, strict=True):
+                part.copy_(own)
+        return result
+
+
+def _other_factors(result: tuple[Tensor, ...], x: Tensor, given: dict[str, Any]) -> tuple[Tensor, ...]:
+    """With eager's own values."""
+    if len(result) == 2:
+        return result[0], factorising.eigh(factorising.mirrored(x, given["UPLO"].upper() == "U"))[1]
+    is_tall = x.shape[-2] >= x.shape[-1]
+    left, _, right, _ = factorising.svd(x if is_tall else x.mT, given["full_matrices"])
+    return (left, result[1], right.mT) if is_tall else (right, result[1], left.mT)
+
+
+def _as_product(factors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    left, values, right = (factors[1], factors[0], factors[1].mT) if len(factors) == 2 else factors
+    return left[..., : values.shape[-1]], values, right[..., : values.shape[-1], :]
 
 
 class RoundingNoise(TorchDispatchMode):
@@ -155,6 +199,10 @@ class NearDecisions(TorchDispatchMode):
         x = args[0] if args else None
         if not isinstance(x, Tensor) or not x.numel() or schema(func).is_mutable:
             return result
+        if name == "angle" and x.is_complex():
+            return self._angle(result, x.imag, x.real)
+        if name == "atan2" and x.is_floating_point():
+            return self._angle(result, *torch.broadcast_tensors(x, args[1]))
         if not x.is_floating_point():
             is_exact_as_double = _is_open_on_ties(name, result, kwargs) and bool((x.double().abs() < 2**40).all())
             return self._rank(name, func, result, args, kwargs) if is_exact_as_double else result
@@ -173,6 +221,13 @@ class NearDecisions(TorchDispatchMode):
             return nudged.item()
         return result
 
+    def _angle(self, result: Tensor, across: Tensor, along: Tensor) -> Tensor:
+        """Beside the negative axis, rounding decides between pi and minus pi."""
+        moved = across + self._noise(across, ends_only=True) * along.abs().amax()
+        flipped = torch.where((along < 0) & (across != 0) & (moved.signbit() != across.signbit()), -result, result)
+        self._note("an angle", result, flipped)
+        return flipped
+
     def _key_noise(self, x: Tensor, axis: int | None) -> Tensor:
         """The first two replays push neighbours in the order opposite ways, so that one of them swaps any near pair."""
         if self._seed or axis is None or not x.dim():
@@ -189,15 +244,15 @@ class NearDecisions(TorchDispatchMode):
 
     def _rank(self, name: str, func: Operator, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, is_free = args[0], _is_open_on_ties(name, result, kwargs)
-        if name == "topk" and not _named(func, args, kwargs)["sorted"]:
+        if name == "topk" and not named_arguments(func, args, kwargs)["sorted"]:
             args, kwargs = args[:4], kwargs | {"sorted": True}  # torch leaves the order open, and files sort
-        sorted_axis = _named(func, args, kwargs)["dim"] if name == "sort" else None
+        sorted_axis = named_arguments(func, args, kwargs)["dim"] if name == "sort" else None
         nudged = func(self._keys(x, not is_free, sorted_axis), *args[1:], **kwargs)
         if not isinstance(result, tuple):
             self._note(name, result, nudged)
             return nudged
         self._note(name if is_free else f"{name}'s index", result[1], nudged[1])
-        return _taken(x, nudged[1], _named(func, args, kwargs)["dim"])
+        return _taken(x, nudged[1], named_arguments(func, args, kwargs)["dim"])
 
     def _suppress(self, result: Tensor, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
         groups = None

@@ -21,16 +21,16 @@ def endless(x, keep):
 
 
 def without_a_rule(x, keep):
-    return torch.linalg.det(x[keep] @ x[keep].T)
+    return torch.matrix_exp(x[keep] @ x[keep].T)
 
 
 def random_numbers(x, keep):
-    return x + torch.randn(4)
+    return x + torch.poisson(x.abs())
 
 
 def swallowing(x, keep):
     try:
-        return torch.linalg.det(x[keep] @ x[keep].T)
+        return torch.matrix_exp(x[keep] @ x[keep].T)
     except:  # noqa: E722
         return x.sum()
 
@@ -45,9 +45,9 @@ def wide_int(x, keep):
         (through_numpy, "NumPy", "np.sort(x.numpy())", "hook"),
         (through_numpy_unasked, "NumPy", "np.median", "hook"),
         (endless, "more than 1,024 turns", "while x.abs().max() > 0.1:", "--capacity turns=N"),
-        (without_a_rule, "det has no rule on a data-dependent axis", "torch.linalg.det", "hook"),
-        (random_numbers, "random numbers", "torch.randn(4)", "as an input"),
-        (swallowing, "no rule", "torch.linalg.det", "hook"),
+        (without_a_rule, "exp has no rule on a data-dependent axis", "torch.matrix_exp", "hook"),
+        (random_numbers, "random numbers", "torch.poisson(", "as an input"),
+        (swallowing, "no rule", "torch.matrix_exp", "hook"),
         (wide_int, "plain int", "hex(int(", "small range"),
     ],
 )

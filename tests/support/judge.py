@@ -39,6 +39,16 @@ def entries_read(path, operator, place=0):
     return [np.prod(shapes.get(node.input[place], 0)) for node in graph.node if node.op_type == operator]
 
 
+def assert_equal(got, want):
+    assert [(g.dtype, g.shape) for g in got] == [(w.dtype, w.shape) for w in want]
+    for g, w in zip(got, want, strict=True):
+        if w.dtype.kind == "f":
+            scale = np.abs(w[np.isfinite(w)].astype(float)).max(initial=1)
+            np.testing.assert_allclose(g, w, rtol=0, atol=(5e-3 if w.dtype == np.float16 else 1e-4) * scale)
+        else:
+            np.testing.assert_array_equal(g, w)
+
+
 class File:
     def __init__(self, path):
         options = ort.SessionOptions()
@@ -70,13 +80,7 @@ class File:
             return "raises"
         if not exact:
             return "flagged"
-        assert [(g.dtype, g.shape) for g in got] == [(w.dtype, w.shape) for w in want]
-        for g, w in zip(got, want, strict=True):
-            if w.dtype.kind == "f":
-                scale = np.abs(w[np.isfinite(w)].astype(float)).max(initial=1)
-                np.testing.assert_allclose(g, w, rtol=0, atol=(5e-3 if w.dtype == np.float16 else 1e-4) * scale)
-            else:
-                np.testing.assert_array_equal(g, w)
+        assert_equal(got, want)
         return "exact"
 
 

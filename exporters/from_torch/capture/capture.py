@@ -18,6 +18,7 @@ from stillgraph._torch.trees import Call
 from stillgraph.exporters.from_torch.capture import builtins, redirect
 from stillgraph.exporters.from_torch.capture.awareness import ExportAwareness
 from stillgraph.exporters.from_torch.capture.clock import Clock
+from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
@@ -71,7 +72,7 @@ class _Runner:
         self._clock = Clock(self._awareness.on_clock)
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
-        self._resumption = Resumption()
+        self._resumption, self._complex_memory = Resumption(), ComplexMemory()
         self._changed: dict[str, bool] = {}
         self.on_run: Callable[[], None] = lambda: None
 
@@ -103,7 +104,9 @@ class _Runner:
         self.on_run()
         self._heap.restore()
         self._clock.readings = 0
-        run = Run(guide, self._watcher, self._draws, self._redirector, self._clock, self._resumption)
+        run = Run(
+            guide, self._watcher, self._draws, self._redirector, self._clock, self._resumption, self._complex_memory
+        )
         end = run.to_end(self._model, self._call, self._inputs)
         if end.error is None:
             self._note_changes(run.overwritten_storages())

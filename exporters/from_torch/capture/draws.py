@@ -1,4 +1,4 @@
-"""Refuses a model that draws from Python's or NumPy's random numbers, which a file would freeze."""
+"""Refuses the draws that no input can stand for: Python's, NumPy's, and torch's where the model seeds them."""
 
 from __future__ import annotations
 
@@ -8,16 +8,20 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+import torch
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Refused
 from stillgraph._torch.frames import current_line, model_frames, outward, owner
 from stillgraph._torch.state.heap import Heap
+from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.flow import flow_of
+from stillgraph.exporters.from_torch.capture.noise import DRAWS
 
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 _DRAWS = {name for kind in (np.random.RandomState, np.random.Generator, random.Random) for name in dir(kind)} | {"rvs"}
 _DRAWS -= {"f", "power", "beta", "gamma", "bytes", *dir(object)}  # more often something else
+_SEEDING = ("manual_seed", "set_state", "set_offset", "graphsafe_set_state")
 _HELPERS = (random.__file__, "secrets.py", "uuid.py")
 
 
@@ -44,6 +48,7 @@ class Draws:
         self._heap = heap
         self._positions: dict[Any, object] = {}
         self._line: SourceLine | None = None
+        self._seeding: SourceLine | None = None
         self.look()
 
     def _generators(self) -> list[Any]:
@@ -58,6 +63,8 @@ class Draws:
                 self._positions[generator] = _position(generator)
 
     def on_native_call(self, frame: FrameType, function: Any) -> None:
+        if type(getattr(function, "__self__", None)) is torch.Generator and function.__name__ in _SEEDING:
+            self._seeding = self._seeding or current_line()
         if function is os.urandom or isinstance(getattr(function, "__self__", None), random.Random):
             callers = (caller.f_code.co_filename for caller in outward(frame))
             caller = next((file for file in callers if not file.endswith(_HELPERS)), "")
@@ -65,6 +72,12 @@ class Draws:
                 self._line = self._line or current_line()
 
     def check(self) -> None:
+        if self._seeding and tracing.required().hook_notes.get(DRAWS):
+            raise Refused(
+                "The model seeds torch's generator, so its draws are fixed numbers that a file cannot repeat.",
+                "Drop this line, and give stillgraph.load() a seed; or draw them once, outside the call.",
+                self._seeding,
+            )
         if not self._line and any(_position(generator) != at for generator, at in self._positions.items()):
             self._line = self._likely_line()
         if self._line:

@@ -21,6 +21,11 @@ from stillgraph.rewrites.ir.graph import Node, constant
 
 Recipe = Callable[[], Traced]
 
+QUANTISED = (
+    "This layer has been converted to torch's own quantised kernels, which ONNX does not compute alike.",
+    "Export the model as it was before quantize_dynamic() or convert(); fake quantisation is followed.",
+)
+
 
 class RealTensors:
     """Its tables keep the tensors in them, so that no other gets the same id or storage."""
@@ -63,8 +68,16 @@ class RealTensors:
         return bool(self._roots) and storage_key(tensor) in self._roots
 
     def _constant(self, tensor: torch.Tensor) -> Node:
-        if tensor.is_complex() or tensor.is_quantized or tensor.layout != torch.strided or tensor.is_meta:
-            raise Unsupported("Complex, quantised, sparse and meta tensors cannot be part of the graph.")
+        if tensor.is_complex():
+            raise Unsupported("A file has no complex outputs or lists.", "Pass it through torch.view_as_real() first.")
+        if tensor.layout != torch.strided:
+            raise Unsupported("A sparse tensor can only be a constant factor of a product.", "Call to_dense() first.")
+        if tensor.is_meta:
+            raise Unsupported(
+                "This tensor is on the meta device, and has no values.", "Load the model's weights first."
+            )
+        if tensor.is_quantized:
+            raise Unsupported(*QUANTISED)
         if self.is_born(tensor) or _may_change_unseen(tensor):
             core = tensor[tuple(slice(1) if step == 0 else slice(None) for step in tensor.stride())]
             tensor = core.clone().expand(tensor.shape)

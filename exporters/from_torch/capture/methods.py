@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import numbers, subscripts
+from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.merging import list_calls
 from stillgraph.exporters.from_torch.capture.tensor import Traced
@@ -39,6 +40,8 @@ class PythonMethods(TorchFunctionMode):
             args = (args[0], list_calls.as_key(args[1]), *args[2:])
         if name in ("__getitem__", "__setitem__") and tracer.depends_on_data(args):
             return subscripts.get(*args) if name == "__getitem__" else subscripts.put(*args)
+        if name in _OF_THE_STAND_IN and args and type(args[0]) is TracedComplex and name in vars(TracedComplex):
+            return getattr(args[0], name)(*args[1:], **kwargs)
         if name in _OF_THE_STAND_IN and args and isinstance(args[0], torch.Tensor):
             if tracer.real.is_traced(args[0]):
                 with oracle.building():

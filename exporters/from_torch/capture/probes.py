@@ -16,8 +16,10 @@ from typing import Any
 
 import torch
 
+from stillgraph._torch import private
 from stillgraph._torch.private import Operator, pytree, schema, storage_key
 from stillgraph.exporters.from_torch.capture import numbers, views
+from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.layouts import layout_of, shadow
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
 from stillgraph.exporters.from_torch.capture.views import Layout
@@ -26,6 +28,7 @@ from stillgraph.rewrites.ir.graph import Size
 _ANY_SIZE = 3  # in the place of a data-dependent one
 _MOST_ELEMENTS = 1 << 25
 _COSTLY = re.compile(r"conv|linear|matmul|mm$|pool|norm|upsample|softmax")  # contiguous in, contiguous out
+_ON_GOOD_VALUES = ("_pack_", "_pad_packed", "fused_moving", "_grouped_mm", "embedding_bag")
 _ABOUT_TYPES = re.compile(r"not implemented for '|dtype|scalar type|[bB]ool(ean)? tensor|without overflow")
 
 
@@ -97,6 +100,9 @@ class _Question:
         return _Literal(repr(value), value)
 
     def _blank(self, tensor: torch.Tensor) -> _Blank:
+        if type(tensor) is TracedComplex:
+            part = self._blank(tensor.parts.real)
+            return _Blank(tensor.dtype, part.shape, part.strides and tuple([step // 2 for step in part.strides]))
         self.is_on_cpu &= tensor.is_cpu
         if self._real.is_traced(tensor):
             view = self._real.lift(tensor).stands_for
@@ -115,7 +121,9 @@ def ask(
 ) -> Answer:
     """A costly operator on contiguous floats is asked only `in_doubt`."""
     namespace, name = schema(func).name.split("::")
-    if namespace != "aten":  # another library's kernel may read out of bounds on made-up indices
+    if namespace != "aten" or name.startswith(_ON_GOOD_VALUES):  # these may read out of bounds on made-up indices
+        return Answer()
+    if private.overload_name(func) == "data":  # a recurrent layer on a packed sequence, likewise
         return Answer()
     is_pointwise = torch.Tag.pointwise in func.tags
     question = _Question(real, is_pointwise and not in_doubt)
@@ -130,6 +138,8 @@ def ask(
     if not isinstance(found, Exception):
         return found
     reads_values = any(not blank.dtype.is_floating_point for blank in blanks) and not is_pointwise
+    if isinstance(found, torch.linalg.LinAlgError):  # a matrix of ones is singular
+        return Answer(otherwise="unknown")
     is_sure = bool(_ABOUT_TYPES.search(str(found))) or (question.is_fixed and not reads_values)
     return Answer((), otherwise, found if question.is_fixed or is_sure else None, is_sure and question.is_on_cpu)
 

@@ -19,6 +19,7 @@ from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture import blame, entries, points, redirect
 from stillgraph.exporters.from_torch.capture.callers import Unknown
 from stillgraph.exporters.from_torch.capture.clock import Clock
+from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.exits import Onward, side_of_test
 from stillgraph.exporters.from_torch.capture.flow import flow_of
@@ -47,9 +48,10 @@ class Run:
         redirector: redirect.Redirector,
         clock: Clock,
         resumption: Resumption,
+        complex_memory: ComplexMemory,
     ) -> None:
         self._guide, self._watcher, self._draws = guide, watcher, draws
-        self._tracer, answers = Tracer(watcher.heap), Oracle(self._choose, guide.loops.note_question)
+        self._tracer, answers = Tracer(watcher.heap, complex_memory), Oracle(self._choose, guide.loops.note_question)
         self._entries = entries.Entries(self._on_enter, self._on_answer)
         self._trail = Trail(guide, answers, watcher)
         self._meetings = Meetings(self._trail, self._tracer)

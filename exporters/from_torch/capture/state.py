@@ -26,6 +26,7 @@ from stillgraph._torch.state.records import TensorRecord, geometry_of
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import numbers, views
 from stillgraph.exporters.from_torch.capture.callers import Unknown
+from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
 from stillgraph.exporters.from_torch.capture.merging.columns import Columns
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied, give_value, protect_if
@@ -163,6 +164,8 @@ class _Description:
         if kind is DataList:
             self._add_columns(value.head)
             return (len(value.tail), *value.tail)
+        if kind is TracedComplex:
+            raise Unknown("the model holds a complex tensor")
         if issubclass(kind, torch.Tensor):
             self._tensors.append(value)
             return ("tensor", torch.Tensor if kind is Traced else kind, value.device, value.requires_grad, vars(value))

@@ -24,11 +24,11 @@ from stillgraph.rewrites.ir.graph import Node
 aten: Any = torch.ops.aten
 
 
-class _TracedClass(Disguised, TensorMeta):  # type: ignore[misc]
+class TracedClass(Disguised, TensorMeta):  # type: ignore[misc]
     pass
 
 
-class Traced(torch.Tensor, metaclass=_TracedClass):  # type: ignore[metaclass]
+class Traced(torch.Tensor, metaclass=TracedClass):  # type: ignore[metaclass]
     __slots__ = ("stands_for",)  # its `__dict__` is the model's
     stands_for: View
 

@@ -16,16 +16,20 @@ import torch
 from stillgraph._base.errors import first_line
 from stillgraph._base.refusals import Refused, Unsupported
 from stillgraph._torch import private
+from stillgraph._torch.draws import generator_state
 from stillgraph._torch.private import Operator, pytree
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.watch import unwatched
 from stillgraph.exporters.from_torch import lowering, oracle, tracing
-from stillgraph.exporters.from_torch.capture import entries, numbers, probes
-from stillgraph.exporters.from_torch.capture.memory import RealTensors
+from stillgraph.exporters.from_torch.capture import complex_calls, entries, noise, numbers, probes
+from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
+from stillgraph.exporters.from_torch.capture.memory import QUANTISED, RealTensors
 from stillgraph.exporters.from_torch.capture.methods import PythonMethods
 from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.exporters.from_torch.capture.views import Layout
 from stillgraph.exporters.from_torch.capture.writes import broadcast_views, in_place, pair_up, view_or_copy
 from stillgraph.exporters.from_torch.lowering.common import Decline, Number
+from stillgraph.exporters.from_torch.lowering.composing import TooLarge
 from stillgraph.exporters.from_torch.lowering.domains import add_domain_checks
 from stillgraph.exporters.from_torch.lowering.foreign import foreign
 from stillgraph.exporters.from_torch.lowering.registry import Lowering
@@ -36,6 +40,8 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _MAY_BE_RANDOM = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu")
+_OBSERVING = "fused_moving_avg_obs_fake_quant"  # it writes to its arguments, and its schema does not say so
+_QUANTISED = ("quantized::", "_quantized::", "aten::quantize")
 _EAGER_ERRORS = (RuntimeError, IndexError, ValueError)
 _OUR_ERRORS = (TypeError, AttributeError, KeyError, AssertionError)
 
@@ -51,9 +57,9 @@ def _leaves(values: Any) -> Iterator[Any]:
 
 
 class Tracer(private.TorchDispatchMode):
-    def __init__(self, heap: Heap) -> None:
+    def __init__(self, heap: Heap, complex_memory: complex_calls.ComplexMemory) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.real, self.heap = RealTensors(), heap
+        self.real, self.heap, self.complex_memory = RealTensors(), heap, complex_memory
         self.writes = 0
         self.modes: list[Any] = [PythonMethods(self), self]
 
@@ -62,9 +68,17 @@ class Tracer(private.TorchDispatchMode):
         with torch.no_grad(), private.whole_operators(), self.modes[0], self:
             yield
 
+    @contextlib.contextmanager
+    def composing(self) -> Iterator[None]:
+        """For our own code on tensors, inside an operator."""
+        with oracle.tracing_again(), self:
+            yield
+
     def depends_on_data(self, values: Any) -> bool:
         return any(
-            self.real.is_traced(value) if isinstance(value, torch.Tensor) else numbers.is_symbolic(value)
+            type(value) is TracedComplex or self.real.is_traced(value)
+            if isinstance(value, torch.Tensor)
+            else numbers.is_symbolic(value)
             for value in _leaves(values)
         )
 
@@ -77,27 +91,27 @@ class Tracer(private.TorchDispatchMode):
     def _call(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         schema, name = private.schema(func), func.name()
         if torch.Tag.nondeterministic_seeded in func.tags and not any(part in name for part in _MAY_BE_RANDOM):
-            raise Unsupported(
-                f"{name} draws random numbers, so no file can equal eager.",
-                "Pass the noise as an input, or replace the function with a hook.",
-            )
+            return noise.call(self, func, args, kwargs)
+        leaves = list(_leaves((args, list(kwargs.values()))))
         written = [
             kwargs.get(argument.name, args[place] if place < len(args) else None)
             for place, argument in enumerate(schema.arguments if schema.is_mutable else ())
             if argument.alias_info and argument.alias_info.is_write
         ]
-        if not self.depends_on_data((args, list(kwargs.values()))) and all(
-            self.real.is_born(tensor) or torch.Tag.inplace_view in func.tags
-            for tensor in _leaves(written)
-            if tensor is not None
-        ):
+        if self._is_for_real(func, leaves, written):
             return self._for_real(func, args, kwargs)
+        if name.startswith(_QUANTISED):
+            raise Unsupported(*QUANTISED)
         try:
+            if complex_calls.is_involved(func, leaves):
+                return complex_calls.call(self, func, args, kwargs)
+            if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in leaves):
+                return self._on_sparse(func, args, kwargs)
             return self._traced(func, args, kwargs, bool(written))
         except _OUR_ERRORS as error:
             raise Unsupported(f"The operator {name} has no rule for these arguments ({first_line(error)}).") from error
         except _EAGER_ERRORS as error:
-            if written:
+            if written or any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in leaves):
                 raise
             with oracle.building():
                 answer = probes.ask(func, args, kwargs, self.real, in_doubt=True)
@@ -106,11 +120,18 @@ class Tracer(private.TorchDispatchMode):
                 raise
             raise answer.exception() from error
 
+    def _is_for_real(self, func: Operator, leaves: list[Any], written: list[Any]) -> bool:
+        if self.depends_on_data(leaves) or _OBSERVING in func.name():
+            return False
+        if self.complex_memory.is_traced and complex_calls.makes_memory(func, leaves):
+            return False
+        return torch.Tag.inplace_view in func.tags or all(self.real.is_born(x) for x in _leaves(written) if x is not None)
+
     def _for_real(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         name = func.name()
-        state = _generator_state(_device(args, kwargs)) if torch.Tag.nondeterministic_seeded in func.tags else None
+        state = generator_state(_device(args, kwargs)) if torch.Tag.nondeterministic_seeded in func.tags else None
         result = func(*args, **kwargs)
-        if state is not None and not torch.equal(state, _generator_state(_device(args, kwargs))):
+        if state is not None and not torch.equal(state, generator_state(_device(args, kwargs))):
             raise Unsupported(f"{name} draws random numbers although the model is in eval mode.", "Turn it off there.")
         if torch.Tag.inplace_view in func.tags:
             self.note_moved(args[0])
@@ -129,12 +150,34 @@ class Tracer(private.TorchDispatchMode):
         with oracle.building():
             if func is aten.broadcast_tensors.default:
                 return broadcast_views(self, args[0])
-            for rule in lowering.rules_for(func):
-                with contextlib.suppress(Decline):
-                    return self._lowered(rule, func, args, kwargs)
+        for rule in lowering.rules_for(func):
+            with contextlib.suppress(Decline), self.composing() if rule.is_composed else oracle.building():
+                return (self._composed if rule.is_composed else self._lowered)(rule, func, args, kwargs)
         if writes and (result := in_place(self, func, args, kwargs)) is not NotImplemented:
             return result
         return self._decomposed(func, args, kwargs)
+
+    def _composed(self, rule: Lowering, func: Operator, args: Args, kwargs: Kwargs) -> Any:
+        result = rule.on_tensors(func, args, kwargs)
+        with oracle.building():
+            answer = probes.ask(func, args, kwargs, self.real)
+            if answer.always_raises:
+                raise answer.exception()
+            return self._in_new_memory(result, answer)
+
+    def _on_sparse(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
+        for rule in lowering.rules_for(func, "sparse"):
+            with contextlib.suppress(Decline), self.composing():
+                result = rule.on_tensors(func, args, kwargs)
+                with oracle.building():
+                    return self._in_new_memory(result, probes.Answer())
+        return self._traced(func, args, kwargs, private.schema(func).is_mutable)
+
+    def _in_new_memory(self, result: Any, answer: probes.Answer) -> Any:
+        places = itertools.count()
+        return pytree.tree_map_only(
+            torch.Tensor, lambda x: _holding(self.real.node(x), x.device, answer.layout(next(places))), result
+        )
 
     def _again(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         with oracle.tracing_again():
@@ -182,7 +225,7 @@ class Tracer(private.TorchDispatchMode):
                     result = decomposition(*args, **kwargs)
                 if result is not NotImplemented:
                     return result if private.is_composite(func) else self._as_from_kernel(result, func, args, kwargs)
-            except Refused:
+            except (Refused, TooLarge):
                 raise
             except (Exception, Unsupported) as error:
                 failure = failure or error
@@ -204,8 +247,7 @@ class Tracer(private.TorchDispatchMode):
         if schema.is_mutable or any(returned.alias_info for returned in schema.returns):
             return result
         with oracle.building():
-            nodes = pytree.tree_map_only(torch.Tensor, self.real.node, result)
-            return _wrapped(nodes, _device(args, kwargs), probes.ask(func, args, kwargs, self.real))
+            return self._in_new_memory(result, probes.ask(func, args, kwargs, self.real))
 
 
 def _device(args: Args, kwargs: Kwargs) -> torch.device:
@@ -215,11 +257,9 @@ def _device(args: Args, kwargs: Kwargs) -> torch.device:
     return found if found.type == "cpu" or found.index is not None else torch.empty(0, device=found).device
 
 
-def _generator_state(device: torch.device) -> torch.Tensor:
-    if device.type in ("cpu", "meta"):
-        return torch.get_rng_state()
-    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
+def _holding(value: Node, device: torch.device, layout: Layout) -> Traced:
+    has_order = sum(size != 1 for size in value.shape) > 1 and (layout == "unknown" or len(layout or ()) == value.rank)
+    return Traced.holding(value, device, layout if has_order else None)
 
 
 def _wrapped(result: Any, device: torch.device, answer: probes.Answer) -> Any:
@@ -229,11 +269,7 @@ def _wrapped(result: Any, device: torch.device, answer: probes.Answer) -> Any:
         if isinstance(value, (list, tuple)):
             return [wrap(item) for item in value] if isinstance(value, list) else tuple(map(wrap, value))
         if isinstance(value, Node):
-            layout = answer.layout(next(places))
-            has_order = sum(size != 1 for size in value.shape) > 1 and (
-                layout == "unknown" or len(layout or ()) == value.rank
-            )
-            return Traced.holding(value, device, layout if has_order else None)
+            return _holding(value, device, answer.layout(next(places)))
         return numbers.number_of(value.node) if isinstance(value, Number) else value
 
     return wrap(result)

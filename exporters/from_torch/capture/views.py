@@ -48,8 +48,11 @@ class Storage:
         self.value, self.mirror = value, None
 
     def pair_with(self, copy: Storage, shared: Node) -> None:
-        self._twins = [*self._twins, (weakref.ref(copy), shared)]  # a checkpoint may hold the old list
-        copy._twins = [*copy._twins, (weakref.ref(self), shared)]
+        """Also with its own twins, which may outlive it."""
+        for twin, condition in [(self, shared), *((twin, ops.both(own, shared)) for twin, own in self.living_twins())]:
+            if twin is not copy:  # new lists, since a checkpoint may hold the old ones
+                twin._twins = [*twin._twins, (weakref.ref(copy), condition)]
+                copy._twins = [*copy._twins, (weakref.ref(twin), condition)]
 
     def living_twins(self) -> list[tuple[Storage, Node]]:
         return [(twin, shared) for reference, shared in self._twins if (twin := reference()) is not None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -75,18 +76,33 @@ def _copies(name: str, base: View, chain: Node, wanted: torch.memory_format) -> 
     return None if base.memory.layout == "unknown" else not layouts.shadow(base).is_contiguous(memory_format=wanted)
 
 
+def out_names(func: Operator) -> list[str]:
+    return [argument.name for argument in private.schema(func).arguments if argument.is_out]
+
+
+def _parameters(func: Operator) -> list[tuple[str, bool]]:
+    return [(str(x.type), x.kwarg_only) for x in private.schema(func).arguments if not x.is_out]
+
+
+@functools.cache
+def functional_form(func: Operator) -> Any:
+    """The overload that takes the same and writes nothing. Else its whole family, in which torch then chooses."""
+    namespace, own = private.schema(func).name.split("::")
+    name = own.replace("__i", "__", 1) if own.startswith("__i") else own if out_names(func) else own.removesuffix("_")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    if packet is None or (name == own and not out_names(func)):
+        return None
+    pure = (form for form in map(packet.__getattr__, packet.overloads()) if not private.schema(form).is_mutable)
+    return next((form for form in pure if _parameters(form) == _parameters(func)), packet)
+
+
 def in_place(tracer: Tracer, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs the operator's functional form, and writes its result."""
-    schema = private.schema(func)
-    namespace, name = schema.name.split("::")
-    outs = [argument.name for argument in schema.arguments if argument.is_out]
+    name, outs = private.schema(func).name.partition("::")[2], out_names(func)
     if name in ("set_", "resize_", "resize_as_"):
         return _moved(tracer, name, *args)
-    name = name.replace("__i", "__", 1) if name.startswith("__i") else name if outs else name.removesuffix("_")
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    if packet is None or (not outs and schema.name.endswith(f"::{name}")):
+    if (functional := functional_form(func)) is None:
         return NotImplemented
-    functional = packet if outs else getattr(packet, private.overload_name(func), packet)
     inputs = args, {key: value for key, value in kwargs.items() if key not in outs}
     with tracer:
         result = functional(*inputs[0], **inputs[1])
@@ -98,13 +114,19 @@ def in_place(tracer: Tracer, func: Operator, args: tuple[Any, ...], kwargs: dict
                 tracer.note_moved(args[0])
             tracer.real.rebind(args[0], result)
             return args[0]
-        read = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-        for target, source in zip(targets, pytree.tree_leaves(result), strict=True):
+    read = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    return stored(tracer, targets, pytree.tree_leaves(result), read, is_out=bool(outs))
+
+
+def stored(tracer: Tracer, targets: list[Any], sources: list[Any], read: list[torch.Tensor], is_out: bool) -> Any:
+    """Writes each result. `read` is what the operator reads meanwhile."""
+    with oracle.building():
+        for target, source in zip(targets, sources, strict=True):
             if not torch.can_cast(source.dtype, target.dtype):
                 raise RuntimeError(
                     f"result type {source.dtype} can't be cast to the desired output type {target.dtype}"
                 )
-            if outs and _is_resized(tracer, target, source):
+            if is_out and _is_resized(tracer, target, source):
                 continue
             _write(tracer, target, tracer.real.node(source), [tensor for tensor in read if tensor is not target])
     return targets[0] if len(targets) == 1 else tuple(targets)

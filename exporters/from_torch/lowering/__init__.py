@@ -4,15 +4,23 @@ A lowering serves fixed and data-dependent sizes alike. It adds a check wherever
 """
 
 from stillgraph.exporters.from_torch.lowering import (
+    complex_numbers,
     creation,
+    grouped,
     indexing,
     layers,
     linear,
+    matrices,
     ordering,
     pointwise,
+    quantising,
     reductions,
     resizing,
+    sampling,
+    sequences,
     shapes,
+    signals,
+    sparse,
     vision,
     windows,
 )
@@ -20,17 +28,25 @@ from stillgraph.exporters.from_torch.lowering.foreign import has_native_form
 from stillgraph.exporters.from_torch.lowering.registry import rules_for
 
 __all__ = [
+    "complex_numbers",
     "creation",
+    "grouped",
     "has_native_form",
     "indexing",
     "layers",
     "linear",
+    "matrices",
     "ordering",
     "pointwise",
+    "quantising",
     "reductions",
     "resizing",
     "rules_for",
+    "sampling",
+    "sequences",
     "shapes",
+    "signals",
+    "sparse",
     "vision",
     "windows",
 ]

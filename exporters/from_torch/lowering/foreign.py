@@ -14,7 +14,7 @@ from stillgraph.exporters.from_torch.lowering.common import Decline
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, make
 
-_NATIVE = {"aten::lstm", "aten::gru", "aten::stft", "torchvision::deform_conv2d"}
+_NATIVE = {"aten::lstm", "aten::gru"}
 
 
 def layer(
@@ -61,7 +61,7 @@ def foreign(func: Operator, args: Sequence[Any], kwargs: dict[str, Any], rows: t
     if not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
         raise Decline
     if any(leaf.is_complex() for leaf in leaves):
-        raise Unsupported(f"{func.name()} gives complex numbers, which cannot be part of the graph.")
+        raise Unsupported(f"The operator {func.name()} has no rule, and gives complex numbers.")
     nodes = []
     for output, leaf in enumerate(leaves):
         shape = (inputs[rows[0]].shape[0], *leaf.shape[1:]) if rows else leaf.shape

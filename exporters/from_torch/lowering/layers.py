@@ -9,10 +9,8 @@ from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
-from stillgraph.exporters.from_torch.lowering.common import Decline, require_equal, widened
+from stillgraph.exporters.from_torch.lowering.common import require_equal, widened
 from stillgraph.exporters.from_torch.lowering.foreign import layer
-from stillgraph.exporters.from_torch.lowering.indexing import embedding, index_reduce
-from stillgraph.exporters.from_torch.lowering.ordering import searchsorted
 from stillgraph.exporters.from_torch.lowering.reductions import moments
 from stillgraph.exporters.from_torch.lowering.registry import lowers
 from stillgraph.exporters.from_torch.oracle import require
@@ -161,33 +159,3 @@ def dropout(x: Node, p: float, train: bool | None) -> Node:
 @lowers("native_dropout", limit="Refused in training mode.")
 def native_dropout(x: Node, p: float, train: bool | None) -> tuple[Node, Node]:
     return dropout(x, p, train), ops.full(x.shape, True, torch.bool)
-
-
-@lowers("embedding_bag", limit="Refused with `include_last_offset` or `padding_idx`.")
-def embedding_bag(
-    weight: Node,
-    indices: Node,
-    offsets: Node,
-    mode: int,
-    per_sample_weights: Node | None,
-    include_last_offset: bool,
-    padding_idx: int | None = None,
-) -> tuple[Node, ...]:
-    if include_last_offset or padding_idx is not None:
-        raise Decline
-    edges = ops.concat([ops.cast(offsets, torch.int64), ops.reshape(sizes.node(indices.shape[0]), [1])], 0)
-    starts, ends = (ops.narrow(edges, 0, first, offsets.shape[0]) for first in (0, 1))
-    starts_late = ops.both(ops.eq(ops.iota(offsets.shape[0]), 0), ops.invert(ops.eq(starts, 0)))
-    is_wrong = ops.either(ops.lt(ends, starts), starts_late)
-    require(ops.invert(ops.any_of(is_wrong)), "the offsets do not rise from 0 to the number of indices")
-    bags = ops.sub(searchsorted(offsets, ops.iota(indices.shape[0]), out_int32=False, right=True), 1)
-    rows = embedding(weight, indices)
-    rows = rows if per_sample_weights is None else ops.mul(rows, ops.unsqueeze(per_sample_weights, 1))
-    empty = ops.full((offsets.shape[0], weight.shape[1]), 0, weight.dtype)
-    unused = ops.full([0], 0, torch.int64)
-    return (
-        index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False),
-        unused,
-        unused,
-        unused,
-    )

@@ -188,7 +188,7 @@ for _mode in ("bilinear", "bicubic"):
     lowers(f"_upsample_{_mode}2d_aa", limit="Batch and channel axes only.")(functools.partial(_resize, _mode, True))
 
 
-@lowers("grid_sampler grid_sampler_2d", limit="The image's own axes must be fixed.")
+@lowers("grid_sampler grid_sampler_2d")
 def grid_sample(x: Node, grid: Node, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Node:
     if x.rank != 4:
         raise Decline

@@ -30,7 +30,7 @@ def _require_windows(x: Node, result: Node) -> Node:
     return result
 
 
-@lowers("convolution", limit="The weight's shape must be fixed.")
+@lowers("convolution")
 def convolution(
     x: Node,
     weight: Node,
@@ -47,7 +47,7 @@ def convolution(
             ops.unsqueeze(x, 0), weight, bias, stride, padding, dilation, groups, transposed, output_padding
         )
         return ops.squeeze(batch, 0)
-    kernel = fixed(weight.shape)[2:]
+    kernel = fixed([*weight.shape, groups])[2:-1]
     stride, dilation, output_padding = (_each(values, len(kernel)) for values in (stride, dilation, output_padding))
     if isinstance(padding, str):
         totals = [
@@ -68,7 +68,7 @@ def convolution(
     return _require_windows(x, ops.conv(x, weight, *([bias] if bias else []), **window, **extra))
 
 
-lowers("conv1d conv2d conv3d", limit="The weight's shape must be fixed.")(convolution)
+lowers("conv1d conv2d conv3d")(convolution)
 lowers("conv_transpose1d conv_transpose2d conv_transpose3d")(functools.partial(convolution, transposed=True))
 
 

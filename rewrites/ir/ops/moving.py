@@ -128,6 +128,12 @@ def gather(x: Node, index: Node, axis: int) -> Node:
         return index
     if index.op is prims.IOTA:
         return narrow(x, axis, 0, index.shape[0])
+    if x.op is prims.CONCAT and x.attrs["axis"] == axis and not index.shape and index.is_constant:
+        leading = x.inputs[: index.bounds[0] + 1]
+        if len(leading) == index.bounds[0] + 1 > 0 and all(
+            piece.shape == replaced(x.shape, axis, 1) for piece in leading
+        ):
+            return reshape(leading[-1], shape)
     if x.shape[axis] == 1:
         return expand(reshape(x, replaced(x.shape, axis, *[1] * index.rank)), shape)
     if x.shape[axis] == 0:  # only an empty index passes the check

@@ -18,6 +18,11 @@ def _unchanged(p: Padder, node: Node) -> Node:
     return node
 
 
+@rule(prims.NOISE)
+def _noise(p: Padder, node: Node) -> Node:
+    return remake(node, (), p.extents(node))
+
+
 @rule(prims.POLYNOMIAL)
 def _polynomial(p: Padder, node: Node) -> Node:
     atoms = [p[x] for x in node.inputs]

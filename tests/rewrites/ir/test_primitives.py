@@ -32,7 +32,7 @@ def test_all_that_reach_the_padding_have_a_rule():
 
 
 def test_all_that_reach_the_file_have_a_translation():
-    assert set(TRANSLATIONS) == lasting_until(Stage.STATIC) - {prims.INPUT}
+    assert set(TRANSLATIONS) == lasting_until(Stage.STATIC) - {prims.INPUT, prims.NOISE}
 
 
 def test_all_that_compute_have_a_kernel():

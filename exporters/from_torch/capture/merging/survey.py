@@ -18,6 +18,7 @@ from stillgraph._torch.private import storage_key
 from stillgraph._torch.state import parts
 from stillgraph.exporters.from_torch.capture import numbers
 from stillgraph.exporters.from_torch.capture.callers import Held, Unknown
+from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.sharing import is_shared_with_numpy
@@ -111,6 +112,8 @@ class Survey:
 
     def _inside(self, reference: Reference) -> list[Reference]:
         value, kind = reference.value, type(reference.value)
+        if kind is TracedComplex:
+            raise Unknown("the model holds a complex tensor")
         if issubclass(kind, torch.Tensor):
             self._tensors.append(value)
         if (kind is not tuple and self.is_fixed(value)) or numbers.is_symbolic(value):

@@ -135,11 +135,14 @@ class Resumer:
         self._has_waited = True
 
     def _saved_progress(self) -> Callable[[], None]:
-        trail, clock = self._trail, tracing.required().clock
-        questions, readings, undo_turns = trail.questions.copy(), clock.readings, trail.guide.loops.saved()
+        trail, run = self._trail, tracing.required()
+        before, undo_turns = (
+            (trail.questions.copy(), run.clock.readings, dict(run.hook_notes)),
+            trail.guide.loops.saved(),
+        )
 
         def undo() -> None:
-            trail.questions, clock.readings = questions, readings
+            trail.questions, run.clock.readings, run.hook_notes = before
             undo_turns()
 
         return undo

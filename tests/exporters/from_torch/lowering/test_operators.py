@@ -4,7 +4,6 @@ import pytest
 import torch
 from support import judge
 from torch.nn import functional as F
-from torchvision.ops import deform_conv2d
 
 import stillgraph
 
@@ -127,8 +126,8 @@ def test_on_fixed_sizes(model, path):
 
 
 def test_an_operator_without_a_lowering_goes_through_torchs_exporter(path):
-    weight = torch.randn(4, 2, 3, 3)
-    samples = [(torch.randn(1, 2, 5, 5), torch.randn(1, 18, 3, 3)) for _ in range(2)]
-    judge.check(lambda x, offsets: deform_conv2d(x, offsets, weight), samples, path, opset=19)
-    with pytest.raises(stillgraph.StillgraphError, match=r"deform_conv2d|DeformConv"):
-        stillgraph.export(lambda x, offsets: deform_conv2d(x, offsets, weight), samples[0], path)
+    layer, samples = torch.nn.GRU(3, 4), [(torch.randn(5, 2, 3),) for _ in range(2)]
+    judge.check(layer, samples, path)
+    assert judge.entries_read(path, "GRU")
+    with pytest.raises(stillgraph.StillgraphError, match="matrix_exp"):
+        stillgraph.export(torch.linalg.matrix_exp, (torch.eye(3),), path)
