@@ -13,7 +13,7 @@ raw = dict(zip([value.name for value in session.get_outputs()], session.run(None
 
 if not raw[manifest["exact"]]:
     demands = zip(manifest["limits"], raw[manifest["needed"]], strict=True)
-    sys.exit(f"Not exact. Passed: {[limit['site'] for limit, needed in demands if needed > limit['capacity']]}")
+    sys.exit(f"Not exact. Exceeded: {[limit['site'] for limit, needed in demands if needed > limit['capacity']]}")
 
 for output in manifest["outputs"]:
     real = tuple(slice(None if count is None else raw[count].item()) for count in output["counts"])

@@ -31,6 +31,7 @@ class Job:
     max_paths: int = 512
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
+    drops_surplus_names: bool = False  # as torch's exporter does
     external_data: bool = False  # a model above 2 GB has it anyway
     in_onnx_export: bool = False
     image: ImageSpec | None = None
@@ -44,4 +45,12 @@ class Job:
 
     @property
     def file_options(self) -> FileOptions:
-        return FileOptions(self.opset, self.target, self.input_names, self.output_names, self.image, self.simplify)
+        return FileOptions(
+            self.opset,
+            self.target,
+            self.input_names,
+            self.output_names,
+            self.image,
+            self.simplify,
+            self.drops_surplus_names,
+        )

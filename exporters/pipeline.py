@@ -24,10 +24,12 @@ from stillgraph._verification.report import Report
 from stillgraph.exporters.diagnosis import Evidence, diagnose
 from stillgraph.exporters.dump import Dump
 from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.gradients import refuse_if_from_autograd
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 from stillgraph.exporters.job import Job
+from stillgraph.exporters.refusal import as_refusal
 from stillgraph.exporters.result import Capacity, ExportResult
-from stillgraph.exporters.session import CaptureSession, as_refusal
+from stillgraph.exporters.session import CaptureSession
 from stillgraph.exporters.to_onnx.assembly import assemble
 from stillgraph.exporters.to_onnx.saving import Staged, staged
 from stillgraph.rewrites.analysis.cost import macs_of
@@ -41,9 +43,7 @@ from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
 
 _ONE_AT_A_TIME = threading.RLock()  # patches are undone in the order in which they were made
 _REPORTED = {prims.NONZERO: "filters", prims.NMS_COUNT: "NMS calls", prims.SIZE: "sizes read from data"}
-_NOISE_WARNING = (
-    "the file was checked on noise alone, which proves little: a detector finds nothing there. Pass real samples"
-)
+_NOISE_WARNING = "the file was checked on noise alone, which may reach little of what the model does. Pass real samples"
 
 
 @contextlib.contextmanager
@@ -72,7 +72,8 @@ def _export(job: Job, files: Staged) -> ExportResult:
     job.on_stage("run eager")
     session, state = CaptureSession(job), CarriedState()
     example = eager_case(job.model, job.inputs[0].name, session.example, job.inputs[0].is_noise, state)
-    if example.raised:
+    if example.error:
+        refuse_if_from_autograd(example.error)
         hint = " It got noise for the shapes that you gave; pass a real input." if example.derived else ""
         raise UsageError(f"The model itself fails on {example.name}: {example.raised}.{hint}") from example.error
     if not example.outputs:
@@ -88,6 +89,8 @@ def _export(job: Job, files: Staged) -> ExportResult:
         context = Context(Planner(requested, real, {limit.site: limit for limit in captured.loops}), job.target)
         steps = run_passes(captured.program, passes_for(job.target), context, job.verifies_passes, observe)
         static, limits = steps[-1].program, list(context.planner.limits.values())
+        for site in requested.keys() - job.capacity.keys():
+            context.planner.limits[site].origin = "samples"
         job.on_stage("translate and simplify" if job.simplify else "translate")
         assembled = assemble(static, limits, example.input_names, captured.names, job.file_options)
         path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
@@ -185,10 +188,11 @@ def _more_rounds(job: Job, limits: Sequence[PlannedLimit], report: Report | None
 def _require_exact(report: Report) -> None:
     for sample in report.samples:
         if sample.status == "inexact" and not sample.derived:
-            raise VerificationError(f"exact is false on {sample.name}: {sample.problems[0]}.", report)
+            raise VerificationError(f"exact is false on {sample.name}: {report.why_inexact(sample)}.", report)
 
 
 def _doubts(job: Job, report: Report) -> list[str]:
     if all(given.is_noise for given in job.inputs):
-        return [_NOISE_WARNING]
-    return list(dict.fromkeys([*([report.summary] if report.verdict == "unknown" else []), *report.gaps]))
+        return [_NOISE_WARNING, *report.overflows]
+    unknown = [report.summary] if report.verdict == "unknown" else []
+    return list(dict.fromkeys([*unknown, *report.gaps, *report.overflows]))

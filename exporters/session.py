@@ -8,10 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stillgraph._base.errors import RefusalError
-from stillgraph._base.lines import NOWHERE
-from stillgraph._base.refusals import Unsupported
-from stillgraph._torch.frames import line_of
 from stillgraph._torch.samples import Input
 from stillgraph._verification.eager import eager_case
 from stillgraph.exporters.from_torch import oracle
@@ -76,9 +72,3 @@ class CaptureSession:
                 replacements,
                 self._progress(),
             ), fired
-
-
-def as_refusal(error: Unsupported) -> RefusalError:
-    line = error.line or line_of(error)
-    place = "" if line == NOWHERE else f"\n{line.show()}"
-    return RefusalError(f"{error.problem}{place}\n{error.way_out}")

@@ -28,6 +28,7 @@ class FileOptions:
     output_names: Sequence[str]
     image: ImageSpec | None
     simplify: bool
+    drops_surplus_names: bool = False
 
 
 @dataclass
@@ -38,7 +39,8 @@ class Assembled:
     warnings: list[str]
 
 
-def _overridden(names: Sequence[str], given: Sequence[str], kind: str) -> list[str]:
+def _overridden(names: Sequence[str], given: Sequence[str], kind: str, drops_surplus: bool) -> list[str]:
+    given = given[: len(names)] if drops_surplus else given
     if len(given) > len(names) or len(set(given)) < len(given):
         raise UsageError(f"{kind}_names must be distinct, and at most {len(names)}; got {list(given)}.")
     return [*given, *unique_names(names, given)[len(given) :]]
@@ -53,11 +55,11 @@ def assemble(
 ) -> Assembled:
     status = program.status
     assert status is not None
-    outputs = _overridden(outputs, options.output_names, "output")
+    outputs = _overridden(outputs, options.output_names, "output", options.drops_surplus_names)
     counts = unique_names(["count"] * len(status.counts), outputs)
     exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
     results = dict(zip([*outputs, *counts, exact, needed], program.results, strict=True))
-    inputs = unique_names(_overridden(inputs, options.input_names, "input"), results)
+    inputs = unique_names(_overridden(inputs, options.input_names, "input", options.drops_surplus_names), results)
     draws = sorted((x for x in order(program.roots) if x.op is prims.NOISE), key=lambda x: x.attrs["draw"])
     noise = dict(zip(unique_names(["noise"] * len(draws), [*inputs, *results]), draws, strict=True))
     manifest = Manifest(
@@ -65,7 +67,7 @@ def assemble(
             Output(name, [None if axis is None else counts[axis] for axis in axes])
             for name, axes in zip(outputs, status.axes, strict=True)
         ],
-        [Limit(x.site, x.capacity, x.kind, x.line.place, x.origin, x.message) for x in limits],
+        [Limit(x.site, x.capacity, x.kind, x.line.place, x.origin, x.message, x.macs) for x in limits],
         exact,
         needed,
         [line.place for line in status.branches],

@@ -14,7 +14,6 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from stillgraph._base.errors import first_line
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
 from stillgraph.exporters.to_onnx.builder import Builder, translates_layer
@@ -60,8 +59,7 @@ def _exported(node: Node, opset: int) -> ir.Model:
             optimizer.fold_constants(program.model)
             optimizer.remove_unused_nodes(program.model)
     except Exception as error:
-        cause = first_line(error.__cause__ or error)
-        raise Unsupported(f"The operator {call.function} has no ONNX form ({cause}).", line=node.line) from error
+        raise Unsupported(f"The operator {call.function} has no ONNX form.", line=node.line) from error
     return program.model
 
 

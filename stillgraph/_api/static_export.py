@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import onnx_ir as ir
 import torch
@@ -19,11 +20,17 @@ import torch
 from stillgraph._api import export
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError
-from stillgraph._torch import samples
+from stillgraph._torch import frames, samples
 from stillgraph._torch.trees import Call, named_tensors
+from stillgraph.exporters import pipeline
 from stillgraph.exporters.from_torch.hooks import patching, registry
 from stillgraph.exporters.result import ExportResult
 from stillgraph.rewrites.ir.graph import has_workspace
+
+if TYPE_CHECKING:
+    _Block = contextlib._GeneratorContextManager[list[ExportResult]]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _OWN_OPTIONS = set(inspect.signature(export.export).parameters) - {"model", "args", "path", "kwargs"}
 _NO_STATIC_MEANING = {
@@ -36,8 +43,11 @@ _FIXED_BATCH = (
 )
 
 
-@contextlib.contextmanager
-def static_export(*, batch_sizes: Sequence[int] = (), **options: Any) -> Iterator[list[ExportResult]]:
+@overload
+def static_export(function: F, /) -> F: ...
+@overload
+def static_export(*, batch_sizes: Sequence[int] = (), **options: Any) -> _Block: ...
+def static_export(function: Any = None, /, *, batch_sizes: Sequence[int] = (), **options: Any) -> Any:
     """Inside it, `torch.onnx.export` writes a static, verified file. A decorator, or a `with` block.
 
     Args:
@@ -47,6 +57,14 @@ def static_export(*, batch_sizes: Sequence[int] = (), **options: Any) -> Iterato
 
     A `with` block gives a list, which receives the result of each export.
     """
+    if function is not None and not callable(function):
+        raise UsageError(f"static_export takes its options by name, as in samples=...; got {function!r}.")
+    block = _block(batch_sizes, options)
+    return block if function is None else block(function)
+
+
+@contextlib.contextmanager
+def _block(batch_sizes: Sequence[int], options: Mapping[str, Any]) -> Iterator[list[ExportResult]]:
     if unknown := sorted(set(options) - _OWN_OPTIONS):
         raise UsageError(
             f"static_export has no option {unknown[0]!r}. It has batch_sizes, {', '.join(sorted(_OWN_OPTIONS))}."
@@ -124,7 +142,7 @@ class _TorchExport:
         names = [
             *(self._given["input_names"] or ()),
             *self._example.names(self._model)[len(self._given["input_names"] or ()) :],
-        ]
+        ][: len(self._example.tensors)]
         axes = {place: list((self._given.get("dynamic_axes") or {}).get(name, ())) for place, name in enumerate(names)}
         for place, spec in enumerate(self._shape_specs()):
             entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
@@ -186,9 +204,11 @@ class _TorchExport:
             ]
             resized = [self._resized(s, size) if isinstance(s, Call) else s for s in listed]
             options["samples"] = [s.with_tensors(s.tensors)[0] if isinstance(s, Call) else s for s in resized]
-        result = export.export(self._model, args, path, kwargs=kwargs, **options)
+        result = pipeline.run(
+            export.make_job(self._model, args, path, kwargs=kwargs, drops_surplus_names=True, **options)
+        )
         for warning in result.warnings:
-            warnings.warn(f"stillgraph, {path.name}: {warning}", stacklevel=6)
+            warnings.warn(f"stillgraph, {path.name}: {warning}", stacklevel=_depth_of_users_frame())
         if self._given.get("verbose"):
             print(result)
         return result
@@ -214,6 +234,12 @@ class _TorchExport:
                     raise UsageError("A model above 2 GB keeps its weights in a second file, so it needs a path.")
                 target.write(path.read_bytes())
             return _program(path, in_memory=True) if dynamo else None
+
+
+def _depth_of_users_frame() -> int:
+    """As seen from our caller, for a warning."""
+    owners = [frames.owner(frame.f_code.co_filename) for frame in frames.outward(sys._getframe(1))]
+    return next((depth for depth, owner in enumerate(owners, 1) if owner in ("user", "package")), 1)
 
 
 def _program(path: Path, in_memory: bool = False) -> Any:

@@ -12,6 +12,8 @@ class SourceLine(NamedTuple):
     number: int
     function: str
     caller: SourceLine | None = None  # the user's own line, when `file` belongs to an installed package
+    module: str = ""
+    qualified_name: str = ""  # of `function`, within its module
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
 _COUNTED_UP_TO_CAPACITY = ("rounds", "turns")
+_HEADROOM = 2
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,14 @@ class Limit:
     source: str = ""
     origin: str = ""
     message: str = ""
+    macs: int = 0  # of the products and convolutions that run on its slots
 
     @property
     def is_capacity(self) -> bool:
         return self.kind not in ("check", "range", "branch")
 
     def explain(self, needed: int) -> str:
-        """What went wrong when an input asked for `needed`, and the way out."""
+        """What went wrong when an input asked for `needed`."""
         where = f"{self.site} ({self.source})" if self.source else self.site
         if self.kind == "check":
             return f"eager PyTorch would raise at {where}: {self.message}"
@@ -46,12 +49,42 @@ class Limit:
         if self.kind == "branch":
             return f"the input takes a missing branch at {where}: {self.message}"
         amount = f"more than {self.capacity}" if self.kind in _COUNTED_UP_TO_CAPACITY else needed
-        enough = 4 * self.capacity if self.kind in _COUNTED_UP_TO_CAPACITY else needed
-        return (
-            f"{where} has a capacity of {self.capacity}, and the input needs {amount} "
-            f"{_SUBJECTS.get(self.kind, 'entries')}; export with capacity={{'{self.site}': {enough}}} "
-            f"or --capacity {self.site}={enough}, or more"
-        )
+        subject = _SUBJECTS.get(self.kind, "entries")
+        return f"{where} has a capacity of {self.capacity}, and the input needs {amount} {subject}"
+
+
+def causes(limits: Sequence[Limit], demands: Mapping[str, int]) -> list[str]:
+    """Why `exact` is false. What follows an overflow or a missing branch may only be its effect."""
+    passed = sorted((x for x in limits if demands[x.site] > x.capacity), key=lambda limit: limit.kind == "check")
+    return [limit.explain(demands[limit.site]) for limit in passed]
+
+
+def with_way_out(problem: str, limits: Sequence[Limit], demands: Mapping[str, int]) -> str:
+    """Adds one option that mends all overflows, and what it costs."""
+    larger = _larger_capacities(limits, demands)
+    if not larger:
+        return problem
+    by_site = {limit.site: capacity for limit, capacity in larger.items()}
+    growth = max(capacity / max(limit.capacity, 1) for limit, capacity in larger.items())
+    macs = sum(limit.macs * (capacity / max(limit.capacity, 1) - 1) for limit, capacity in larger.items())
+    return (
+        f"{problem}. For that with headroom, export with --capacity {','.join(f'{s}={n}' for s, n in by_site.items())} "
+        f"(in Python, capacity={by_site}). The steps on those slots grow up to {growth:.3g} times"
+        + (f", by {macs / 1e9:.2g} GMAC in products and convolutions" if macs else "")
+    )
+
+
+def _larger_capacities(limits: Sequence[Limit], demands: Mapping[str, int]) -> dict[Limit, int]:
+    needs: dict[Limit, float] = {}
+    for limit in limits:
+        if limit.is_capacity and (needed := demands[limit.site]) > limit.capacity:
+            needs[limit] = 2 * limit.capacity if limit.kind in _COUNTED_UP_TO_CAPACITY else needed
+    # A step behind an overflow saw only the entries that fitted, so it may need as many times more.
+    unseen = max((need / max(limit.capacity, 1) for limit, need in needs.items()), default=0)
+    for limit in limits:
+        if limit.is_capacity and limit.origin != "proven" and demands[limit.site] * unseen > limit.capacity:
+            needs.setdefault(limit, demands[limit.site] * unseen)
+    return {limit: math.ceil(_HEADROOM * need) for limit, need in needs.items()}
 
 
 @dataclass(frozen=True)
@@ -110,12 +143,6 @@ class Manifest:
 
     def demands(self, raw: Mapping[str, Array]) -> dict[str, int]:
         return {limit.site: int(needed) for limit, needed in zip(self.limits, raw[self.needed], strict=True)}
-
-    def causes(self, demands: Mapping[str, int]) -> list[str]:
-        """Why `exact` is false. What follows an overflow or a missing branch may only be its effect."""
-        passed = [limit for limit in self.limits if demands[limit.site] > limit.capacity]
-        passed.sort(key=lambda limit: limit.kind == "check")
-        return [limit.explain(demands[limit.site]) for limit in passed]
 
 
 def known_fields(cls: type[T], stored: Mapping[str, Any]) -> T:

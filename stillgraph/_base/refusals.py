@@ -20,8 +20,8 @@ class Unsupported(BaseException):
 
     def __init__(self, problem: str, way_out: str = "", line: SourceLine | None = None) -> None:
         super().__init__(problem)
-        self.problem, self.line = problem, line
-        self.way_out = way_out or "Replace the function with a hook: @stillgraph.hook('module.function')."
+        self.problem, self.way_out, self.line = problem, way_out, line
+        self.called: object = None  # the function of torch's that the model was calling
 
 
 class Refused(Unsupported):

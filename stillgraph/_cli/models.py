@@ -22,9 +22,10 @@ import torch
 from stillgraph._base.errors import StillgraphError, UsageError, first_line
 from stillgraph._base.lines import NOWHERE
 from stillgraph._base.text import printable
+from stillgraph._cli.fitting import fitting_arguments
 from stillgraph._cli.options import MODEL_FORMS
 from stillgraph._runtime.onnx_files import existing_file
-from stillgraph._torch.checkpoints import load_checkpoint
+from stillgraph._torch.checkpoints import Misfit, load_checkpoint
 from stillgraph._torch.frames import line_of
 
 
@@ -102,7 +103,7 @@ def _from_torchvision(name: str, arguments: dict[str, Any], weights: str | None,
     return model
 
 
-def _from_factory(source: str, name: str, arguments: dict[str, Any]) -> Any:
+def _factory(source: str, name: str) -> Any:
     if source.endswith(".py"):
         module = import_file(Path(source))
     else:
@@ -110,13 +111,26 @@ def _from_factory(source: str, name: str, arguments: dict[str, Any]) -> Any:
         with _users_code(f"Importing {source}"):
             module = importlib.import_module(source)
     try:
-        factory = functools.reduce(getattr, name.split("."), module)
+        return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise UsageError(f"{source} has no {name!r}. Name a function or class that returns the model.") from None
+
+
+def _from_factory(source: str, name: str, arguments: dict[str, Any]) -> Any:
+    factory = _factory(source, name)
     if isinstance(factory, torch.nn.Module) and not arguments:
         return factory
     with _users_code(f"Calling {source}:{name}"):
-        return factory(**arguments)  # type: ignore[operator]
+        return factory(**arguments)
+
+
+def _whole_numbers(source: str, name: str, arguments: dict[str, Any]) -> dict[str, int]:
+    """The arguments that may set a size."""
+    if source == "torchvision":
+        return {"num_classes": 2, "num_keypoints": 2}
+    parameters = inspect.signature(_factory(source, name)).parameters
+    values = {key: parameter.default for key, parameter in parameters.items()} | arguments
+    return {key: value or 2 for key, value in values.items() if type(value) is int or value is None}
 
 
 def build_model(
@@ -137,18 +151,28 @@ def build_model(
     if weights and not is_named:
         existing_file(weights, "a checkpoint")
     torch.manual_seed(0)  # so that `export` and `verify` build the same model where no weights are given
-    if source == "torchvision":
-        model = _from_torchvision(name, _parsed(arguments), weights, like)
-        if weights is None:
-            print(f"Note: without --weights, {name} has random weights (seed 0).", file=sys.stderr)
-    else:
-        model = _from_factory(source, name, _parsed(arguments))
+
+    def build(changes: dict[str, int]) -> Any:
+        if source == "torchvision":
+            return _from_torchvision(name, _parsed(arguments) | changes, weights, like)
+        return _from_factory(source, name, _parsed(arguments) | changes)
+
+    model: Callable[..., Any] = build({})
+    if source == "torchvision" and weights is None:
+        print(f"Note: without --weights, {name} has random weights (seed 0).", file=sys.stderr)
     if not callable(model):
         raise UsageError(f"{spec} returned a {type(model).__name__}, not a model.")
     if weights and not is_named:
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"{spec} returned a function, which --weights cannot be loaded into.")
         is_from_scratch = source == "torchvision" and not like and hasattr(model, "transform")
-        if note := load_checkpoint(model, Path(weights), is_from_scratch, key):
+        try:
+            note = load_checkpoint(model, Path(weights), is_from_scratch, key)
+        except Misfit as misfit:
+            if not (found := fitting_arguments(build, _whole_numbers(source, name, _parsed(arguments)), misfit.state)):
+                raise
+            advice = " ".join(f"--arg {argument}={value}" for argument, value in found.items())
+            raise UsageError(f"{misfit}\nIts shapes fit with {advice}.") from None
+        if note:
             print(f"Note: {printable(note)}", file=sys.stderr)
     return model

@@ -9,6 +9,10 @@ from typer import Argument, Exit, Option
 from stillgraph._base.errors import UsageError
 from stillgraph._cli import options
 
+_WITHOUT_WEIGHTS = (
+    "without --weights, the model has the weights that it is built with. If the export had --weights, add it here too"
+)
+
 
 def verify(
     model: Annotated[str, Argument(metavar="MODEL", help=f"{options.MODEL_FORMS}; or a saved reference.")],
@@ -88,6 +92,8 @@ def verify(
             in_onnx_export=in_onnx_export,
         )
 
+    if not weights and report.verdict == "fail" and getattr(reference, "state_dict", dict)():
+        report.warnings.insert(0, _WITHOUT_WEIGHTS)
     print(report)
     for target, render in (
         (json, report.to_json),

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
-from stillgraph._base.manifest import Array, Noise, known_fields
+from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
@@ -90,7 +90,8 @@ class LoadedModel:
             manifest.demands(raw),
         )
         if not outputs.exact and self._on_inexact != "return":
-            message = f"The outputs are not exact: {'; '.join(manifest.causes(outputs.needed))}."
+            why = with_way_out("; ".join(causes(manifest.limits, outputs.needed)), manifest.limits, outputs.needed)
+            message = f"The outputs are not exact: {why}."
             if self._on_inexact == "raise":
                 raise InexactError(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)

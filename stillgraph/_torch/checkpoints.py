@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import struct
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,11 +16,12 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._runtime.onnx_files import existing_file
 from stillgraph._torch.sample_files import load_torch_file
 
-State = dict[str, torch.Tensor]
+State = dict[str, Any]  # tensors, and the modules' extra states
+Versions = dict[str, Any]  # by module, as in a state dict's `_metadata`
 
 _USUAL_KEYS = ("", "model", "state_dict", "model.state_dict", "state_dict.model")
 _DEEPEST = 4
-_CLASS_HEADS = ("cls_score", "cls_logits", "classification_head", "classifier", "fc.", "head.", "heads.")
+_EXTRA = "_extra_state"
 _COUNTER = "num_batches_tracked"
 
 
@@ -46,6 +48,7 @@ class _Candidate:
     nest: str  # the keys of the dicts around it, joined by dots
     prefix: str
     state: State
+    versions: Versions
     fit: tuple[int, int]  # how many of the model's keys it has, and how many of those with the model's shape
 
     @property
@@ -54,35 +57,49 @@ class _Candidate:
 
     def equals(self, other: _Candidate) -> bool:
         return self.state.keys() == other.state.keys() and all(
-            torch.equal(x, other.state[k]) for k, x in self.state.items()
+            torch.equal(x, other.state[k]) for k, x in self.state.items() if isinstance(x, torch.Tensor)
         )
 
 
-def _state_dicts(stored: Any, nest: tuple[str, ...] = ()) -> Iterator[tuple[str, State]]:
+def _state_dicts(stored: Any, nest: tuple[str, ...] = ()) -> Iterator[tuple[str, State, Versions]]:
     if isinstance(stored, Mapping) and len(nest) <= _DEEPEST:
-        if tensors := {str(k).replace("_orig_mod.", ""): v for k, v in stored.items() if isinstance(v, torch.Tensor)}:
-            yield ".".join(nest), tensors
+        own = {str(k): v for k, v in stored.items() if isinstance(v, torch.Tensor) or str(k).endswith(_EXTRA)}
+        if own:
+            versions = {f"{name}.".lstrip("."): v for name, v in getattr(stored, "_metadata", {}).items()}
+            yield ".".join(nest), _uncompiled(own), _uncompiled(versions)
         for key, inner in stored.items():
-            yield from _state_dicts(inner, (*nest, str(key)))
+            if str(key) not in own:
+                yield from _state_dicts(inner, (*nest, str(key)))
 
 
-def _candidates(nest: str, state: State, wanted: Mapping[str, Any]) -> list[_Candidate]:
+def _uncompiled(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key.replace("_orig_mod.", ""): value for key, value in entries.items()}
+
+
+def _under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) else None
+
+
+def _candidates(nest: str, state: State, versions: Versions, wanted: Mapping[str, Any]) -> list[_Candidate]:
     """One for each prefix under which keys fit. What lies beside it (a loss, a metric) is not the model's."""
     prefixes = {"".join(f"{part}." for part in key.split(".")[:depth]) for key in state for depth in range(_DEEPEST)}
     found: list[_Candidate] = []
     for prefix in sorted(prefixes, key=lambda prefix: (len(prefix), prefix)):
         if not prefix or any(prefix + key in state or f"{prefix}{key}_orig" in state for key in wanted):
-            own = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
-            own = _with_masks_folded(own, wanted)
-            shapes = [own[key].shape == getattr(wanted[key], "shape", None) for key in wanted if key in own]
-            found.append(_Candidate(nest, prefix, own, (len(shapes), sum(shapes))))
+            own = _with_masks_folded(_under(prefix, state), wanted)
+            shapes = [_shape(own[key]) == _shape(wanted[key]) for key in wanted if key in own]
+            found.append(_Candidate(nest, prefix, own, _under(prefix, versions), (len(shapes), sum(shapes))))
     return found
 
 
-def _chosen(path: Path, wanted: Mapping[str, Any], key: str | None) -> tuple[State, str | None]:
+def _chosen(path: Path, wanted: Mapping[str, Any], key: str | None) -> tuple[State, Versions, str | None]:
     """The weights, and a note if the file has others that would fit."""
     stored = _read(path)
-    found = [candidate for nest, state in _state_dicts(stored) for candidate in _candidates(nest, state, wanted)]
+    found = [candidate for parts in _state_dicts(stored) for candidate in _candidates(*parts, wanted)]
     if not found:
         holds = (
             f"the keys {_some(list(map(str, stored)))}" if isinstance(stored, Mapping) else f"a {type(stored).__name__}"
@@ -111,8 +128,12 @@ def _chosen(path: Path, wanted: Mapping[str, Any], key: str | None) -> tuple[Sta
     )
     state = {name: x for name, x in best.state.items() if name in wanted or not name.startswith(inside)}
     if key or not others:
-        return state, None
-    return state, f"{path}: loaded {_listed([best])}. It also holds {_listed(others)}; --weights-key chooses another."
+        return state, best.versions, None
+    return (
+        state,
+        best.versions,
+        f"{path}: loaded {_listed([best])}. It also holds {_listed(others)}; --weights-key chooses another.",
+    )
 
 
 def _listed(candidates: list[_Candidate]) -> str:
@@ -129,17 +150,26 @@ def _some(keys: list[str]) -> str:
     return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
 
 
-def _classes_hint(model: torch.nn.Module, state: State, resized: list[str]) -> str:
-    heads = [key for key in resized if any(part in key for part in _CLASS_HEADS) and "bbox" not in key]
-    if not heads:
-        return ""
-    modules = dict(model.named_modules())
-    key = heads[0]
-    owners = [module for name, module in modules.items() if key.startswith(f"{name}.")]
-    classes = next((getattr(m, a) for m in owners for a in ("num_classes", "num_columns") if hasattr(m, a)), None)
-    rows, own_rows = len(state[key]), len(model.state_dict()[key])
-    trained = rows * (classes or own_rows) // own_rows
-    return f"\nIt seems to have another number of classes: try --arg num_classes={trained}."
+class Misfit(UsageError):
+    def __init__(self, path: Path, problems: Mapping[str, list[str]], state: State) -> None:
+        listed = "".join(f"\n  {len(keys)} {kind}: {_some(keys)}" for kind, keys in problems.items() if keys)
+        super().__init__(f"The keys of {path} do not fit the model.{listed}")
+        self.state = state
+
+
+def resized_keys(state: State, wanted: Mapping[str, Any]) -> dict[str, tuple[list[int], list[int]]]:
+    """Each with its stored shape and the model's."""
+    shapes = {key: (_shape(state[key]), _shape(wanted[key])) for key in state if key in wanted}
+    return {key: (stored, own) for key, (stored, own) in shapes.items() if stored and own and stored != own}
+
+
+def _with_versions(state: State, versions: Versions, wanted: Mapping[str, Any]) -> State:
+    """Modules migrate keys by the version that was stored. Without one, the model's very keys are of its version."""
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = {name.rstrip("."): version for name, version in versions.items()}
+    if not versions and state.keys() >= {key for key in wanted if not key.endswith(_COUNTER)}:
+        versioned._metadata = getattr(wanted, "_metadata", None)
+    return cast(State, versioned)
 
 
 def load_checkpoint(
@@ -150,7 +180,7 @@ def load_checkpoint(
     `is_from_scratch`: it is torchvision's variant for no weights, whose norm layers may not be the trained ones.
     """
     wanted = model.state_dict()
-    state, note = _chosen(existing_file(path, "a checkpoint"), wanted, key)
+    state, versions, note = _chosen(existing_file(path, "a checkpoint"), wanted, key)
     if is_from_scratch and any(
         key.endswith(_COUNTER) and key not in state and key.replace(_COUNTER, "bias") in state for key in wanted
     ):
@@ -158,18 +188,20 @@ def load_checkpoint(
             f"{path} was trained with frozen batch norm, as torchvision's pretrained detectors have it. The model "
             "as built here has another norm layer, and perhaps another eps. Add --like DEFAULT."
         )
-    pointers = {wanted[key].data_ptr() for key in wanted if key in state}  # safetensors stores tied weights once
+    resized: dict[str, Any] = {}
+    try:
+        missing, unexpected = model.load_state_dict(_with_versions(state, versions, wanted), strict=False)
+    except Exception as error:  # a module's own loading code may raise anything
+        if not (resized := resized_keys(state, wanted)):
+            raise UsageError(f"The model does not take the weights of {path}: {error}") from error
+        missing, unexpected = [k for k in wanted if k not in state], [k for k in state if k not in wanted]
+    pointers = {key: x.data_ptr() for key, x in model.state_dict().items() if _shape(x) is not None}
+    loaded = {pointers[key] for key in pointers if key in state}  # safetensors stores tied weights once
     problems = {
-        "missing": [
-            k for k in wanted if k not in state and not k.endswith(_COUNTER) and wanted[k].data_ptr() not in pointers
-        ],
-        "unexpected": [key for key in state if key not in wanted and not key.endswith(_COUNTER)],
-        "of another shape": [key for key in state if key in wanted and state[key].shape != wanted[key].shape],
+        "missing": [key for key in missing if not key.endswith(_COUNTER) and pointers.get(key) not in loaded],
+        "unexpected": [key for key in unexpected if not key.endswith(_COUNTER)],
+        "of another shape": [f"{key} {stored} for {own}" for key, (stored, own) in resized.items()],
     }
     if any(problems.values()):
-        resized = problems["of another shape"]
-        problems["of another shape"] = [f"{k} {list(state[k].shape)} for {list(wanted[k].shape)}" for k in resized]
-        listed = "".join(f"\n  {len(keys)} {kind}: {_some(keys)}" for kind, keys in problems.items() if keys)
-        raise UsageError(f"The keys of {path} do not fit the model.{listed}{_classes_hint(model, state, resized)}")
-    model.load_state_dict(state, strict=False)
+        raise Misfit(path, problems, state)
     return note

@@ -72,18 +72,25 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _line_in(frame: FrameType, number: int) -> SourceLine:
+    code = frame.f_code
+    return SourceLine(
+        code.co_filename, number, code.co_name, None, frame.f_globals.get("__name__", ""), code.co_qualname
+    )
+
+
 def _line(places: Iterator[tuple[FrameType, int]]) -> SourceLine:
     """The innermost line outside torch, and the user's line that led there if it is a package's."""
     found = fallback = None
     for frame, number in places:
         kind = owner(frame.f_code.co_filename)
         if kind == "user" or (kind == "package" and not found):
-            here = SourceLine(frame.f_code.co_filename, number, frame.f_code.co_name)
+            here = _line_in(frame, number)
             if kind == "user":
                 return found._replace(caller=here) if found else here
             found = here
         elif kind == "torch" and not fallback:
-            fallback = SourceLine(frame.f_code.co_filename, number, frame.f_code.co_name)
+            fallback = _line_in(frame, number)
     return found or fallback or NOWHERE
 
 

@@ -102,7 +102,7 @@ def named_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, A
 
 def require(holds: torch.Tensor, failure: str) -> None:
     """Raises in eager, and is a check in a graph."""
-    torch._assert_async(holds, failure)  # type: ignore[call-arg]
+    torch._assert_async(holds, failure)
 
 
 def overload_name(operator: Operator) -> str:

@@ -71,12 +71,15 @@ def _read_numpy(path: Path) -> dict[str, Array]:
 
 
 def load_torch_file(path: Path) -> Any:
+    """A `Namespace`, in which training scripts keep their options, is a plain holder and runs no code."""
+    import argparse
     import pickle
 
     import torch
 
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([*{argparse.Namespace} - {*torch.serialization.get_safe_globals()}]):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UsageError(
             f"{path} is not a torch zip file of plain tensors. Nothing else is loaded, since that could run code: "

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Array, Manifest
+from stillgraph._base.manifest import Array, Manifest, causes
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
 from stillgraph._verification.cases import Case
@@ -108,12 +108,14 @@ class Checker:
             worst = (failed or undecided)[0]
             report.verdict = "fail" if failed else "unknown"
             more = f" (and {len(failed or undecided) - 1} more)" if len(failed or undecided) > 1 else ""
-            lead = "exact is false: " if worst.status == "inexact" else ""
-            report.summary = f"{worst.name} on {worst.provider}{more}: {lead}{worst.problems[0]}"
+            why = f"exact is false: {report.why_inexact(worst)}" if worst.status == "inexact" else worst.problems[0]
+            report.summary = f"{worst.name} on {worst.provider}{more}: {why}"
         elif report.gaps and self._criteria.require_coverage:
             report.verdict, report.summary = "fail", f"coverage is required, and {report.gaps[0]}"
         elif not self._saw_content:
             report.verdict, report.summary = "unknown", report.gaps[0]
+            if inexact := next((sample for sample in samples if sample.status == "inexact"), None):
+                report.summary += f"; exact is false on {inexact.name}: {inexact.problems[0]}"
         else:
             kinds = Counter(sample.derived for sample in samples if sample.status == "pass")
             checks = f"{kinds[False]} checks on samples" + (
@@ -188,7 +190,7 @@ def _contract_faults(manifest: Manifest, raw: Mapping[str, Array]) -> list[str]:
             faults.append(f"{output.name}: its count is outside its shape {list(padded.shape)}")
         elif np.count_nonzero(padded) != np.count_nonzero(padded[real]):
             faults.append(f"{output.name}: its padding is not zero")
-    if bool(raw[manifest.exact]) == bool(manifest.causes(manifest.demands(raw))):
+    if bool(raw[manifest.exact]) == bool(causes(manifest.limits, manifest.demands(raw))):
         faults.append(f"{manifest.exact} is {bool(raw[manifest.exact])}, which {manifest.needed} contradicts")
     return faults
 
@@ -202,4 +204,4 @@ def _judge_flag(manifest: Manifest, exact: bool, case: Case, result: SampleResul
             [f"eager raises {case.raised}, and exact is false, as it must be"],
         )
     else:
-        result.status, result.problems = "inexact", manifest.causes(result.needed)
+        result.status, result.problems = "inexact", causes(manifest.limits, result.needed)

@@ -177,7 +177,7 @@ class _Group:
         for place, wanted, got in zip(self.places, self.wanted, self.got, strict=True):
             want = wanted.array
             result = found[place] = OutputResult(names[place], str(want.dtype), list(want.shape), self.tolerance)
-            if self.rows and (want.shape != got.shape or self.excuses is not None):
+            if self.rows and self.excuses is not None:
                 paired = np.flatnonzero(self.rows.partner >= 0)
                 result.record(*wanted.row_errors(got, paired, self.rows.partner[paired]))
             elif want.shape == got.shape:

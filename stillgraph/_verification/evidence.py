@@ -131,7 +131,7 @@ class OtherVectors(TorchDispatchMode):
         is_same = (products[0] - products[1]).abs().max() <= slack * values.abs().max()
         grams = (own_left.mT @ own_left, own_right @ own_right.mT)
         if is_same and all(
-            (gram - factorising.identity(*gram.shape[-2:], gram)).abs().max() <= slack for gram in grams
+            (gram - torch.eye(gram.shape[-1], device=gram.device)).abs().max() <= slack for gram in grams
         ):
             self.flipped[_place(name.removeprefix("_linalg_"))] = None
             for part, own in zip(result, other, strict=True):

@@ -56,8 +56,9 @@ def tables(report: Report) -> list[Table]:
 
 
 def sample_notes(sample: SampleResult) -> list[str]:
+    problems = ["; ".join(sample.problems)] if sample.status == "inexact" else sample.problems
     return [
-        *(f"{sample.status}: {problem}" for problem in sample.problems),
+        *(f"{sample.status}: {problem}" for problem in problems),
         *(f"excused: {e}" for e in sample.excused),
     ]
 
@@ -67,7 +68,8 @@ def notes(report: Report, most: int | None = None) -> list[str]:
     found = [f"{sample.name} on {sample.provider}, {note}" for sample in by_weight for note in sample_notes(sample)]
     if most is not None and len(found) > most:
         found[most:] = [f"{len(found) - most} more notes are in the JSON report"]
-    return [*found, *(f"not proven: {gap}" for gap in report.gaps), *(f"warning: {w}" for w in report.warnings)]
+    warnings = [f"warning: {warning}" for warning in (*report.overflows, *report.warnings)]
+    return [*found, *(f"not proven: {gap}" for gap in report.gaps), *warnings]
 
 
 def as_text(report: Report) -> str:

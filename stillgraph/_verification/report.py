@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Array, Limit, known_fields
+from stillgraph._base.manifest import Array, Limit, known_fields, with_way_out
 from stillgraph._runtime.providers import Placement
 
 FORMAT = 1
@@ -95,6 +95,9 @@ class Report:
                 known.passes_at = max(known.passes_at or 0.0, output.passes_at)
                 totals = known.histogram or [0] * len(output.histogram)
                 known.histogram = [a + b for a, b in zip(totals, output.histogram, strict=True)]
+        for output in (output for sample in self.samples if sample.status == "fail" for output in sample.outputs):
+            if output.max_error is None:
+                worst[output.name].max_error = worst[output.name].passes_at = None
         return list(worst.values())
 
     @property
@@ -103,6 +106,24 @@ class Report:
         return {
             limit.site: max((s.needed.get(limit.site, 0) for s in self.samples), default=0) for limit in self.limits
         }
+
+    def why_inexact(self, sample: SampleResult) -> str:
+        """With one way out that serves all samples like it."""
+        alike = [other for other in self.samples if other.derived == sample.derived]
+        demands = {limit.site: max(other.needed.get(limit.site, 0) for other in alike) for limit in self.limits}
+        return with_way_out(sample.problems[0], self.limits, demands)
+
+    @property
+    def overflows(self) -> list[str]:
+        """Explains a count above its capacity that does not decide the verdict, since no real sample had it."""
+        capacities = [limit for limit in self.limits if limit.is_capacity]
+        over = [s for s in self.samples if any(s.needed.get(x.site, 0) > x.capacity for x in capacities)]
+        if not over or not all(sample.derived for sample in over) or over[0].status != "inexact":
+            return []
+        return [
+            f"{over[0].name} is no real input, and was not compared, since exact is false there. "
+            f"That matters only if real ones need as much: {self.why_inexact(over[0])}"
+        ]
 
     def to_json(self) -> str:
         return json.dumps(_finite({"format": FORMAT, **asdict(self)}), indent=1, allow_nan=False)

@@ -73,6 +73,7 @@ def prefixed(state, prefix):
         torch.save,
         save_file,
         lambda state, file: torch.save({"model": state, "epoch": 3, "optimizer": {"lr": 0.1}}, file),
+        lambda state, file: torch.save({"model": state, "args": argparse.Namespace(lr=0.1)}, file),
         lambda state, file: torch.save(prefixed(state, "module."), file),
         lambda state, file: torch.save(prefixed(state, "module._orig_mod."), file),
         lambda state, file: torch.save({"state_dict": prefixed(state, "net.") | {"loss.weight": torch.ones(3)}}, file),
@@ -92,7 +93,7 @@ def test_checkpoints(save, tmp_path):
             {"head.weight": torch.ones(7, 3, 4, 4), "tail.bias": torch.ones(1)},
             "1 missing: head.bias\n  1 unexpected: tail.bias",
         ),
-        ({"model": TinyDetector().state_dict(), "args": argparse.Namespace()}, "could run code"),
+        ({"model": TinyDetector().state_dict(), "args": argparse.ArgumentError(None, "")}, "could run code"),
         ({"epoch": 3}, "the keys epoch"),
     ],
 )
@@ -100,6 +101,53 @@ def test_checkpoints_that_do_not_fit(stored, message, tmp_path):
     torch.save(stored, tmp_path / "weights.pt")
     with pytest.raises(stillgraph.StillgraphError, match=message):
         load_checkpoint(TinyDetector(), tmp_path / "weights.pt")
+
+
+class Tempered(torch.nn.Linear):
+    temperature = 1
+
+    def get_extra_state(self):
+        return {"temperature": self.temperature}
+
+    def set_extra_state(self, state):
+        self.temperature = state["temperature"]
+
+
+def tempered(temperature):
+    model = Tempered(2, 2)
+    model.temperature = temperature
+    return model
+
+
+def as_in_old_pyramids(state):
+    return {key.replace(".0.weight", ".weight").replace(".0.bias", ".bias"): value for key, value in state.items()}
+
+
+def as_in_old_weight_norm(state):
+    return {
+        "bias": state["bias"],
+        **{f"weight_{x}": state[f"parametrizations.weight.original{i}"] for i, x in enumerate("gv")},
+    }
+
+
+@pytest.mark.parametrize(
+    ("make", "stored"),
+    [
+        (torchvision.models.mnasnet0_5, lambda model: model.state_dict()),
+        (torchvision.models.mnasnet0_5, lambda model: dict(model.state_dict())),
+        (torchvision.models.mnasnet0_5, lambda model: {"model": torch.nn.DataParallel(model).state_dict()}),
+        (lambda: torchvision.ops.FeaturePyramidNetwork([2], 2), lambda model: as_in_old_pyramids(model.state_dict())),
+        (
+            lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2)),
+            lambda model: as_in_old_weight_norm(model.state_dict()),
+        ),
+        (lambda: torch.nn.Sequential(tempered(torch.rand(()).item())), lambda model: model.state_dict()),
+    ],
+)
+def test_checkpoints_that_the_model_itself_migrates(make, stored, tmp_path):
+    torch.save(stored(trained := make()), tmp_path / "weights.pt")
+    load_checkpoint(model := make(), tmp_path / "weights.pt")
+    torch.testing.assert_close(dict(model.state_dict()), dict(trained.state_dict()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("name", "save"), [("cut.pt", torch.save), ("cut.safetensors", save_file)])

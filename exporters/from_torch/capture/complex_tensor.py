@@ -70,7 +70,8 @@ class TracedComplex(torch.Tensor, metaclass=TracedClass):  # type: ignore[metacl
         )
 
     item = tolist = numpy = stride = is_contiguous = is_conj = data_ptr = storage_offset = _only_operators
-    __array__ = __complex__ = __deepcopy__ = __copy__ = __reduce_ex__ = __repr__ = __format__ = _only_operators
+    __array__ = __complex__ = __deepcopy__ = __copy__ = __reduce_ex__ = __format__ = _only_operators
+    __repr__ = _only_operators  # type: ignore[assignment]
 
 
 TracedComplex.__module__, TracedComplex.__qualname__ = torch.Tensor.__module__, torch.Tensor.__qualname__

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import numbers, subscripts
 from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.merging import list_calls
 from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.exporters.from_torch.gradients import GRADIENT_FUNCTIONS, without_gradients
 
 if TYPE_CHECKING:
     from stillgraph.exporters.from_torch.capture.tracer import Tracer
@@ -57,7 +59,13 @@ class PythonMethods(TorchFunctionMode):
                 dtype = kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None)
                 device = kwargs.get("device") or (args[0].device if name == "new_tensor" else None)
                 return subscripts.tensor_from(data, dtype).to(torch.get_default_device() if device is None else device)
-        return numbers.adopted(func(*args, **kwargs))
+        if func in GRADIENT_FUNCTIONS:
+            raise without_gradients()
+        try:
+            return numbers.adopted(func(*args, **kwargs))
+        except Unsupported as refusal:
+            refusal.called = func
+            raise
 
     def _to_numpy(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         array = func(*args, **kwargs)

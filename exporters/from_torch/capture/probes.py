@@ -138,7 +138,7 @@ def ask(
     if not isinstance(found, Exception):
         return found
     reads_values = any(not blank.dtype.is_floating_point for blank in blanks) and not is_pointwise
-    if isinstance(found, torch.linalg.LinAlgError):  # a matrix of ones is singular
+    if isinstance(found, torch.linalg.LinAlgError):  # type: ignore[attr-defined]  # a matrix of ones is singular
         return Answer(otherwise="unknown")
     is_sure = bool(_ABOUT_TYPES.search(str(found))) or (question.is_fixed and not reads_values)
     return Answer((), otherwise, found if question.is_fixed or is_sure else None, is_sure and question.is_on_cpu)

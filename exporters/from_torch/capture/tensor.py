@@ -180,7 +180,7 @@ class Traced(torch.Tensor, metaclass=TracedClass):  # type: ignore[metaclass]
                 return array
         raise Unsupported(
             "This tensor leaves torch for NumPy, where no export can follow it.",
-            "Write these lines with torch's functions, or replace the function with a hook that does.",
+            "Write these lines with torch's functions, or replace the function with a hook.",
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from stillgraph._base.errors import first_line
 from stillgraph._base.refusals import Refused, Unsupported
 from stillgraph._torch import private
 from stillgraph._torch.draws import generator_state
@@ -109,7 +108,7 @@ class Tracer(private.TorchDispatchMode):
                 return self._on_sparse(func, args, kwargs)
             return self._traced(func, args, kwargs, bool(written))
         except _OUR_ERRORS as error:
-            raise Unsupported(f"The operator {name} has no rule for these arguments ({first_line(error)}).") from error
+            raise Unsupported(f"The operator {name} has no rule for these arguments.") from error
         except _EAGER_ERRORS as error:
             if written or any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in leaves):
                 raise
@@ -125,7 +124,9 @@ class Tracer(private.TorchDispatchMode):
             return False
         if self.complex_memory.is_traced and complex_calls.makes_memory(func, leaves):
             return False
-        return torch.Tag.inplace_view in func.tags or all(self.real.is_born(x) for x in _leaves(written) if x is not None)
+        return torch.Tag.inplace_view in func.tags or all(
+            self.real.is_born(x) for x in _leaves(written) if x is not None
+        )
 
     def _for_real(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         name = func.name()
@@ -159,6 +160,8 @@ class Tracer(private.TorchDispatchMode):
 
     def _composed(self, rule: Lowering, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         result = rule.on_tensors(func, args, kwargs)
+        if private.schema(func).is_mutable:
+            return result
         with oracle.building():
             answer = probes.ask(func, args, kwargs, self.real)
             if answer.always_raises:
@@ -238,8 +241,7 @@ class Tracer(private.TorchDispatchMode):
         if isinstance(failure, Unsupported) or (is_fixed and isinstance(failure, (RuntimeError, IndexError))):
             raise failure
         where = "" if is_fixed else " on a data-dependent axis"
-        cause = f" ({first_line(failure)})" if failure else ""
-        raise Unsupported(f"The operator {func.name()} has no rule{where}{cause}.")
+        raise Unsupported(f"The operator {func.name()} has no rule{where}.") from failure
 
     def _as_from_kernel(self, result: Any, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         """A decomposition gives the values of eager's kernel, but not always in new memory of the same layout."""

@@ -23,7 +23,7 @@ class Unrepeatable(Refused):
     def __init__(self, line: SourceLine | None) -> None:
         super().__init__(
             "The model did something else here when it was run again on the same path.",
-            "It keeps state that cannot be put back, or reads a clock: remove that, or hook it.",
+            "It keeps state that cannot be put back, or reads a clock: remove that, or replace it with a hook.",
             line,
         )
 

@@ -92,7 +92,8 @@ def functional_form(func: Operator) -> Any:
     packet = getattr(getattr(torch.ops, namespace), name, None)
     if packet is None or (name == own and not out_names(func)):
         return None
-    pure = (form for form in map(packet.__getattr__, packet.overloads()) if not private.schema(form).is_mutable)
+    forms = [getattr(packet, overload) for overload in packet.overloads()]
+    pure = (form for form in forms if not private.schema(form).is_mutable)
     return next((form for form in pure if _parameters(form) == _parameters(func)), packet)
 
 

@@ -185,7 +185,7 @@ def _from_parts(real: Tensor, imag: Tensor) -> Parts:
     return Parts(real, imag)
 
 
-for _names, _rule in {
+_SHORT_RULES: dict[str, Callable[..., Any]] = {
     "complex": _from_parts,
     "mul": lambda x, other: product(x, other),
     "rsub": lambda x, other, alpha=1: sub(other, x, alpha),
@@ -212,5 +212,6 @@ for _names, _rule in {
     "fill.Scalar": lambda x, value: _filled(value, x),
     "zero zeros zeros_like new_zeros empty empty_like new_empty": functools.partial(_filled, 0.0),
     "ones ones_like new_ones": functools.partial(_filled, 1.0),
-}.items():
+}
+for _names, _rule in _SHORT_RULES.items():
     composes_complex(_names)(_rule)

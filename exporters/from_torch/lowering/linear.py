@@ -61,6 +61,8 @@ def linear(x: Node, weight: Node, bias: Node | None) -> Node:
 
 @lowers("addmm.default")
 def addmm(x: Node, mat1: Node, mat2: Node, beta: Value = 1, alpha: Value = 1) -> Node:
+    if not x.is_float:  # eager casts the factors, and not the result
+        beta, alpha = (int(factor) if isinstance(factor, float) else factor for factor in (beta, alpha))
     scaled = pointwise.computed(ops.mul, product(mat1, mat2), alpha)
     return scaled if beta == 0 else pointwise.add(scaled, x, beta)
 

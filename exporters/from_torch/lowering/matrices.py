@@ -238,3 +238,17 @@ def lstsq(x: Tensor, b: Tensor, rcond: float | None = None, driver: str | None =
         nothing.long() if driver == "gels" else counts.sum(-1),
         values if driver in ("gelsd", "gelss") else nothing,
     )
+
+
+@composes("addbmm.default")
+def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    require_all(batch1.shape[0] == batch2.shape[0], "the batch sizes of a matrix product do not match")
+    require_all(batch1.shape[2] == batch2.shape[1], "sizes do not match in a matrix product")
+    return torch.addmm(x, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@composes("fill_diagonal_")
+def fill_diagonal(x: Tensor, fill_value: Any) -> Tensor:
+    if x.dim() != 2:
+        raise Decline
+    return x.masked_fill_(places(x.shape[0], x)[:, None] == places(x.shape[1], x), fill_value)

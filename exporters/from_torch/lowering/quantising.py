@@ -56,10 +56,12 @@ def observed(
         )
     with oracle.building():
         blank = [x.shape[axis] if per_row_fake_quant and axis == ch_axis else 1 for axis in range(x.dim())]
-        *ranges, scale, zero_point = (tensor.detach().clone() for tensor in state)
+        low, high, scale, zero_point = (tensor.detach().clone() for tensor in state)
         settings = averaging_const, quant_min, quant_max, ch_axis, per_row_fake_quant, symmetric_quant
         given = scale.new_zeros(blank) if is_from_data else x
-        torch.fused_moving_avg_obs_fake_quant(given, observer_on, fake_quant_on, *ranges, scale, zero_point, *settings)  # type: ignore[call-arg]
+        torch.fused_moving_avg_obs_fake_quant(
+            given, observer_on, fake_quant_on, low, high, scale, zero_point, *settings
+        )
     if not fake_quant_on.item():
         return x.clone()
     if per_row_fake_quant:

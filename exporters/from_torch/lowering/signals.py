@@ -76,8 +76,7 @@ def _from_half(x: Parts, length: Any) -> Tensor:
     roots = _roots(bins, length, length, x.real).each(
         lambda part: part * (2 - (index * 2 % length == 0).to(part.dtype))
     )
-    result = x.real @ roots.real - x.imag @ roots.imag
-    return result
+    return x.real @ roots.real - x.imag @ roots.imag
 
 
 def _along(x: Any, dim: int, length: Any, form: str, is_inverse: bool, norm: str | None) -> Any:

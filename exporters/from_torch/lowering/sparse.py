@@ -21,7 +21,8 @@ def _times(sparse: Tensor, dense: Tensor, is_transposed: bool = False) -> Tensor
     with oracle.building():
         listed = sparse.detach().to_sparse().coalesce()
         places, values = [axis.clone() for axis in listed.indices()], listed.values().clone()
-    (rows, columns), (height, width) = (pair[::-1] if is_transposed else pair for pair in (places, sparse.shape))
+    step = -1 if is_transposed else 1
+    (rows, columns), (height, width) = places[::step], sparse.shape[::step]
     require_all(dense.shape[-2] == width, "sizes do not match in a matrix product")
     result = dense.new_zeros(*dense.shape[:-2], height, dense.shape[-1])
     return result.index_add(-2, rows, dense.index_select(-2, columns) * values[:, None])

@@ -46,7 +46,7 @@ def test_capacities_by_site_and_what_overflowed(path):
     result = stillgraph.export(two_filters, (x,), path, capacity={"mask2": 12, "*": 20})
     assert {c.site: c.capacity for c in result.capacities} == {"mask": 20, "mask2": 12}
     crowded = (x * 0.5).numpy()
-    with pytest.raises(stillgraph.InexactError, match=r"mask2 \(test_capacity.py:11\).* needs 20.*--capacity mask2=20"):
+    with pytest.raises(stillgraph.InexactError, match=r"mask2 \(test_capacity.py:11\).* needs 20.*--capacity mask2=40"):
         stillgraph.load(path)(crowded)
     outputs = stillgraph.load(path, on_inexact="return")(crowded)
     assert (outputs.exact, outputs.needed) == (False, {"mask": 0, "mask2": 20})

@@ -43,7 +43,7 @@ def test_needed_tells_the_turns_and_more_than_the_capacity_clears_exact(name, pa
     assert capacities(result) == [("turns", 5, "user")]
     load = stillgraph.load(path, on_inexact="return")
     assert [load(taking(n)[0].numpy()).needed["turns"] for n in (0, 1, 5, 6, 60)] == [0, 1, 5, 6, 6]
-    with pytest.raises(stillgraph.InexactError, match=r"needs more than 5 turns; export with capacity=\{'turns': 20\}"):
+    with pytest.raises(stillgraph.InexactError, match=r"needs more than 5 turns.* capacity=\{'turns': 20\}"):
         stillgraph.load(path)(taking(6)[0].numpy())
 
 

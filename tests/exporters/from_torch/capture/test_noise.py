@@ -16,13 +16,16 @@ N = 4000
 CHANCES = torch.tensor([0.1, 0.0, 0.6, 0.3])
 DRAWS = """
 torch.rand(N); torch.randn(N); torch.rand_like(x); torch.randn_like(x.half()); torch.randint(3, 9, (N,))
-torch.randint(10**12, (N,)); torch.randint_like(x, 5); torch.randperm(N); torch.bernoulli(x * 0.3); x.clone().bernoulli_(0.8)
+torch.randint(10**12, (N,)); torch.randint_like(x, 5); torch.randperm(N); torch.bernoulli(x * 0.3)
+x.clone().bernoulli_(0.8)
 torch.multinomial(CHANCES, N, True); torch.multinomial(x[:, None] * CHANCES, 1); torch.empty(N).normal_(2, 3)
-torch.multinomial(x[:, None] * CHANCES, 2)[:, 1]; x.clone().uniform_(-2, 5); x.long().random_(2, 7); x.clone().cauchy_(1, 2)
+torch.multinomial(x[:, None] * CHANCES, 2)[:, 1]; x.clone().uniform_(-2, 5); x.long().random_(2, 7)
+x.clone().cauchy_(1, 2)
 torch.normal(x, x * 2); torch.normal(1.0, 0.5, (N,)); x.clone().exponential_(2); x.clone().geometric_(0.3)
 x.clone().log_normal_(0, 0.5); torch.nn.functional.gumbel_softmax(x[:, None] * CHANCES)[:, 2]
 torch.distributions.Categorical(x[:, None] * CHANCES).sample(); torch.distributions.Normal(x, 2).rsample()
-torch.randn(N) - torch.randn(N); torch.empty(N, dtype=torch.bool).bernoulli_(x * 0.2); torch.randn(N, out=torch.zeros(N))
+torch.randn(N) - torch.randn(N); torch.empty(N, dtype=torch.bool).bernoulli_(x * 0.2)
+torch.randn(N, out=torch.zeros(N))
 """
 
 

@@ -44,6 +44,10 @@ def bags(x, **options):
     return F.embedding_bag(ids, EXPERTS[0], offsets, **options)
 
 
+def maps(a, channels):
+    return a.repeat(1, channels).view(-1, channels, 2, 2)
+
+
 def spectral(x):
     spectrum = torch.zeros(10, 3, dtype=torch.cfloat)
     spectrum[:2] = torch.einsum("ij,jk->ik", fft.rfft(x)[:2], TURNS[:3, :3])
@@ -63,7 +67,8 @@ torch.max(x, 0, out=(torch.zeros(4), torch.zeros(4).long())); a.clone().addcmul_
 """
 SIGNALS = """
 z(a) * z(a).conj() + 2j; (z(a) / (z(a) + 9)).exp().abs(); z(a).angle(); z(a) ** 2 - z(a).sqrt(); z(a).T @ z(a)
-z(a)[:, 1:].mean(1); torch.cat([z(a), x]).flip(0); torch.where(a > 0, z(a), 1j); torch.polar(a, a); z(a) * TURNS[: len(a)]
+z(a)[:, 1:].mean(1); torch.cat([z(a), x]).flip(0); torch.where(a > 0, z(a), 1j); torch.polar(a, a)
+z(a) * TURNS[: len(a)]
 torch.view_as_complex(a.view(-1, 2, 2)) * TURNS[0, :2]; a.to(torch.cfloat).reshape(-1)[::2]; spectral(x)
 fft.fft(a); fft.rfft(a, dim=0); fft.irfft(z(a), 5, norm="ortho"); fft.ifft(z(a), dim=0); fft.hfft(z(a)); fft.ihfft(a, 7)
 fft.irfft2(fft.rfft2(a) * 2j, s=a.shape); fft.fftshift(fft.fftn(x, norm="forward")); fft.rfft(x, 1200); fft.fft(x, 1031)
@@ -75,7 +80,8 @@ torch.istft(z(x).T, 6, 4, length=50, normalized=True); torch.istft(z(x).T, 4, 1,
 """
 MATRICES = """
 linalg.inv(gram(a)); linalg.solve(gram(a), a.T); linalg.solve(gram(a), x, left=False); linalg.det(a.view(-1, 2, 2))
-linalg.inv(a.view(-1, 2, 2) + 9 * torch.eye(2).flip(0)); linalg.slogdet(x[:4]); torch.logdet(gram(a)); linalg.det(x[:4] * 0)
+linalg.inv(a.view(-1, 2, 2) + 9 * torch.eye(2).flip(0)); linalg.slogdet(x[:4]); torch.logdet(gram(a))
+linalg.det(x[:4] * 0)
 linalg.cholesky(gram(a), upper=True); torch.cholesky_solve(x.T, linalg.cholesky(gram(a))); linalg.qr(x); linalg.qr(x.T)
 linalg.solve_triangular(gram(a), x.T, upper=False); linalg.eigvalsh(a.T @ a); linalg.svdvals(torch.cat([a, x]))
 rebuilt(*linalg.svd(a.T @ a)); rebuilt(*linalg.svd(x.T)); rebuilt(*linalg.svd(a.view(-1, 2, 2))); linalg.pinv(x)
@@ -83,8 +89,10 @@ rebuilt(*linalg.svd(a.T @ a)); rebuilt(*linalg.svd(x.T)); rebuilt(*linalg.svd(a.
 linalg.lstsq(torch.cat([a, x]), torch.cat([x, a]), driver="gelsd"); linalg.lstsq(x.T, x[:4]).solution
 """
 SEQUENCES = """
-LSTM(a[:, None]); GRU(a); RNN(a[:, None]); RNN(a[None]); packed(LSTM, x); packed(GRU, x, total_length=7, padding_value=-1)
-packed(RNN, x, batch_first=True); rnn.pad_sequence([a, x[:3]], padding_side="left"); GRU(rnn.pack_sequence([x, a]))[0].data
+LSTM(a[:, None]); GRU(a); RNN(a[:, None]); RNN(a[None]); packed(LSTM, x)
+packed(GRU, x, total_length=7, padding_value=-1)
+packed(RNN, x, batch_first=True); rnn.pad_sequence([a, x[:3]], padding_side="left")
+GRU(rnn.pack_sequence([x, a]))[0].data
 bags(x, mode="max"); bags(x, mode="mean", padding_idx=1); bags(x, mode="sum", include_last_offset=True)
 bags(x, mode="sum", per_sample_weights=x[:, 2]); F.embedding_bag((a > 0).long(), EXPERTS[0], mode="max", padding_idx=0)
 """
@@ -94,12 +102,15 @@ F.grid_sample(x.view(1, 2, 2, 2, 5), a[None, None, None, :, :3], "nearest", "bor
 F.grid_sample(x.view(1, 1, 4, 2, 5), a[None, None, None, :, :3] * 3, padding_mode="reflection", align_corners=True)
 F.grid_sample(a[None, None], x.view(1, 4, 5, 2), padding_mode="reflection", align_corners=False)
 deform_conv2d(x.view(1, 2, 4, 5), x.flip(0).view(1, 8, 1, 5).repeat(1, 2, 2, 1)[..., :4], KERNEL, stride=(2, 1))
-deform_conv2d(a.view(-1, 4, 1, 1), a.repeat(1, 8).view(-1, 8, 2, 2), KERNEL, x[0, :2], padding=1, mask=a.repeat(1, 4).view(-1, 4, 2, 2))
-F.conv2d(x.view(1, 1, 8, 5), a.view(-1, 1, 2, 2), a[:, 0], stride=2, padding=1); F.conv1d(a[None], a[None, :, :2], dilation=2)
-F.conv1d(a[None], a[:, None, :3], groups=len(a)); F.conv_transpose1d(a[None], a.view(-1, 2, 2), stride=3, output_padding=1)
+deform_conv2d(a.view(-1, 4, 1, 1), maps(a, 8), KERNEL, x[0, :2], padding=1, mask=maps(a, 4))
+F.conv2d(x.view(1, 1, 8, 5), a.view(-1, 1, 2, 2), a[:, 0], stride=2, padding=1)
+F.conv1d(torch.cat([a, x])[None], torch.cat([x, a])[None, :, :2], dilation=2)
+F.conv1d(a[None], a[:, None, :3], groups=len(a))
+F.conv_transpose1d(a[None], a.view(-1, 2, 2), stride=3, output_padding=1)
 """
 OTHERS = """
-F.grouped_mm(a, EXPERTS, offs=(a[:, :1] < torch.tensor([0, 1, 99])).sum(0).int()); F.grouped_mm(x.repeat(3, 1, 1), EXPERTS)
+F.grouped_mm(a, EXPERTS, offs=(a[:, :1] < torch.tensor([0, 1, 99])).sum(0).int())
+F.grouped_mm(x.repeat(3, 1, 1), EXPERTS)
 torch.sparse.mm(SPARSE, a.T); a @ SPARSE.t(); SPARSE.to_sparse_csr() @ x[0]; torch.addmm(x[:3, :1], SPARSE, a.T, beta=2)
 x[:3] + SPARSE; torch.fake_quantize_per_tensor_affine(a, 0.03, 4, -20, 20)
 torch.fake_quantize_per_channel_affine(a, LEVELS, (LEVELS * 10).int(), 1, 0, 15)
