@@ -4,7 +4,7 @@ PYTHON ?= python3
 READY := $(VENV)/.ready
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-exhaustive test-gpu lint fuzz fuzz-loops bench docs
+.PHONY: demo test test-slow test-exhaustive test-gpu lint fuzz fuzz-loops sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -40,6 +40,9 @@ fuzz: $(READY)
 
 fuzz-loops: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 1000000 $$((1000000 + $(LOOPS)))
+
+sweep: $(READY)
+	$(BIN)/python tests/support/sweep.py $(SWEEP)
 
 PROVIDER ?= cpu
 bench: $(READY)

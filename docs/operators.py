@@ -5,9 +5,10 @@ from collections import defaultdict
 
 import torch
 
+from stillgraph._torch import draws
 from stillgraph._torch.private import decompositions
 from stillgraph.exporters.from_torch import lowering
-from stillgraph.exporters.from_torch.lowering.registry import LOWERINGS
+from stillgraph.exporters.from_torch.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, SPARSE_LOWERINGS
 
 HEAD = """\
 # Operators
@@ -17,7 +18,8 @@ one of its axes depends on the data. Composite functions, such as `einsum` or `c
 rules through torch's own definitions.
 
 On fixed sizes, an operator without a rule goes to torch's ONNX exporter by itself, and is refused if
-that has no static form for it.
+that has no static form for it. Every in-place and `out=` form follows the rule of its plain form.
+[The sweep](benchmarks.md#operators-beside-torchs-exporters) compares all this with torch's exporters.
 """
 
 
@@ -31,14 +33,12 @@ def core_operators() -> list:
 def fate(operator) -> str | None:
     """What becomes of a core operator that has no rule."""
     name = operator.name().partition("::")[2].partition(".")[0]
-    if lowering.rules_for(operator):
+    if lowering.rules_for(operator) or ("fft" in operator.name() and lowering.rules_for(operator, "complex")):
         return None
     if name.startswith("sym_"):
         return "Answered from the shape"
     if torch.Tag.nondeterministic_seeded in operator.tags:
-        return "Always refused: random numbers"
-    if "fft" in name:
-        return "Always refused: complex numbers"
+        return "Becomes a noise input" if draws.has_rule(operator) else "Refused if it draws random numbers"
     if "backward" in name:
         return "Not part of inference"
     return "Through torch's decomposition" if decompositions(operator) else "Refused on a data-dependent axis"
@@ -54,7 +54,7 @@ def page() -> str:
         name = key.removeprefix("aten::").partition(".")[0]
         if not name.startswith("prims::"):
             families[rules[0].family].append(name)
-            limits[rules[0].limit].append(name)
+            limits[next((rule.limit for rule in rules[::-1] if rule.limit), "")].append(name)
     for operator in core_operators():
         others[fate(operator)].append(operator.name().partition("::")[2].partition(".")[0])
     lines = [HEAD, "## Limits of rules\n", "| Operators | On a data-dependent axis |", "| --- | --- |"]
@@ -65,6 +65,9 @@ def page() -> str:
     for family, names in sorted(families.items()):
         purpose = getattr(lowering, family).__doc__.partition("\n")[0]
         lines += [f"\n### {family.capitalize()}\n\n{purpose}\n\n{textwrap.fill(listed(names), 110)}"]
+    for title, table in (("On complex numbers", COMPLEX_LOWERINGS), ("On constant sparse matrices", SPARSE_LOWERINGS)):
+        names = [key.partition("::")[2].partition(".")[0] for key in table]
+        lines += [f"\n### {title}\n\n{textwrap.fill(listed(names), 110)}"]
     return "\n".join(lines)
 
 

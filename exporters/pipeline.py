@@ -43,7 +43,9 @@ from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
 
 _ONE_AT_A_TIME = threading.RLock()  # patches are undone in the order in which they were made
 _REPORTED = {prims.NONZERO: "filters", prims.NMS_COUNT: "NMS calls", prims.SIZE: "sizes read from data"}
-_NOISE_WARNING = "the file was checked on noise alone, which may reach little of what the model does. Pass real samples"
+_NOISE_WARNING = (
+    "the file was checked on noise alone, which proves little of what it does on real inputs. Pass real samples"
+)
 
 
 @contextlib.contextmanager

@@ -45,6 +45,8 @@ def _called(function: object, line: SourceLine) -> str | None:
 def _functions_around(line: SourceLine | None) -> list[str]:
     if line is None:
         return []
+    if owner(line.file) == "torch" and line.function != "forward":
+        return []
     return [f"{line.module}.{_COMPREHENSIONS.sub('', line.qualified_name)}", *_functions_around(line.caller)]
 
 

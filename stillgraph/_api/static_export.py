@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 import onnx_ir as ir
 import torch
@@ -27,9 +27,6 @@ from stillgraph.exporters.from_torch.hooks import patching, registry
 from stillgraph.exporters.result import ExportResult
 from stillgraph.rewrites.ir.graph import has_workspace
 
-if TYPE_CHECKING:
-    _Block = contextlib._GeneratorContextManager[list[ExportResult]]
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OWN_OPTIONS = set(inspect.signature(export.export).parameters) - {"model", "args", "path", "kwargs"}
@@ -41,6 +38,10 @@ _NO_STATIC_MEANING = {
 _FIXED_BATCH = (
     "A static graph has fixed inputs. For a dynamic batch, pass static_export(batch_sizes=(1, 4)): one file each."
 )
+
+
+class _Block(contextlib.AbstractContextManager[list[ExportResult]], Protocol):
+    def __call__(self, function: F, /) -> F: ...
 
 
 @overload

@@ -25,7 +25,7 @@ from stillgraph._base.text import printable
 from stillgraph._cli.fitting import fitting_arguments
 from stillgraph._cli.options import MODEL_FORMS
 from stillgraph._runtime.onnx_files import existing_file
-from stillgraph._torch.checkpoints import Misfit, load_checkpoint
+from stillgraph._torch.checkpoints import KeysDiffer, load_checkpoint
 from stillgraph._torch.frames import line_of
 
 
@@ -168,11 +168,11 @@ def build_model(
         is_from_scratch = source == "torchvision" and not like and hasattr(model, "transform")
         try:
             note = load_checkpoint(model, Path(weights), is_from_scratch, key)
-        except Misfit as misfit:
-            if not (found := fitting_arguments(build, _whole_numbers(source, name, _parsed(arguments)), misfit.state)):
+        except KeysDiffer as error:
+            if not (found := fitting_arguments(build, _whole_numbers(source, name, _parsed(arguments)), error.state)):
                 raise
             advice = " ".join(f"--arg {argument}={value}" for argument, value in found.items())
-            raise UsageError(f"{misfit}\nIts shapes fit with {advice}.") from None
+            raise UsageError(f"{error}\nIts shapes fit with {advice}.") from None
         if note:
             print(f"Note: {printable(note)}", file=sys.stderr)
     return model

@@ -150,7 +150,7 @@ def _some(keys: list[str]) -> str:
     return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
 
 
-class Misfit(UsageError):
+class KeysDiffer(UsageError):
     def __init__(self, path: Path, problems: Mapping[str, list[str]], state: State) -> None:
         listed = "".join(f"\n  {len(keys)} {kind}: {_some(keys)}" for kind, keys in problems.items() if keys)
         super().__init__(f"The keys of {path} do not fit the model.{listed}")
@@ -203,5 +203,5 @@ def load_checkpoint(
         "of another shape": [f"{key} {stored} for {own}" for key, (stored, own) in resized.items()],
     }
     if any(problems.values()):
-        raise Misfit(path, problems, state)
+        raise KeysDiffer(path, problems, state)
     return note

@@ -16,6 +16,7 @@ from stillgraph._torch import factorising
 from stillgraph._torch.frames import current_line, model_frames
 from stillgraph._torch.private import (
     CONVERT,
+    FACTORISATIONS,
     READ_SCALAR,
     SHIFTING_NMS,
     Operator,
@@ -38,7 +39,6 @@ _RANKINGS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "medi
 _NEGLIGIBLE = 0.01
 _OPEN_ON_TIES = {"topk", "sort", "kthvalue", "median", "nanmedian"}
 _ADDING_UP = {"convolution", "mm", "addmm", "bmm", "baddbmm", "mv", "dot", "sum", "mean"}
-_FACTORISATIONS = ("_linalg_svd", "_linalg_eigh")
 _HALVES = (torch.float16, torch.bfloat16)
 _SHIFT_NOTE = "batched_nms, whose coordinate shift lets classes meet; the file compares classes, as documented"
 
@@ -93,7 +93,7 @@ class LowerIndexFirst(TorchDispatchMode):
     def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, name = func(*args, **kwargs), _short_name(func)
-        self.saw_factors |= name in _FACTORISATIONS
+        self.saw_factors |= name in FACTORISATIONS
         self.saw_half |= isinstance(result, Tensor) and result.dtype in _HALVES
         if not _is_open_on_ties(name, result, kwargs) or schema(func).is_mutable or args[0].numel() < 2:
             return result
@@ -120,7 +120,7 @@ class OtherVectors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), _short_name(func)
-        if name not in _FACTORISATIONS or args[0].is_complex() or schema(func).is_mutable:
+        if name not in FACTORISATIONS or args[0].is_complex() or schema(func).is_mutable:
             return result
         if not all(part.numel() for part in result) or min(args[0].shape[-2:]) > factorising.MOST_ROTATED:
             return result
@@ -133,7 +133,7 @@ class OtherVectors(TorchDispatchMode):
         if is_same and all(
             (gram - torch.eye(gram.shape[-1], device=gram.device)).abs().max() <= slack for gram in grams
         ):
-            self.flipped[_place(name.removeprefix("_linalg_"))] = None
+            self.flipped[_place(FACTORISATIONS[name])] = None
             for part, own in zip(result, other, strict=True):
                 part.copy_(own)
         return result

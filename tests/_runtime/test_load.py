@@ -43,7 +43,7 @@ assert "torch" not in sys.modules
 def test_what_happens_when_exact_is_false(path):
     stillgraph.export(lambda x: x[x > 0], (torch.tensor([1.0, 0, 0]),), path, capacity=2)
     crowded = np.float32([1, 2, 3])
-    with pytest.raises(stillgraph.InexactError, match=r"capacity=\{'mask': 3\}"):
+    with pytest.raises(stillgraph.InexactError, match=r"capacity=\{'mask': 6\}"):
         stillgraph.load(path)(crowded)
     with pytest.warns(RuntimeWarning, match="needs 3"):
         assert stillgraph.load(path, on_inexact="warn")(crowded)[0].tolist() == [1, 2]

@@ -11,9 +11,10 @@ from support.sources import TREES
 from torch.nn import functional as F
 
 from stillgraph._torch import private
-from stillgraph.exporters.from_torch.lowering.registry import LOWERINGS
+from stillgraph.exporters.from_torch.lowering.registry import TABLES
 
 aten = torch.ops.aten
+LOWERINGS = [name for table in TABLES.values() for name in table]
 
 
 class Log(private.TorchDispatchMode):
@@ -82,6 +83,13 @@ def test_the_operators_behind_item_and_to():
     assert log.seen == [private.READ_SCALAR, private.CONVERT]
 
 
+def test_the_operators_behind_the_factorisations():
+    x = torch.eye(2)
+    with Log() as log:
+        torch.linalg.svd(x), torch.linalg.eigh(x)
+    assert set(private.FACTORISATIONS) <= {operator.overloadpacket.__name__ for operator in log.seen}
+
+
 def test_the_names_of_torchvision():
     assert callable(pkgutil.resolve_name(private.BOX_DECODER))
     assert {"boxes", "idxs"} <= set(inspect.signature(getattr(torchvision.ops.boxes, private.SHIFTING_NMS)).parameters)
@@ -117,7 +125,11 @@ def used_names(node):
 
 def foreign_private_names(tree):
     known = {*defined_names(tree), "_getframe", "_replace"}
-    known |= {re.split("::|[.]", name)[1] for name in LOWERINGS} if "lowers" in ast.unparse(tree) else set()
+    known |= (
+        {re.split("::|[.]", name)[1] for name in LOWERINGS}
+        if re.search("lowers|composes", ast.unparse(tree))
+        else set()
+    )
     return {name for name in used_names(tree) if re.fullmatch(r"_[a-zA-Z]\w*", name)} - known
 
 
@@ -133,6 +145,9 @@ def test_no_other_folder_uses_private_names():
         "stillgraph": {"_api", "_runtime", "_verification"},  # our own folders
         "stillgraph.exporters.from_torch.capture.awareness": {"_ns"},  # as in time_ns
         "stillgraph.exporters.from_torch.capture.callers": {"_patch", "_trampoline"},  # of our hooks
+        "stillgraph.exporters.from_torch.capture.complex_calls": {"_like", "_unsafe_view", "_conj"},  # have rules
+        "stillgraph.exporters.from_torch.capture.noise": {"_like"},  # as in rand_like
+        "stillgraph.exporters.from_torch.capture.tracer": {"_quantized"},  # a namespace that is refused
         "stillgraph.exporters.from_torch.capture.exits": {"_TRUE", "_FALSE"},  # as in POP_JUMP_IF_TRUE
         "stillgraph.exporters.from_torch.capture.text": {"_FAST"},  # as in LOAD_FAST
     }

@@ -33,7 +33,7 @@ class Stateful(TinyDetector):
 
 def process_state():
     targets = [getattr(*patching.resolve(hook)) for hook in registry.registered()]
-    codes = [function.__code__ for function in (*targets, Stateful.forward, torchvision.ops.batched_nms)]
+    codes = [getattr(f, "__code__", f) for f in (*targets, Stateful.forward, torchvision.ops.batched_nms)]
     modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
     keys = str(torch._C._dispatch_tls_local_exclude_set())
     return targets, list(map(id, codes)), modes, keys, torch.is_grad_enabled(), sys.getrecursionlimit()

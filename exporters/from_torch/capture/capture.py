@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from stillgraph._base.lines import SourceLine
 from stillgraph._torch.precision import without_tf32
 from stillgraph._torch.state import carried
@@ -49,7 +51,8 @@ def capture(
     on_run: Callable[[], None],
 ) -> Captured:
     """`entered` is the code that an eager run entered. Rewriting it at once spares a run."""
-    with in_eval_mode(model), without_tf32():  # work on weights alone is done now, and stored
+    # Work on weights alone is done now, and stored. Inside a compiled part, torch would compile our own code too.
+    with in_eval_mode(model), without_tf32(), torch.compiler.set_stance("force_eager"):
         heap = Heap({**call.roots(model), **hooks}, is_eager=False)
         try:
             with redirect.redirecting(builtins.REWRITES, heap) as redirector:

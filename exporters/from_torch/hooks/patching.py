@@ -57,7 +57,8 @@ def _patch(entry: Hook, undo: contextlib.ExitStack, fired: Counter[str], is_acti
     if swaps_code:  # reaches every alias that was imported before
         if "__signature__" not in vars(target):
             undo.callback(vars(target).pop, "__signature__", None)
-            target.__signature__ = inspect.signature(target)
+            with contextlib.suppress(ValueError):  # it wraps a built-in function
+                target.__signature__ = inspect.signature(target)
         undo.callback(setattr, target, "__code__", target.__code__)
         target.__code__ = _trampoline(dispatch, target.__code__)
         return
