@@ -13,7 +13,7 @@ from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.frames import line_of, owner
 
-_COMPREHENSIONS = re.compile(r"(\.<locals>)?\.<(listcomp|setcomp|dictcomp|genexpr|lambda)>")
+_COMPREHENSIONS = re.compile(r"(\.<locals>)?\.<(listcomp|setcomp|dictcomp|genexpr)>")
 _USUAL_WAY_OUT = "Write it with other operators, or replace it with a hook."
 _WITHOUT_A_NAME = "A hook needs a function that its module names, so move this code into one."
 

@@ -27,7 +27,7 @@ def test_a_file_with_manifest_1():
 
 def test_a_file_with_manifest_2_and_its_reference():
     run = stillgraph.load(DATA / "manifest-2.onnx")
-    assert run(np.float32([1, 2]), noise=np.float32([0.5, 0]), noise_1=np.float32([2, 3]))[0].tolist() == [3, 6]
+    assert run(np.float32([1, 2]), noise_0=np.float32([0.5, 0]), noise_1=np.float32([2, 3]))[0].tolist() == [3, 6]
     assert stillgraph.verify(DATA / "reference-1-noise.zip", DATA / "manifest-2.onnx").passed
 
 

@@ -72,11 +72,8 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _line_in(frame: FrameType, number: int) -> SourceLine:
-    code = frame.f_code
-    return SourceLine(
-        code.co_filename, number, code.co_name, None, frame.f_globals.get("__name__", ""), code.co_qualname
-    )
+def line_in(code: CodeType, variables: dict[str, Any], number: int) -> SourceLine:
+    return SourceLine(code.co_filename, number, code.co_name, None, variables.get("__name__", ""), code.co_qualname)
 
 
 def _line(places: Iterator[tuple[FrameType, int]]) -> SourceLine:
@@ -85,12 +82,12 @@ def _line(places: Iterator[tuple[FrameType, int]]) -> SourceLine:
     for frame, number in places:
         kind = owner(frame.f_code.co_filename)
         if kind == "user" or (kind == "package" and not found):
-            here = _line_in(frame, number)
+            here = line_in(frame.f_code, frame.f_globals, number)
             if kind == "user":
                 return found._replace(caller=here) if found else here
             found = here
         elif kind == "torch" and not fallback:
-            fallback = _line_in(frame, number)
+            fallback = line_in(frame.f_code, frame.f_globals, number)
     return found or fallback or NOWHERE
 
 

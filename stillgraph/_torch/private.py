@@ -27,6 +27,7 @@ READ_SCALAR: Any = torch.ops.aten._local_scalar_dense.default
 CONVERT: Any = torch.ops.aten._to_copy.default
 
 # Of torchvision.
+OPERATOR_NAMESPACE = torch._ops._OpNamespace  # such as `torch.ops.aten`, which keeps the operators that were looked up
 FACTORISATIONS = {"_linalg_svd": "svd", "_linalg_eigh": "eigh"}  # the operators behind them
 BOX_DECODER = "torchvision.models.detection._utils.BoxCoder.decode"
 SHIFTING_NMS = "_batched_nms_coordinate_trick"  # a function whose frame holds `boxes` and `idxs`

@@ -21,7 +21,7 @@ from stillgraph.exporters.from_torch.capture import builtins, redirect
 from stillgraph.exporters.from_torch.capture.awareness import ExportAwareness
 from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
-from stillgraph.exporters.from_torch.capture.draws import Draws
+from stillgraph.exporters.from_torch.capture.draws import Draws, refuse_unknown_numbers
 from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters.from_torch.capture.points import End
@@ -161,6 +161,7 @@ class _Runner:
                     raise
                 joins = _fewer(joins, adviser) if joins is Joins.ALL and adviser.plan else Joins.NONE
             else:
+                refuse_unknown_numbers(captured.program)
                 captured.warnings += self._awareness.warnings
                 captured.changed_state = self._changed
                 return captured

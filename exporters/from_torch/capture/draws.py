@@ -12,15 +12,22 @@ import torch
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Refused
-from stillgraph._torch.frames import current_line, model_frames, outward, owner
+from stillgraph._torch.frames import current_line, line_in, model_frames, outward, owner
 from stillgraph._torch.state.heap import Heap
-from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch import oracle, tracing
+from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.flow import flow_of
 from stillgraph.exporters.from_torch.capture.noise import DRAWS
+from stillgraph.exporters.from_torch.capture.numbers import number_of
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import make, order
+from stillgraph.rewrites.ir.program import Program
 
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 _DRAWS = {name for kind in (np.random.RandomState, np.random.Generator, random.Random) for name in dir(kind)} | {"rvs"}
 _DRAWS -= {"f", "power", "beta", "gamma", "bytes", *dir(object)}  # more often something else
+_UNKNOWN, _FIRST_UNKNOWN = "unknown numbers", 1 << 40  # they are numbered past all of torch's draws
 _SEEDING = ("manual_seed", "set_state", "set_offset", "graphsafe_set_state")
 _HELPERS = (random.__file__, "secrets.py", "uuid.py")
 
@@ -37,8 +44,33 @@ def _position(generator: Any) -> object:
 
 def _plain(value: Any) -> object:
     if isinstance(value, dict):
-        return [_plain(entry) for entry in value.values()]
+        return [_plain(part) for part in value.values()]
     return value.tobytes() if isinstance(value, np.ndarray) else value
+
+
+def _refusal(line: SourceLine) -> Refused:
+    return Refused(
+        "The model draws random numbers from Python or NumPy, so no file can equal eager.",
+        "Pass the noise as an input, or replace the function with a hook.",
+        line,
+    )
+
+
+@entry
+def unknown_number() -> Any:
+    """Stands for a float that Python or NumPy would draw. `refuse_unknown_numbers` finds it if it matters."""
+    notes = tracing.required().hook_notes
+    notes[_UNKNOWN] = draw = notes.get(_UNKNOWN, _FIRST_UNKNOWN) + 1
+    with oracle.building():
+        return number_of(
+            ops.cast(make(prims.NOISE, [], (), torch.float32, draw=draw, distribution="uniform"), torch.float64)
+        )
+
+
+def refuse_unknown_numbers(program: Program) -> None:
+    for node in order(program.roots):
+        if node.op is prims.NOISE and node.attrs["draw"] > _FIRST_UNKNOWN:
+            raise _refusal(node.line)
 
 
 class Draws:
@@ -81,11 +113,7 @@ class Draws:
         if not self._line and any(_position(generator) != at for generator, at in self._positions.items()):
             self._line = self._likely_line()
         if self._line:
-            raise Refused(
-                "The model draws random numbers from Python or NumPy, so no file can equal eager.",
-                "Pass the noise as an input, or replace the function with a hook.",
-                self._line,
-            )
+            raise _refusal(self._line)
 
     def _likely_line(self) -> SourceLine:
         """The last line that names a draw: in the running functions, else in those that have returned."""
@@ -94,5 +122,7 @@ class Draws:
         for code, offset in (*running, *returned):
             for step in reversed(flow_of(code).steps) if id(code) in self._heap.entered else ():
                 if step.offset <= offset and step.opname.startswith("LOAD_") and str(step.argval) in _DRAWS:
-                    return SourceLine(code.co_filename, (step.positions and step.positions.lineno) or 0, code.co_name)
+                    return line_in(
+                        code, self._heap.entered[id(code)][1], (step.positions and step.positions.lineno) or 0
+                    )
         return current_line()

@@ -9,9 +9,11 @@ import torch
 from stillgraph.exporters.from_torch.capture.views import Layout, View, steps_of
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir import sizes
-from stillgraph.rewrites.ir.graph import Size
+from stillgraph.rewrites.ir.evaluator import Evaluator
+from stillgraph.rewrites.ir.graph import Node, Size, order
 
 CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+_UNKNOWN = (prims.INPUT, prims.NOISE)
 Extents = Callable[[Sequence[Size]], list[int]]
 
 
@@ -43,7 +45,7 @@ def shadow(view: View, extents_of: Extents = large) -> torch.Tensor:
         elif step.op is prims.SLICE:
             strides[attrs["axis"]] *= attrs["step"]
         elif step.op is prims.GATHER:
-            strides[attrs["axis"] : attrs["axis"] + 1] = [strides[attrs["axis"]]] * step.inputs[1].rank
+            strides[attrs["axis"] : attrs["axis"] + 1] = [strides[attrs["axis"]] * n for n in _steps(step.inputs[1])]
         elif step.op is prims.EXPAND:
             kept = [stride if size != 1 else 0 for stride, size in zip(strides, tensor.shape, strict=True)]
             strides = [0] * (step.rank - tensor.dim()) + kept
@@ -52,6 +54,20 @@ def shadow(view: View, extents_of: Extents = large) -> torch.Tensor:
             strides = list((torch.empty(extents, device="meta") if viewed is None else viewed).stride())
         tensor = torch.empty_strided(extents, strides, device="meta")
     return tensor
+
+
+def _steps(index: Node) -> list[int]:
+    """How far the index of a view, such as that of `unfold`, moves along each of its axes."""
+    if not index.shape or not index.is_static or 0 in index.shape or any(x.op in _UNKNOWN for x in order([index])):
+        return [1] * index.rank
+    (places,) = Evaluator([], [])(index)
+    assert places is not None
+    corners = [
+        places[tuple(int(own == axis and n > 1) for own, n in enumerate(places.shape))] for axis in range(index.rank)
+    ]
+    return [
+        int(corner - places[(0,) * index.rank]) if n > 1 else 1 for corner, n in zip(corners, places.shape, strict=True)
+    ]
 
 
 def viewed_as(tensor: torch.Tensor, extents: list[int]) -> torch.Tensor | None:

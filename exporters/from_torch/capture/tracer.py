@@ -20,7 +20,7 @@ from stillgraph._torch.private import Operator, pytree
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.watch import unwatched
 from stillgraph.exporters.from_torch import lowering, oracle, tracing
-from stillgraph.exporters.from_torch.capture import complex_calls, entries, noise, numbers, probes
+from stillgraph.exporters.from_torch.capture import complex_calls, entries, noise, numbers, probes, strides
 from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.memory import QUANTISED, RealTensors
 from stillgraph.exporters.from_torch.capture.methods import PythonMethods
@@ -151,6 +151,10 @@ class Tracer(private.TorchDispatchMode):
         with oracle.building():
             if func is aten.broadcast_tensors.default:
                 return broadcast_views(self, args[0])
+            if func is aten.as_strided.default:
+                base = self.real.lift(args[0]).stands_for
+                chain = strides.as_strided(base, *self.argument([*args[1:], *kwargs.values()], is_size=True))
+                return Traced.over(base.memory, chain, args[0].device)
         for rule in lowering.rules_for(func):
             with contextlib.suppress(Decline), self.composing() if rule.is_composed else oracle.building():
                 return (self._composed if rule.is_composed else self._lowered)(rule, func, args, kwargs)

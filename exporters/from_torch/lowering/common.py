@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph._torch.private import pytree
 from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
@@ -216,3 +218,15 @@ def checked_index(index: Node, size: Size, wraps: bool = True) -> Node:
 
 def is_nan(x: Node) -> Node:
     return ops.invert(ops.eq(x, x))  # `IsNaN` is unknown to some profilers and accelerators
+
+
+def also_on_scalars(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For an operator along an axis: torch takes a scalar for a vector of one entry, and gives scalars."""
+
+    @functools.wraps(rule)
+    def on_any_rank(x: Node, *args: Any, **kwargs: Any) -> Any:
+        if x.shape:
+            return rule(x, *args, **kwargs)
+        return pytree.tree_map(lambda part: ops.reshape(part, ()), rule(ops.unsqueeze(x, 0), *args, **kwargs))
+
+    return on_any_rank

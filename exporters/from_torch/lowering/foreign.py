@@ -49,6 +49,8 @@ def foreign(func: Operator, args: Sequence[Any], kwargs: dict[str, Any], rows: t
     """`func` for torch's exporter to translate. The tensors at `rows` may have a data-dependent first axis."""
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags):
         raise Decline
+    if "as_strided" in func.name():  # it reads memory, and a graph has only values
+        raise Decline
     call, inputs = BoundFunction.of(func, *args, **kwargs)
     try:
         shapes = [[size if isinstance(size, int) else 2 for size in x.shape] for x in inputs]

@@ -11,6 +11,7 @@ import torch
 from stillgraph.exporters.from_torch.lowering.arithmetic import floor_divide
 from stillgraph.exporters.from_torch.lowering.common import (
     Value,
+    also_on_scalars,
     as_extent,
     as_node,
     axis_of,
@@ -202,6 +203,8 @@ def _at_least_vector(x: Node) -> Node:
 
 @lowers("gather.default")
 def gather(x: Node, dim: int, index: Node) -> Node:
+    if 0 in index.shape:
+        return ops.full(index.shape, 0, x.dtype)
     axis, table, places = axis_of(dim, x.rank), _at_least_vector(x), _at_least_vector(index)
     _require_within(places, table, axis)
     return ops.reshape(ops.gather_elements(table, checked_index(places, table.shape[axis], False), axis), index.shape)
@@ -246,6 +249,8 @@ def scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Node:
+    if 0 in index.shape:
+        return x
     axis, table, index = axis_of(dim, x.rank), _at_least_vector(x), _at_least_vector(index)
     src = ops.expand(as_node(value, x.dtype), index.shape) if src is None else _at_least_vector(src)
     _require_within(index, table, axis)
@@ -268,22 +273,26 @@ def _rows_for(x: Node, dim: int, index: Node, source: Node) -> tuple[Node, Node,
 
 
 @lowers("index_add.default")
+@also_on_scalars
 def index_add(x: Node, dim: int, index: Node, source: Node, alpha: Value = 1) -> Node:
     return put_rows(x, *_rows_for(x, dim, index, ops.mul(source, as_node(alpha, x.dtype))), "sum")
 
 
 @lowers("index_copy.default")
+@also_on_scalars
 def index_copy(x: Node, dim: int, index: Node, source: Node) -> Node:
     return put_rows(x, *_rows_for(x, dim, index, source))
 
 
 @lowers("index_reduce")
+@also_on_scalars
 def index_reduce(x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool) -> Node:
     places, rows, axis = _rows_for(x, dim, index, source)
     return _scattered(x, axis, ops.expand(ops.along(places, axis, x.rank), rows.shape), rows, reduce, include_self)
 
 
 @lowers("index_fill")
+@also_on_scalars
 def index_fill(x: Node, dim: int, index: Node, value: Value) -> Node:
     return index_put(x, [*[None] * axis_of(dim, x.rank), ops.flatten(index)], as_node(value, x.dtype), False)
 

@@ -6,6 +6,7 @@ import torch
 
 from stillgraph.exporters.from_torch.lowering.common import (
     Value,
+    also_on_scalars,
     as_extent,
     as_node,
     axis_of,
@@ -43,6 +44,7 @@ def _at_rank(x: Node, axis: int, place: Size, keepdim: bool) -> tuple[Node, Node
 
 
 @lowers("kthvalue.default")
+@also_on_scalars
 def kthvalue(x: Node, k: Size, dim: int, keepdim: bool) -> tuple[Node, Node]:
     axis = axis_of(dim, x.rank)
     require(ops.both(sizes.less(0, k), sizes.less_equal(k, x.shape[axis])), "k is out of range in kthvalue")
@@ -59,6 +61,7 @@ def _median(x: Node, axis: int, keepdim: bool) -> tuple[Node, Node]:
 
 
 @lowers("median.dim")
+@also_on_scalars
 def median_along(x: Node, dim: int, keepdim: bool) -> tuple[Node, Node]:
     require(sizes.less(0, x.shape[axis_of(dim, x.rank)]), "the median of nothing")
     return _median(x, axis_of(dim, x.rank), keepdim)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from stillgraph.exporters.from_torch.lowering.common import (
-    Decline,
     Dims,
     Value,
     as_extent,
@@ -21,7 +21,7 @@ from stillgraph.exporters.from_torch.lowering.common import (
     with_size,
 )
 from stillgraph.exporters.from_torch.lowering.indexing import put_slice
-from stillgraph.exporters.from_torch.lowering.registry import lowers
+from stillgraph.exporters.from_torch.lowering.registry import composes, lowers
 from stillgraph.exporters.from_torch.oracle import concrete, decide, require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
@@ -205,15 +205,9 @@ def unfold(x: Node, dimension: int, size: int, step: int) -> Node:
     return ops.move_axis(ops.gather(x, ops.add(ops.unsqueeze(starts, 1), ops.iota(size)), axis), axis + 1, x.rank)
 
 
-@lowers("as_strided", view=True, limit="Refused on a data-dependent axis.")
-def as_strided(x: Node, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None) -> Node:
-    base = x.inputs[0] if x.op is prims.RESHAPE else x
-    if base.op is not prims.HOLE or not x.is_static or base.attrs["layout"]:
-        raise Decline
-    places = sizes.node(storage_offset or 0)
-    for axis, (length, step) in enumerate(zip(size, stride, strict=True)):
-        places = ops.add(places, ops.along(ops.mul(ops.iota(as_extent(length)), sizes.node(step)), axis, len(size)))
-    return ops.gather(ops.flatten(x), places, 0)
+@composes("as_strided_copy.default")
+def as_strided_copy(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
+    return x.as_strided(size, stride, storage_offset).clone()
 
 
 @lowers("cat.default")

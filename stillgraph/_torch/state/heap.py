@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from stillgraph._torch.frames import code_owner, module_owner
-from stillgraph._torch.private import storage_key, untraced
+from stillgraph._torch.private import OPERATOR_NAMESPACE, storage_key, untraced
 from stillgraph._torch.state import parts
 from stillgraph._torch.state.names import names_of
 from stillgraph._torch.state.parts import Parts
@@ -197,7 +197,7 @@ class Heap:
 
     def _visit_module(self, module: ModuleType) -> None:
         source = module_owner(module)
-        if source != "ours":
+        if source != "ours" and type(module) is not OPERATOR_NAMESPACE:
             space = self._namespace(vars(module), f"{module.__name__}.", is_trusted=source not in self._owners)
             space.names = None if source == "user" else space.names
 

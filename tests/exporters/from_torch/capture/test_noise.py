@@ -1,6 +1,7 @@
 """Random draws become inputs."""
 
 import json
+import random
 
 import numpy as np
 import onnx
@@ -101,3 +102,17 @@ def test_the_draws_of_verification_are_sound_and_nest():
     assert np.array_equal(fixed_noise(3, "normal", (9, 7))[:2, :5], fixed_noise(3, "normal", (2, 5)))
     for name, distribution in (("norm", "normal"), ("uniform", "uniform")):
         assert stats.kstest(fixed_noise(0, distribution, (100, 100)).ravel(), name).pvalue > 1e-4
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: np.random.uniform(0, 1), lambda: random.random(), lambda: random.uniform(0, 1)]
+)
+def test_a_draw_from_python_is_refused_only_if_it_matters(draw, path):
+    def dropping(x, training):
+        chance = draw()
+        return x if training and chance < 1e-9 else x * 2
+
+    judge.check(lambda x: dropping(x, False), [(torch.ones(2),)], path)
+    for model in (lambda x: dropping(x, True), lambda x: x * (draw() == draw()), lambda x: x + draw()):
+        with pytest.raises(stillgraph.StillgraphError, match="random numbers from Python"):
+            stillgraph.export(model, (torch.ones(2),), path, verify=False)

@@ -29,3 +29,27 @@ def test_writes(statements, path):
     names = {"torch": torch}
     exec(f"def model(x, keep): {statements}; return out", names)
     judge.check(names["model"], judge.filtered_samples(), path)
+
+
+def overlapping(x):
+    return x.as_strided((2, 2, 2), (x.stride(0), x.stride(1), x.stride(1)))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        overlapping,
+        lambda x: overlapping(x.T),
+        lambda x: overlapping(x.T * 2),
+        lambda x: overlapping(x[1:, 2:]),
+        lambda x: overlapping(x[(x[0, 0] > 0).long()].view(2, 3)),
+        lambda x: overlapping(x.unfold(1, 3, 2)[1].T),
+        lambda x: overlapping(x.as_strided((3, 3), (7, 2), 1)),
+        lambda x: torch.as_strided_copy(x.T[1:], (2, 3), (5, 1)),
+        lambda x: x[2].as_strided((3,), (2,), 1),
+        lambda x: (y := x.T.clone(), y[1:].as_strided((2, 2), (6, 2)).zero_())[0],
+        lambda x: x * x.diagonal().stride(0),
+    ],
+)
+def test_as_strided_reads_the_memory_behind_a_view(model, path):
+    judge.check(model, [(torch.arange(24.0).view(4, 6) + shift,) for shift in (0, 1)], path, verify=False)
