@@ -83,11 +83,22 @@ def _into_out(op):
     return call
 
 
+def _without_ties(op, sample):
+    """Which of equal entries `topk` takes is open, so integers are made distinct."""
+    if op.name == "topk" and not sample.input.is_floating_point():
+        return torch.randperm(sample.input.numel()).view_as(sample.input)
+    return sample.input
+
+
 def _operator_calls(op, form, dtype):
     function = form(op) if form else op.op
     for sample in op.sample_inputs("cpu", dtype, set_seed=False):
         finish = sample.output_process_fn_grad if op.name in OPEN_SIGNS else lambda result: result
-        yield (lambda *a, finish=finish, **k: finish(function(*a, **k))), (sample.input, *sample.args), sample.kwargs
+        yield (
+            (lambda *a, finish=finish, **k: finish(function(*a, **k))),
+            (_without_ties(op, sample), *sample.args),
+            sample.kwargs,
+        )
 
 
 def _module_calls(info):

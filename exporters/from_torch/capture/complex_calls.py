@@ -130,6 +130,10 @@ def _written(tracer: Tracer, func: Operator, args: tuple[Any, ...], kwargs: dict
     functional, outs = writes.functional_form(func), writes.out_names(func)
     if functional is None or len(outs) > 1 or torch.Tag.inplace_view in func.tags:
         raise Decline
+    if _name(func) in ("fft_ihfft2", "fft_ihfftn"):
+        raise Unsupported(
+            "On one axis, eager leaves the `out` of this transform unwritten.", "Assign the result instead."
+        )
     target = kwargs[outs[0]] if outs else args[0]
     if target.is_complex() and type(target) is not TracedComplex:
         if tracer.complex_memory.is_traced or not tracer.real.is_born(target):

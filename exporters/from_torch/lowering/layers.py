@@ -45,6 +45,8 @@ def batch_norm(
     training: bool,
     eps: float,
 ) -> Node:
+    if 0 in x.shape:
+        return x
     if training or running_mean is None or running_var is None:
         return _affine(_standardised(x, [0, *range(2, x.rank)], eps)[0], weight, bias, x.dtype)
     require_equal(x.shape[1], running_mean.shape[0], "the number of channels does not match")

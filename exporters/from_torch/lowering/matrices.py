@@ -252,3 +252,12 @@ def fill_diagonal(x: Tensor, fill_value: Any) -> Tensor:
     if x.dim() != 2:
         raise Decline
     return x.masked_fill_(places(x.shape[0], x)[:, None] == places(x.shape[1], x), fill_value)
+
+
+@composes("bilinear")
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    mixed = torch.nn.functional.linear(input1, weight.mT.flatten(0, 1)).unflatten(
+        -1, (weight.shape[0], weight.shape[2])
+    )
+    result = (mixed * input2[..., None, :]).sum(-1)
+    return result if bias is None else result + bias

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_torch.lowering.common import Decline
-from stillgraph.exporters.from_torch.lowering.composing import is_fixed, most, places, require_all
+from stillgraph.exporters.from_torch.lowering.composing import is_fixed, most, places, require_all, require_finite
 from stillgraph.exporters.from_torch.lowering.registry import composes
 
 State = list[Tensor]
@@ -241,3 +241,23 @@ def encoder_layer(
         normed = functools.partial(F.layer_norm, normalized_shape=[embed_dim], weight=weight, bias=bias, eps=eps)
         src = src + block(normed(src)) if norm_first else normed(src + block(src))
     return src
+
+
+@composes("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """torch's decomposition gives the weights in the place of the second result."""
+    keys = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    scores = query @ keys.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(places(key.shape[2], key) > places(query.shape[2], key)[:, None], -torch.inf)
+    scores = scores if attn_mask is None else scores + attn_mask
+    total = scores.float().logsumexp(-1)
+    require_finite(total, "a query attends to nothing, or to NaN")
+    return scores.softmax(-1) @ value.repeat_interleave(query.shape[1] // key.shape[1], 1), total
