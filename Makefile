@@ -20,7 +20,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 -m "not slow and not gpu"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m "slow and not exhaustive"
+	$(BIN)/pytest -q -n 2 -m "slow and not exhaustive"
 
 test-exhaustive: $(READY)
 	$(BIN)/pytest -q -m exhaustive

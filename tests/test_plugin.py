@@ -1,3 +1,5 @@
+import pytest
+
 TESTS = """
 import pytest, torch, stillgraph
 
@@ -21,6 +23,7 @@ def test_unrelated():
 """
 
 
+@pytest.mark.slow
 def test_marker_and_fixture_under_xdist(pytester):
     pytester.makepyfile(TESTS)
     result = pytester.runpytest_subprocess("-n", "2", "-m", "stillgraph", "--strict-markers")

@@ -27,7 +27,8 @@ def test_a_file_with_manifest_1():
 
 def test_a_file_with_manifest_2_and_its_reference():
     run = stillgraph.load(DATA / "manifest-2.onnx")
-    assert run(np.float32([1, 2]), noise_0=np.float32([0.5, 0]), noise_1=np.float32([2, 3]))[0].tolist() == [3, 6]
+    noise = {"noise_0": np.float32([0.5, 0]), "noise_1": np.float32([0.5, 0.25])}
+    assert run(np.float32([1, 2]), **noise)[0].tolist() == [0.75, 0.5]
     assert stillgraph.verify(DATA / "reference-1-noise.zip", DATA / "manifest-2.onnx").passed
 
 

@@ -158,6 +158,7 @@ def test_truncated_checkpoints(name, save, tmp_path):
         load_checkpoint(TinyDetector(), file)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_faster_rcnn_needs_like(cli):
     """As in torchvision's tutorial: the pretrained model, with a new head for 3 classes."""
     name, sizes = "fasterrcnn_resnet50_fpn", {"min_size": 64, "max_size": 64, "rpn_post_nms_top_n_test": 20}

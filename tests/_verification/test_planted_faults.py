@@ -98,6 +98,7 @@ WRONG_MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", WRONG_MODELS)
 def test_a_file_of_a_wrong_model(fault, path):
     stillgraph.export(WRONG_MODELS[fault](), images()[0], path, verify=False)

@@ -57,3 +57,12 @@ def test_transformers_semantic_segmentation(path):
         return transformers.Mask2FormerImageProcessor().post_process_semantic_segmentation(raw, [(20, 24)])
 
     judge.check(model, [(torch.randn(1, 4, 5), torch.randn(1, 4, 8, 8)) for _ in range(2)], path)
+
+
+def test_a_transformers_check_that_formats_a_size_is_an_assertion(path):
+    def model(x):
+        kept = x[x > 0]
+        transformers.utils.torch_compilable_check(kept.numel() < 3, f"{kept.numel()} entries are too many")
+        return kept * 2
+
+    judge.check(model, [(torch.tensor([1.0, -1, 2, -2]),), (torch.tensor([-1.0, -1, -2, 5]),)], path)

@@ -35,6 +35,7 @@ _NOWHERE = -1  # the place after a return
 _MOST_HELPERS = 4
 _LOGGING = {"logging", "warnings", "loguru", "structlog", "absl", "rich", "tqdm"}
 _PRINTING = (print, pprint.pprint, pprint.pp, warnings.warn, *ASSERTIONS)
+_RAISING = ("transformers.utils.import_utils", "torch_compilable_check")  # an assertion, with its text in a closure
 _FORMATTING = (str, repr, ascii, format, list, tuple, dict, map, pprint.pformat, os.path.join)
 _CARRYING = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST", "BUILD_CONST_KEY_MAP")
 _CARRYING += ("LIST_TO_TUPLE", "CALL_INTRINSIC_1", "GET_ITER", "BINARY_SLICE")  # type: ignore[assignment]
@@ -256,6 +257,8 @@ def _attribute(holder: Any, name: str) -> Any:
 
 def _prints(callee: Any, arguments: list[Any], keywords: dict[str, Any] | None, code: types.CodeType) -> bool:
     if str(getattr(callee, "__module__", "")).partition(".")[0] in _LOGGING:
+        return True
+    if isinstance(callee, types.FunctionType) and (callee.__module__, callee.__name__) == _RAISING:
         return True
     if entries.has_redirected_output():
         return False

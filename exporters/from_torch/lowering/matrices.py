@@ -256,8 +256,6 @@ def fill_diagonal(x: Tensor, fill_value: Any) -> Tensor:
 
 @composes("bilinear")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    mixed = torch.nn.functional.linear(input1, weight.mT.flatten(0, 1)).unflatten(
-        -1, (weight.shape[0], weight.shape[2])
-    )
-    result = (mixed * input2[..., None, :]).sum(-1)
+    mixed = torch.nn.functional.linear(input1, weight.mT.flatten(0, 1))
+    result = (torch.unflatten(mixed, -1, (weight.shape[0], weight.shape[2])) * input2[..., None, :]).sum(-1)
     return result if bias is None else result + bias

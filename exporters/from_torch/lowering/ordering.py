@@ -71,7 +71,8 @@ def median_along(x: Node, dim: int, keepdim: bool) -> tuple[Node, Node]:
 def median(x: Node) -> Node:
     x = ops.flatten(x)
     if not x.is_float:
-        return median_along(x, 0, False)[0]
+        require(sizes.less(0, x.shape[0]), "the median of nothing")
+        return _median(x, 0, False)[0]
     return ops.where(sizes.equal(x.shape[0], 0), torch.nan, _median(x, 0, False)[0])
 
 

@@ -51,6 +51,7 @@ def test_keypoints_outside_a_detector_get_a_capacity(path):
     judge.check(model, samples, path, capacity={"*": 32})
 
 
+@pytest.mark.slow
 def test_a_batch_of_unequal_images_with_masks(path):
     model = zoo.build("maskrcnn_resnet50_fpn", side=64, candidates=3000)
     model.rpn._post_nms_top_n["testing"], model.roi_heads.detections_per_img = 40, 6

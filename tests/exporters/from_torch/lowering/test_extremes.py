@@ -184,6 +184,7 @@ def test_a_division_does_not_fault_on_a_side_that_is_not_taken(path):
         lambda x: x.clamp(-5, 5)[:, [1, 0]],
     ],
 )
+@pytest.mark.slow
 def test_long_chains_need_no_deep_recursion(step, path):
     def model(x):
         rows, others = x[x[:, 0] > 0], list(x[:4, None])

@@ -114,6 +114,9 @@ F.grouped_mm(x.repeat(3, 1, 1), EXPERTS)
 torch.sparse.mm(SPARSE, a.T); a @ SPARSE.t(); SPARSE.to_sparse_csr() @ x[0]; torch.addmm(x[:3, :1], SPARSE, a.T, beta=2)
 x[:3] + SPARSE; torch.fake_quantize_per_tensor_affine(a, 0.03, 4, -20, 20)
 torch.fake_quantize_per_channel_affine(a, LEVELS, (LEVELS * 10).int(), 1, 0, 15)
+F.bilinear(a, a * 2, EXPERTS, x[0, :3]); torch.addbmm(x[:4], a.T.repeat(2, 1, 1), a.repeat(2, 1, 1), beta=2)
+torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*[x.view(1, 2, 5, 4)] * 3, is_causal=True)
+x[0, 0].sort(); x[0, 0].median(0); x[0, 0].index_add(0, torch.tensor([0]), x[1, 1]); a.gather(0, torch.zeros(0).long())
 """
 EXPRESSIONS = [
     expression.strip()
@@ -145,7 +148,7 @@ def test_a_singular_matrix_clears_exact_and_a_badly_scaled_one_does_not(function
     assert not judge.File(path).run((singular,))[1]
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 8, 16])
+@pytest.mark.parametrize("size", [1, 2, 3, 5, *(pytest.param(size, marks=pytest.mark.slow) for size in (8, 16))])
 def test_the_sweeps_suffice_also_where_values_repeat_or_vanish(size, path):
     turn = linalg.qr(torch.randn(40, size, size)).Q
     spectra = [torch.randn(40, size), torch.randint(3, (40, size)).float(), 10 ** (torch.rand(40, size) * -8) * 1e20]
