@@ -84,8 +84,8 @@ def _into_out(op):
 
 
 def _without_ties(op, sample):
-    """Which of equal entries `topk` takes is open, so integers are made distinct."""
-    if op.name == "topk" and not sample.input.is_floating_point():
+    """Which of equal entries these two take is open, so integers are made distinct."""
+    if op.name in ("topk", "kthvalue") and not sample.input.is_floating_point():
         return torch.randperm(sample.input.numel()).view_as(sample.input)
     return sample.input
 

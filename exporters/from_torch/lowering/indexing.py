@@ -187,6 +187,13 @@ def take(x: Node, index: Node) -> Node:
     return ops.gather(ops.flatten(x), checked_index(index, sizes.product(x.shape)), 0)
 
 
+@lowers("put.default")
+def put(x: Node, index: Node, source: Node, accumulate: bool) -> Node:
+    places = ops.flatten(index)
+    values = with_size(ops.flatten(source), 0, places.shape[0], "the source does not match the indices")
+    return ops.reshape(index_put(ops.flatten(x), [places], values, accumulate), x.shape)
+
+
 def _require_within(index: Node, other: Node, skipped: int | None) -> None:
     if index.rank != other.rank:
         raise RuntimeError("Index tensor must have the same number of dimensions as the other tensors")

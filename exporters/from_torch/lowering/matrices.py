@@ -16,6 +16,7 @@ from stillgraph.exporters.from_torch.lowering.registry import composes, lowers
 from stillgraph.rewrites.ir.graph import Node
 
 _MOST_ELIMINATED = 64
+_MOST_SQUARINGS = 8  # each doubles the rounding error
 _SQUARE = f"Batch axes only. Matrices of up to {_MOST_ELIMINATED} rows."
 _ITERATED = f"The shorter side must be fixed, and at most {MOST_ROTATED}."
 _NOT_FINITE = "a matrix holds NaN or an infinity"
@@ -238,6 +239,31 @@ def lstsq(x: Tensor, b: Tensor, rcond: float | None = None, driver: str | None =
         nothing.long() if driver == "gels" else counts.sum(-1),
         values if driver in ("gelsd", "gelss") else nothing,
     )
+
+
+@composes("linalg_matrix_exp.default", limit=f"Columns whose absolute sum is up to {2**_MOST_SQUARINGS:,}.")
+def exponential(x: Tensor) -> Tensor:
+    """Taylor's series of the matrix, halved until its norm is at most 1, and squared as often."""
+    require_all(x.shape[-2] == x.shape[-1], "a square matrix is needed")
+    norm = torch.nn.functional.pad(x.abs().sum(-2, keepdim=True), (0, 1), value=1).amax(-1, keepdim=True)
+    require_all(norm <= 2**_MOST_SQUARINGS, "a matrix is too large for its exponential, or holds NaN", "range")
+    halvings, one = norm.log2().ceil(), identity(x.shape[-1], x.shape[-1], x)
+    small, result = x / halvings.exp2(), one
+    for term in range(18 if x.dtype == torch.float64 else 10, 0, -1):
+        result = one + small @ result / term
+    for step in range(_MOST_SQUARINGS):
+        result = torch.where(step < halvings, result @ result, result)
+    return result
+
+
+@composes("diagonal_scatter.default")
+def diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    result = x.clone()
+    diagonal = result.diagonal(offset, dim1, dim2)
+    for own, size in zip(src.shape, diagonal.shape, strict=True):
+        require_all(own == size, "the source does not match the diagonal")
+    diagonal.copy_(src)
+    return result
 
 
 @composes("addbmm.default")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from stillgraph.exporters.from_torch.lowering.common import (
     Value,
@@ -16,7 +17,8 @@ from stillgraph.exporters.from_torch.lowering.common import (
     result_dtype,
     with_size,
 )
-from stillgraph.exporters.from_torch.lowering.registry import lowers
+from stillgraph.exporters.from_torch.lowering.composing import require_all
+from stillgraph.exporters.from_torch.lowering.registry import composes, lowers
 from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size
@@ -74,6 +76,23 @@ def median(x: Node) -> Node:
         require(sizes.less(0, x.shape[0]), "the median of nothing")
         return _median(x, 0, False)[0]
     return ops.where(sizes.equal(x.shape[0], 0), torch.nan, _median(x, 0, False)[0])
+
+
+@composes("nanmedian.dim")
+def nanmedian_along(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    if not x.dim() or not x.is_floating_point():
+        return x.median(dim, keepdim)
+    require_all(x.shape[dim] > 0, "the median of nothing")
+    middle = ((~x.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
+    parts = [part.gather(dim, middle) for part in x.sort(dim=dim, stable=True)]
+    return tuple(parts if keepdim else (part.squeeze(dim) for part in parts))
+
+
+@composes("nanmedian.default")
+def nanmedian(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        return x.median()
+    return nanmedian_along(torch.cat([x.flatten(), x.new_full((1,), torch.nan)]), 0, False)[0]
 
 
 def _runs(rows: Node) -> tuple[Node, Node, Node]:

@@ -218,13 +218,12 @@ def test_other_state_is_no_cause_for_a_warning(body, path):
         assert stillgraph.verify(Stateful(body), path, [X]).passed
 
 
+def test_looking_up_an_operator_is_no_state(path, monkeypatch):
+    monkeypatch.delitem(vars(torch.ops.aten), "hardswish")
+    assert judge.check(lambda x: torch.ops.aten.hardswish(x), [(X,)], path).warnings == []
+
+
 STEP = 0
-
-
-def test_looking_up_an_operator_is_no_state(path):
-    vars(torch.ops.aten).pop("hardshrink", None)
-    result = judge.check(lambda x: torch.ops.aten.hardshrink(x), [(torch.randn(3),)], path)
-    assert not result.warnings
 
 
 def test_a_global_is_put_back_and_named(path):

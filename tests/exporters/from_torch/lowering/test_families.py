@@ -117,6 +117,10 @@ torch.fake_quantize_per_channel_affine(a, LEVELS, (LEVELS * 10).int(), 1, 0, 15)
 F.bilinear(a, a * 2, EXPERTS, x[0, :3]); torch.addbmm(x[:4], a.T.repeat(2, 1, 1), a.repeat(2, 1, 1), beta=2)
 torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*[x.view(1, 2, 5, 4)] * 3, is_causal=True)
 x[0, 0].sort(); x[0, 0].median(0); x[0, 0].index_add(0, torch.tensor([0]), x[1, 1]); a.gather(0, torch.zeros(0).long())
+a.log().nanmedian(); a.log().nanmedian(1)[0]; torch.cat([x.abs(), a]).log().nanmedian(0, keepdim=True)
+x.put((a[:, 0] * 3).long(), a[:, 1], accumulate=True); a.clone().put_(torch.tensor([-1, 2]), x[0, :2])
+x.diagonal_scatter(x[0, :3], 1); a.view(-1, 2, 2).diagonal_scatter(a[:, :2], 0, 1, 2)
+linalg.matrix_exp(a.view(-1, 2, 2)); linalg.matrix_exp((x[:4] - x[:4].T) * 9); linalg.matrix_exp(a @ a.T / 9)
 """
 EXPRESSIONS = [
     expression.strip()
