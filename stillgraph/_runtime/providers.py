@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ _CHAINS: dict[str, list[Any]] = {
     "cuda": [_CUDA],
     "tensorrt": [(_NAMES["tensorrt"], {"trt_fp16_enable": False}), _CUDA],
 }
+_GPU_BUILD = "pip install --force-reinstall --no-deps onnxruntime-gpu"
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -72,10 +74,18 @@ def resolve(provider: str) -> str:
     for candidate in ("cuda", "webgpu") if provider == "gpu" else (provider,):
         if _is_present(candidate):
             return candidate
-    extra = "cuda] or stillgraph[webgpu" if provider == "gpu" else provider
-    raise UsageError(
-        f"The provider {provider} is not available. Install the extra stillgraph[{extra}], and check the GPU's driver."
-    )
+    raise UsageError(f"The provider {provider} is not available. {_way_to(provider)}")
+
+
+def _way_to(provider: str) -> str:
+    webgpu = 'Run `pip install "stillgraph[webgpu]"`, and check the GPU\'s driver.'
+    if provider == "webgpu":
+        return webgpu
+    if any(metadata.distributions(name="onnxruntime-gpu")):
+        return f"onnxruntime's CPU build has overwritten onnxruntime-gpu, whose folder it shares. Run `{_GPU_BUILD}`."
+    if provider == "gpu":
+        return f"{_way_to('cuda')} Or, without CUDA: {webgpu}"
+    return f'Run `pip install "stillgraph[{provider}]" && {_GPU_BUILD}`.'
 
 
 def resolve_all(providers: str | Sequence[str]) -> list[str]:
@@ -134,6 +144,9 @@ class Session:
             return ort.InferenceSession(source, options, enable_fallback=False)
         if self.provider != "cpu":
             ort.preload_dlls()
+        if self.provider == "tensorrt":
+            with contextlib.suppress(ImportError):  # then the libraries are the system's
+                import_module("tensorrt")  # onnxruntime does not find those of the wheel by itself
         with self._without_tf32():
             return ort.InferenceSession(
                 source, options, [*_CHAINS[self.provider], _NAMES["cpu"]], enable_fallback=False

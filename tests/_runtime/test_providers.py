@@ -15,8 +15,20 @@ from stillgraph._runtime.providers import _NAMES, resolve
 def test_a_missing_provider_is_an_error(provider, path, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     monkeypatch.setattr(providers, "_webgpu_devices", list)
+    monkeypatch.setattr(providers.metadata, "distributions", lambda name: [])
     with pytest.raises(stillgraph.StillgraphError, match=rf"{provider} is not available.*stillgraph\["):
         stillgraph.export(torch.sin, (torch.ones(2),), path, providers=[provider])
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt", "gpu"])
+def test_a_gpu_build_under_the_cpu_build_is_named(provider, tmp_path, monkeypatch):
+    (installed := tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.32.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    monkeypatch.setattr(providers, "_webgpu_devices", list)
+    with pytest.raises(stillgraph.StillgraphError, match=r"overwritten.*Run `pip install --force-reinstall"):
+        resolve(provider)
 
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])

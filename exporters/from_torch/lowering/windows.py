@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_torch.lowering import reductions
 from stillgraph.exporters.from_torch.lowering.common import fixed, require_equal
 from stillgraph.exporters.from_torch.lowering.registry import lowers
@@ -21,6 +22,11 @@ Ints = Sequence[int] | int
 def _each(values: Ints, axes: int) -> tuple[int, ...]:
     values = [values] if isinstance(values, int) else values
     return fixed(values) * (axes if len(values) == 1 else 1)
+
+
+def _refuse_integers(x: Node, what: str) -> None:
+    if not x.is_float:
+        raise Unsupported(f"ONNX has no {what} of integers.", "Convert the tensors with float() first.")
 
 
 def _require_windows(x: Node, result: Node) -> Node:
@@ -57,6 +63,7 @@ def convolution(
         padding = [total // 2 for total in totals]
     if x.dtype != weight.dtype or x.rank != weight.rank:
         raise RuntimeError("the input of a convolution does not match its weight in dtype or rank")
+    _refuse_integers(x, "convolution")
     require_equal(x.shape[1], weight.dims[0] if transposed else weight.dims[1] * groups, "the channels do not match")
     if any(extra >= step for extra, step in zip(output_padding, stride, strict=True)):  # onnxruntime refuses that
         whole = convolution(x, weight, None, stride, 0, dilation, groups, transposed)
@@ -147,6 +154,7 @@ def _avg_pool(
     def mean(values: Node, padded: Ints, ceil: bool = ceil_mode, counted: bool = True) -> Node:
         return _pooled("avg", values, axes, kernel_size, stride, padded, 1, ceil, counted)
 
+    _refuse_integers(x, "average pooling")
     for size, width in zip(x.shape[-3:], _each(kernel_size, axes), strict=True) if axes == 3 else ():
         require(sizes.less_equal(width, size), "the input is too short for the window")
     is_fixed = all(isinstance(size, int) for size in x.shape[-axes:])

@@ -178,6 +178,14 @@ def test_other_signs_are_told_from_a_fault(factorised, path):
     assert stillgraph.verify(factorised, path, samples).verdict == "fail"
 
 
+@pytest.mark.parametrize("slide", [lambda x: F.conv1d(x, x[..., :2]), lambda x: F.avg_pool1d(x, 2)])
+def test_a_window_over_integers_is_refused_with_the_way_out(slide, path):
+    x = torch.arange(6).view(1, 1, 6)
+    with pytest.raises(stillgraph.StillgraphError, match=r"(?s)of integers.*float\(\)"):
+        stillgraph.export(slide, (x,), path)
+    judge.check(lambda x: slide(x.float()), [(x,)], path)
+
+
 def test_a_large_matrix_is_refused_with_the_limit(path):
     with pytest.raises(stillgraph.StillgraphError, match="at most 16"):
         stillgraph.export(linalg.svdvals, (torch.eye(17),), path)
