@@ -107,7 +107,7 @@ def in_place(tracer: Tracer, func: Operator, args: tuple[Any, ...], kwargs: dict
     inputs = args, {key: value for key, value in kwargs.items() if key not in outs}
     with tracer:
         result = functional(*inputs[0], **inputs[1])
-    targets = [kwargs[key] for key in outs] or [args[0]]
+    targets = pytree.tree_leaves([kwargs[key] for key in outs]) or [args[0]]
     with oracle.building():
         if torch.Tag.inplace_view in func.tags:
             if not isinstance(args[0], Traced):
@@ -116,7 +116,8 @@ def in_place(tracer: Tracer, func: Operator, args: tuple[Any, ...], kwargs: dict
             tracer.real.rebind(args[0], result)
             return args[0]
     read = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-    return stored(tracer, targets, pytree.tree_leaves(result), read, is_out=bool(outs))
+    written = stored(tracer, targets, pytree.tree_leaves(result), read, is_out=bool(outs))
+    return written if private.schema(func).returns else None
 
 
 def stored(tracer: Tracer, targets: list[Any], sources: list[Any], read: list[torch.Tensor], is_out: bool) -> Any:

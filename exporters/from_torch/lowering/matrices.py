@@ -104,7 +104,7 @@ def solve_triangular(x: Tensor, B: Tensor, upper: bool, left: bool = True, unitr
     if not left:
         return solve_triangular(x.mT, B.mT, not upper, True, unitriangular).mT
     require_all(B.shape[-2] == _side_of(x.triu() if upper else x.tril()), "the right side does not fit the matrix")
-    batch = torch.broadcast_tensors(x[..., :1], B)[1]
+    batch = torch.broadcast_tensors(x.sum(-1, keepdim=True), B)[1]
     result = _substituted(x, batch, upper, unitriangular)
     require_finite(result, "a triangular matrix is singular")
     return result

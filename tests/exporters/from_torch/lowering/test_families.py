@@ -64,6 +64,7 @@ WRITING = """
 (a.abs() + 1).pow_(-0.5); a.clone().pow_(a.abs().round()); a.clone().clamp_(min=a[:, :1]); a.clone().lerp_(a * 3, 0.25)
 torch.clamp(x, min=0, out=torch.empty(10, 4)); torch.pow(2, a, out=torch.zeros_like(a)); a.clone().fill_diagonal_(2)
 torch.max(x, 0, out=(torch.zeros(4), torch.zeros(4).long())); a.clone().addcmul_(a, a, value=2); a.clone().xlogy_(a * a)
+(torch.split_with_sizes_copy(a, [1, 3], 1, out=(parts := [a[:, :1] * 0, a[:, 1:] * 0])), parts)[1]
 """
 SIGNALS = """
 z(a) * z(a).conj() + 2j; (z(a) / (z(a) + 9)).exp().abs(); z(a).angle(); z(a) ** 2 - z(a).sqrt(); z(a).T @ z(a)
@@ -87,6 +88,7 @@ linalg.solve_triangular(gram(a), x.T, upper=False); linalg.eigvalsh(a.T @ a); li
 rebuilt(*linalg.svd(a.T @ a)); rebuilt(*linalg.svd(x.T)); rebuilt(*linalg.svd(a.view(-1, 2, 2))); linalg.pinv(x)
 (lambda w, v: (v * w) @ v.T)(*linalg.eigh(a.T @ a)); linalg.matrix_norm(x, "nuc"); linalg.lstsq(x, x[:, 0] ** 2)
 linalg.lstsq(torch.cat([a, x]), torch.cat([x, a]), driver="gelsd"); linalg.lstsq(x.T, x[:4]).solution
+linalg.solve_triangular(x[:0, :0], x[:0], upper=True)
 """
 SEQUENCES = """
 LSTM(a[:, None]); GRU(a); RNN(a[:, None]); RNN(a[None]); packed(LSTM, x)
