@@ -11,7 +11,7 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -67,6 +67,7 @@ class Answer:
     error: Exception | None = None
     always_raises: bool = False  # whatever the data
     shares_memory: bool = False  # a result with an argument
+    shape: tuple[int, ...] | None = None  # of the first result, where the blanks have the real sizes
 
     def layout(self, place: int) -> Layout:
         return self.layouts[place] if place < len(self.layouts) else self.otherwise
@@ -136,7 +137,8 @@ def ask(
         return Answer(otherwise=otherwise)
     found = _result(func, *frozen)
     if not isinstance(found, Exception):
-        return found
+        has_real_sizes = question.is_fixed and not is_pointwise and torch.Tag.dynamic_output_shape not in func.tags
+        return found if has_real_sizes else replace(found, shape=None)
     reads_values = any(not blank.dtype.is_floating_point for blank in blanks) and not is_pointwise
     if isinstance(found, torch.linalg.LinAlgError):  # type: ignore[attr-defined]  # a matrix of ones is singular
         return Answer(otherwise="unknown")
@@ -163,7 +165,8 @@ def _result(func: Operator, args: Any, kwargs: Any) -> Answer | Exception:
                 [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)] for tree in (result, given)
             )
             shares_memory = not {*map(storage_key, results)}.isdisjoint(map(storage_key, arguments))
-            return Answer(list(map(layout_of, results)), shares_memory=shares_memory)
+            shape = tuple(results[0].shape) if results else None
+            return Answer(list(map(layout_of, results)), shares_memory=shares_memory, shape=shape)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             errors.append(error.with_traceback(None))
     return errors[0]

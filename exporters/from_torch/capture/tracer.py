@@ -32,6 +32,7 @@ from stillgraph.exporters.from_torch.lowering.composing import TooLarge
 from stillgraph.exporters.from_torch.lowering.domains import add_domain_checks
 from stillgraph.exporters.from_torch.lowering.foreign import foreign
 from stillgraph.exporters.from_torch.lowering.registry import Lowering
+from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.graph import Node, as_size
 
 aten: Any = torch.ops.aten
@@ -253,7 +254,20 @@ class Tracer(private.TorchDispatchMode):
         if schema.is_mutable or any(returned.alias_info for returned in schema.returns):
             return result
         with oracle.building():
-            return self._in_new_memory(result, probes.ask(func, args, kwargs, self.real))
+            answer = probes.ask(func, args, kwargs, self.real)
+            return self._in_new_memory(self._in_eagers_shape(result, answer.shape, func), answer)
+
+    def _in_eagers_shape(self, result: Any, shape: tuple[int, ...] | None, func: Operator) -> Any:
+        """Some decompositions keep an axis of size 1 that the kernel drops."""
+        leaves, spec = pytree.tree_flatten(result)
+        if shape is None or not isinstance(leaves[0], torch.Tensor):
+            return result
+        first = self.real.node(leaves[0])
+        if not first.is_static or first.shape == shape:
+            return result
+        if [size for size in first.shape if size != 1] != [size for size in shape if size != 1]:
+            raise Unsupported(f"The operator {func.name()} has no rule for these arguments.")
+        return pytree.tree_unflatten([Traced.holding(ops.reshape(first, shape), leaves[0].device), *leaves[1:]], spec)
 
 
 def _device(args: Args, kwargs: Kwargs) -> torch.device:

@@ -27,10 +27,18 @@ def _unpooled_places(argument: Argument) -> None:
     checked_index(argument(1), sizes.product(argument(2, is_size=True)), wraps=False)
 
 
+def _labels(argument: Argument) -> None:
+    """Also those after the -1 that ends them."""
+    scores, labels = argument(0), argument(1)
+    classes = sizes.node(scores.shape[-1] if scores.shape else 1)
+    _require_all(ops.both(ops.le(-1, labels), ops.lt(labels, classes)), "a label is out of range")
+
+
 _CHECKS: dict[str, Callable[[Argument], None]] = {
     "aten::binary_cross_entropy": _probabilities,
     "aten::max_unpool2d": _unpooled_places,
     "aten::max_unpool3d": _unpooled_places,
+    "aten::multilabel_margin_loss_forward": _labels,
 }
 
 

@@ -58,3 +58,10 @@ def embedding_bag(
         require_all(~rows.isnan(), "the maximum of a bag meets NaN", "range")
     result = table.scatter_reduce(0, bag, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return result[:bags], *[offsets.new_zeros(0)] * 3
+
+
+@composes("embedding_renorm.default")
+def embedding_renorm(x: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    is_read = x.new_zeros(x.shape[0], dtype=torch.bool).index_fill(0, indices.flatten().long(), True)
+    norm = torch.linalg.vector_norm(x, norm_type, 1, keepdim=True)
+    return torch.where(is_read[:, None] & (norm > max_norm), x * (max_norm / (norm + 1e-7)), x)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
-from stillgraph.exporters.from_torch.lowering.common import require_equal, widened
+from stillgraph.exporters.from_torch.lowering.common import Decline, require_equal, widened
 from stillgraph.exporters.from_torch.lowering.foreign import layer
 from stillgraph.exporters.from_torch.lowering.reductions import moments
 from stillgraph.exporters.from_torch.lowering.registry import lowers
@@ -152,7 +152,13 @@ def layer_norm(x: Node, normalized_shape: Sequence[Size], weight: Node | None, b
     view=True,
     limit="Refused in training mode.",
 )
-def dropout(x: Node, p: float, train: bool | None) -> Node:
+def dropout(x: Node, p: float, train: bool) -> Node:
+    if train and (p == 1 or 0 in x.shape):
+        raise Decline  # nothing is drawn, and torch's definition serves
+    return _unless_dropping(x, p, train)
+
+
+def _unless_dropping(x: Node, p: float, train: bool | None) -> Node:
     if p and train is not False:
         raise Unsupported("This dropout is on although the model is in eval mode.", "Pass training=self.training.")
     return x
@@ -160,4 +166,4 @@ def dropout(x: Node, p: float, train: bool | None) -> Node:
 
 @lowers("native_dropout", limit="Refused in training mode.")
 def native_dropout(x: Node, p: float, train: bool | None) -> tuple[Node, Node]:
-    return dropout(x, p, train), ops.full(x.shape, True, torch.bool)
+    return _unless_dropping(x, p, train), ops.full(x.shape, True, torch.bool)

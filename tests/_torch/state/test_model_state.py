@@ -240,9 +240,10 @@ def test_a_global_is_put_back_and_named(path):
 def test_an_embedding_that_rescales_its_rows_is_left_as_it_was(path):
     model = nn.Embedding(4, 8, max_norm=1.0)
     before = model.weight.detach().clone()
-    with pytest.raises(stillgraph.StillgraphError):
-        stillgraph.export(model, (torch.tensor([1, 2]),), path)
+    stillgraph.export(model, (torch.tensor([1, 2]),), path)
     assert torch.equal(model.weight, before)
+    for ids in ([1, 2], [3, 3], [0, 1], [-1, 0]):
+        assert judge.File(path).outcome(model, (torch.tensor(ids),)) == ("raises" if -1 in ids else "exact")
 
 
 def experts_model(on_run):
