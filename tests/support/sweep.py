@@ -232,6 +232,7 @@ def _column(column, chosen):
             file.write_text(json.dumps(kept, indent=0))
             if column == "ours" and kept[name][0] not in ("right", "no reference"):
                 print(f"{name}: {': '.join(kept[name])}", flush=True)
+    gc.unfreeze()
     return {name: kept[name][0] for name in chosen}
 
 

@@ -69,14 +69,16 @@ def _expm1(x: Node) -> Node:
     return ops.where(ops.lt(_abs(x), 0.5), near_zero, ops.sub(_exp(x), 1))
 
 
-def _erfc(x: Node) -> Node:
+def _erfc(x: Node, is_scaled: bool = False) -> Node:
     """`1 - erf(x)` has no digits left in the tail. There Laplace's continued fraction converges fast."""
     far = ops.maximum(x, _ERFC_TAIL)
     fraction = far
     for term in range(_ERFC_TERMS[x.dtype], 0, -1):
         fraction = ops.add(far, ops.div(term / 2, fraction))
-    tail = ops.div(_exp(ops.pointwise(prims.NEG, ops.mul(far, far))), ops.mul(fraction, math.sqrt(math.pi)))
-    return ops.where(ops.lt(_ERFC_TAIL, x), tail, ops.sub(1, ops.pointwise(prims.ERF, x)))
+    near, divisor = ops.sub(1, ops.pointwise(prims.ERF, x)), ops.mul(fraction, math.sqrt(math.pi))
+    if is_scaled:
+        return ops.where(ops.lt(_ERFC_TAIL, x), ops.div(1, divisor), ops.mul(near, _exp(ops.mul(x, x))))
+    return ops.where(ops.lt(_ERFC_TAIL, x), ops.div(_exp(ops.pointwise(prims.NEG, ops.mul(far, far))), divisor), near)
 
 
 def _is_negative(x: Node) -> Node:
@@ -163,6 +165,7 @@ def _register_tables() -> None:
     _unary("log1p", _log1p)
     _unary("expm1", _expm1)
     _unary("erfc", _erfc)
+    _unary("special_erfcx", lambda x: _erfc(x, is_scaled=True))
     _unary("silu", lambda x: ops.mul(x, _sigmoid(x)))
     _unary("signbit", _is_negative)
     _unary("relu6", lambda x: _clamped(x, 0, 6), to_float=False, exact=True)

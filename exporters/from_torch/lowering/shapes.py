@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stillgraph.exporters.from_torch.lowering.common import (
+    Decline,
     Dims,
     Value,
     as_extent,
@@ -155,6 +156,15 @@ def split_with_sizes(x: Node, split_sizes: Sequence[Size], dim: int) -> list[Nod
         pieces.append(ops.narrow(x, axis, start, sizes.minimum(sizes.maximum(length, 0), sizes.high(x.shape[axis]))))
         start = sizes.add(start, length)
     return pieces
+
+
+@lowers("tensor_split.tensor_indices_or_sections", view=True)
+def split_at(x: Node, tensor_indices_or_sections: Node, dim: int) -> list[Node]:
+    cuts = tensor_indices_or_sections
+    if cuts.rank != 1 or cuts.dtype != torch.int64 or not x.shape:
+        raise Decline
+    ends = [as_size(ops.pick(cuts, 0, place)) for place in range(concrete(cuts.shape[0]))]
+    return [slice_(x, dim, start, end, 1) for start, end in zip([0, *ends], [*ends, None], strict=True)]
 
 
 def _rounded_up(length: Size, divisor: Size) -> Size:

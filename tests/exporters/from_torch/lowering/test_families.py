@@ -122,6 +122,8 @@ x[0, 0].sort(); x[0, 0].median(0); x[0, 0].index_add(0, torch.tensor([0]), x[1, 
 F.dropout(a, 1.0); F.alpha_dropout(a.clone(), 1.0, True, True); F.embedding((a > 0).long(), x.clone(), max_norm=1.5)
 F.multilabel_margin_loss(x[0], (x[1] * 2).long().clamp(min=-1), reduction="none")
 F.multilabel_margin_loss(x[0], torch.tensor([1, -1, 0, 0]) + (x[1] > 0) * torch.tensor([0, 0, 9, 0]))
+a.tensor_split((x[0, :3] * 3).long()); x.tensor_split(torch.tensor([1, 3]), 1)
+torch.special.erfcx(a * 3).log(); torch.special.log_ndtr(a * 9); torch.special.log_ndtr(a > 0)
 a.log().nanmedian(); a.log().nanmedian(1)[0]; torch.cat([x.abs(), a]).log().nanmedian(0, keepdim=True)
 x.put((a[:, 0] * 3).long(), a[:, 1], accumulate=True); a.clone().put_(torch.tensor([-1, 2]), x[0, :2])
 x.diagonal_scatter(x[0, :3], 1); a.view(-1, 2, 2).diagonal_scatter(a[:, :2], 0, 1, 2)
