@@ -1,6 +1,7 @@
 """What a new user is told. Where a message gives an option or a hook, the test follows it."""
 
 import ast
+import math
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import torch
 from support import judge
 from support.models import TinyDetector
 from support.sources import ROOT
-from torch import matrix_exp, nn
+from torch import i0, nn
 from torch.nn import functional as F
 from torchvision.ops import nms
 
@@ -25,11 +26,7 @@ def refusal(model, args, path, **options):
 
 
 def series(x):
-    term = total = torch.eye(len(x))
-    for order in range(1, 12):
-        term = term @ x / order
-        total = total + term
-    return total
+    return sum((x / 2) ** (2 * order) / math.factorial(order) ** 2 for order in range(9))
 
 
 def small_gram(x, keep):
@@ -37,15 +34,15 @@ def small_gram(x, keep):
 
 
 def by_its_module(x, keep):
-    return torch.linalg.matrix_exp(small_gram(x, keep))
+    return torch.special.i0(small_gram(x, keep))
 
 
 def as_a_method(x, keep):
-    return [gram.matrix_exp() for gram in [small_gram(x, keep)]]
+    return [gram.i0() for gram in [small_gram(x, keep)]]
 
 
 def imported(x, keep):
-    return matrix_exp(small_gram(x, keep))
+    return i0(small_gram(x, keep))
 
 
 class Sorter(nn.Module):
@@ -65,8 +62,8 @@ def slope(x):
 @pytest.mark.parametrize(
     ("model", "target", "replacement"),
     [
-        (by_its_module, "torch.linalg.matrix_exp", lambda original, x: series(x)),
-        (as_a_method, "torch.Tensor.matrix_exp", lambda original, x: series(x)),
+        (by_its_module, "torch.special.i0", lambda original, x: series(x)),
+        (as_a_method, "torch.Tensor.i0", lambda original, x: series(x)),
         (imported, f"{__name__}.imported", lambda original, x, keep: series(small_gram(x, keep))),
         (Sorter(), f"{__name__}.Sorter.in_numpy", lambda original, self, x: x.flip(0)),
         (lambda x, keep: slope(x), f"{__name__}.slope", lambda original, x: x.cos()),

@@ -21,7 +21,7 @@ def endless(x, keep):
 
 
 def without_a_rule(x, keep):
-    return torch.matrix_exp(x[keep] @ x[keep].T)
+    return torch.geqrf(x[keep] @ x[keep].T)
 
 
 def random_numbers(x, keep):
@@ -30,7 +30,7 @@ def random_numbers(x, keep):
 
 def swallowing(x, keep):
     try:
-        return torch.matrix_exp(x[keep] @ x[keep].T)
+        return torch.geqrf(x[keep] @ x[keep].T)
     except:  # noqa: E722
         return x.sum()
 
@@ -45,9 +45,9 @@ def wide_int(x, keep):
         (through_numpy, "NumPy", "np.sort(x.numpy())", "hook"),
         (through_numpy_unasked, "NumPy", "np.median", "hook"),
         (endless, "more than 1,024 turns", "while x.abs().max() > 0.1:", "--capacity turns=N"),
-        (without_a_rule, "exp has no rule on a data-dependent axis", "torch.matrix_exp", "hook"),
+        (without_a_rule, "geqrf has no rule on a data-dependent axis", "torch.geqrf", "hook"),
         (random_numbers, "random numbers", "torch.poisson(", "as an input"),
-        (swallowing, "no rule", "torch.matrix_exp", "hook"),
+        (swallowing, "no rule", "torch.geqrf", "hook"),
         (wide_int, "plain int", "hex(int(", "small range"),
     ],
 )

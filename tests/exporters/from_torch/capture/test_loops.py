@@ -338,9 +338,6 @@ def split_by_lengths_from_data(x):
     return torch.stack([piece.sum() for piece in x.split([first, 6 - first])])
 
 
-PROBED_LONG = (while_in_try, while_on_a_flag, torchs_while_loop, while_with_continue_and_else)
-
-
-@pytest.mark.parametrize("program", [pytest.param(p, marks=[pytest.mark.slow] * (p in PROBED_LONG)) for p in right])
+@pytest.mark.parametrize("program", right)
 def test_right(program, path):
     ordinary.assert_right(program, path)

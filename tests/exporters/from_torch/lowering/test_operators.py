@@ -129,5 +129,5 @@ def test_an_operator_without_a_lowering_goes_through_torchs_exporter(path):
     layer, samples = torch.nn.GRU(3, 4), [(torch.randn(5, 2, 3),) for _ in range(2)]
     judge.check(layer, samples, path)
     assert judge.entries_read(path, "GRU")
-    with pytest.raises(stillgraph.StillgraphError, match="matrix_exp"):
-        stillgraph.export(torch.linalg.matrix_exp, (torch.eye(3),), path)
+    with pytest.raises(stillgraph.StillgraphError, match="lu_factor"):
+        stillgraph.export(torch.linalg.lu_factor, (torch.eye(3),), path)
