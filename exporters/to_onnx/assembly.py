@@ -75,6 +75,7 @@ def assemble(
         dataclasses.asdict(options.image) if options.image else None,
         [Output(name, [None] * x.rank) for name, x in zip(inputs, program.inputs, strict=True)],
         [Noise(name, x.attrs["distribution"], x.attrs["draw"]) for name, x in noise.items()],
+        [outputs[place] for place in status.narrowed],
     )
     if status.sides_taken:
         results[sides] = status.sides_taken

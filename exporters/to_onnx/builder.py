@@ -37,7 +37,7 @@ def translates_layer(name: str) -> Callable[[Translation], Translation]:
 
 class Builder:
     def __init__(self, opset: int, target: Target) -> None:
-        self.opset, self._target = opset, target
+        self.opset, self.target = opset, target
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
         self._memo = Memo()
@@ -60,7 +60,7 @@ class Builder:
             self._current = outer
 
     def takes(self, op_type: str, dtype: torch.dtype) -> bool:
-        return self._target.takes(op_type, str(dtype).removeprefix("torch."))
+        return self.target.takes(op_type, str(dtype).removeprefix("torch."))
 
     def name(self, kind: str) -> str:
         self._numbers[kind] += 1

@@ -191,6 +191,9 @@ def _softmax(g: Builder, node: Node) -> ir.Value:
     if node.dims[axis] == 1:  # the simplifier would make a constant of this, also where x is not finite
         zero = g.op("Sub", x, x)
         return g.cast(zero if node.attrs["log"] else g.op("Exp", zero), dtype, node.dtype)
+    if node.rank == 1 and g.target.needs_softmax_rows:
+        row = g.op(op_type, g.op("Reshape", x, g.ints([1, *node.dims])), axis=1)
+        return g.cast(g.op("Reshape", row, g.ints(node.dims)), dtype, node.dtype)
     if g.opset >= 13 or math.prod(node.dims[axis + 1 :]) == 1:
         return g.cast(g.op(op_type, x, axis=axis), dtype, node.dtype)
     swap = list(range(node.rank))  # before opset 13, it runs over all axes from `axis` on

@@ -21,6 +21,7 @@ class Status:
     needed: Node
     branches: list[SourceLine]
     sides_taken: Node | None  # [branches, 2]; only verification asks for it
+    narrowed: tuple[int, ...] = ()  # the places of the outputs that the model gives as int64, and the graph as int32
 
     def mapped(self, new: Mapping[Node, Node]) -> Status:
         return dataclasses.replace(

@@ -111,13 +111,12 @@ class Manifest:
     image: dict[str, Any] | None = None
     inputs: list[Output] = field(default_factory=list)  # the call's own, where the file has others too
     noise: list[Noise] = field(default_factory=list)
+    narrowed: list[str] = field(default_factory=list)  # outputs that the model gives as int64, and the file as int32
 
     def to_json(self) -> str:
-        if self.noise:
-            return json.dumps({"format": 2, **asdict(self)})
-        return json.dumps(
-            {"format": 1, **{key: x for key, x in asdict(self).items() if key not in ("inputs", "noise")}}
-        )
+        unused = [*(() if self.noise else ("inputs", "noise")), *(() if self.narrowed else ("narrowed",))]
+        stored = {key: value for key, value in asdict(self).items() if key not in unused}
+        return json.dumps({"format": 2 if self.noise else 1, **stored})
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:

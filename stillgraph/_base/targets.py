@@ -10,6 +10,8 @@ from stillgraph._base.errors import UsageError
 
 _TENSORRT = "onnx-tensorrt, docs/operators.md, for TensorRT 10.15"
 _TENSORRT_GUIDE = "TensorRT's documentation"
+_RTX = "building engines with TensorRT for RTX 1.7"
+_TRACT = "running files in tract 0.23"
 _CUDA = "onnxruntime, docs/OperatorKernels.md"
 _WEBGPU = "node placement by onnxruntime-ep-webgpu"
 _OPENVINO = "running files in OpenVINO 2026.5"
@@ -51,6 +53,7 @@ class Target:
     passes: tuple[str, ...] = ()  # added to the pipeline, and named as there
     max_topk: int | None = None
     newest_opset: int | None = None
+    needs_softmax_rows: bool = False
 
     def takes(self, operator: str, dtype: str) -> bool:
         return not any(entry.covers(operator, dtype) and entry.when is None for entry in self.restrictions)
@@ -69,49 +72,69 @@ def _is_dilated_or_flat(at: OnnxNode) -> bool:
     return at.rank == 3 or (isinstance(dilations, list) and set(dilations) != {1})
 
 
+_TENSORRT_RULES = (
+    Restriction(
+        "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im "
+        "Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MaxRoiPool "
+        "MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss QLinearConv QLinearMatMul "
+        "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
+        "SoftmaxCrossEntropyLoss Unique",
+        "not supported",
+        _TENSORRT,
+    ),
+    Restriction("Clip CumSum Einsum Gemm MatMul", "floats only", _TENSORRT, _INTEGERS),
+    Restriction("Equal Pad Scatter ScatterElements ScatterND", "no booleans", _TENSORRT, "bool"),
+    Restriction(
+        "AveragePool MaxPool",
+        "2-D or 3-D only, without dilation",
+        _TENSORRT,
+        when=_is_dilated_or_flat,
+    ),
+    Restriction("Resize", "no cubic mode", _TENSORRT, when=lambda at: at.attribute("mode") == b"cubic"),
+    Restriction("Resize", "no antialiasing", _TENSORRT, when=lambda at: bool(at.attribute("antialias"))),
+    Restriction("GridSample", "4-D only", _TENSORRT, when=lambda at: at.rank not in (None, 4)),
+    Restriction(
+        "ScatterND",
+        "no reduction",
+        _TENSORRT,
+        when=lambda at: at.attribute("reduction") not in (None, b"none"),
+    ),
+    Restriction(
+        "ScatterElements",
+        "no reduction",
+        _TENSORRT_GUIDE,
+        when=lambda at: at.attribute("reduction") not in (None, b"none"),
+    ),
+    Restriction("TopK", f"K must be a constant below {_TOPK_LIMIT + 1}", _TENSORRT_GUIDE, when=_k_is_too_large),
+    Restriction("", "float64 is computed as float32", _TENSORRT, "float64"),
+)
+_ADAPTIVE_ROIS = "give roi_align a sampling_ratio above 0, and export makes it gathers"
+
 ANY_RUNTIME = Target("any", ())
 _TABLES = (
     Target(
         "tensorrt",
-        (
-            Restriction(
-                "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im "
-                "Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger MaxRoiPool "
-                "MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss QLinearConv QLinearMatMul "
-                "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
-                "SoftmaxCrossEntropyLoss Unique",
-                "not supported",
-                _TENSORRT,
-            ),
-            Restriction("Clip CumSum Einsum Gemm MatMul", "floats only", _TENSORRT, _INTEGERS),
-            Restriction("Equal Pad Scatter ScatterElements ScatterND", "no booleans", _TENSORRT, "bool"),
-            Restriction(
-                "AveragePool MaxPool",
-                "2-D or 3-D only, without dilation",
-                _TENSORRT,
-                when=_is_dilated_or_flat,
-            ),
-            Restriction("Resize", "no cubic mode", _TENSORRT, when=lambda at: at.attribute("mode") == b"cubic"),
-            Restriction("Resize", "no antialiasing", _TENSORRT, when=lambda at: bool(at.attribute("antialias"))),
-            Restriction("GridSample", "4-D only", _TENSORRT, when=lambda at: at.rank not in (None, 4)),
-            Restriction(
-                "ScatterND",
-                "no reduction",
-                _TENSORRT,
-                when=lambda at: at.attribute("reduction") not in (None, b"none"),
-            ),
-            Restriction(
-                "ScatterElements",
-                "no reduction",
-                _TENSORRT_GUIDE,
-                when=lambda at: at.attribute("reduction") not in (None, b"none"),
-            ),
-            Restriction("TopK", f"K must be a constant below {_TOPK_LIMIT + 1}", _TENSORRT_GUIDE, when=_k_is_too_large),
-            Restriction("", "float64 is computed as float32", _TENSORRT, "float64"),
-        ),
+        _TENSORRT_RULES,
         passes=("legalize.limit_topk",),
         max_topk=_TOPK_LIMIT,
         newest_opset=24,
+    ),
+    Target(
+        "tensorrt-rtx",
+        (
+            *_TENSORRT_RULES,
+            Restriction("RoiAlign", f"needs a plugin; {_ADAPTIVE_ROIS}", _RTX),
+            Restriction("LogSoftmax Softmax", "not on a vector", _RTX, when=lambda at: at.rank == 1),
+        ),
+        passes=("legalize.gather_rois", "legalize.reduce_scatters", "legalize.limit_topk"),
+        max_topk=_TOPK_LIMIT,
+        newest_opset=24,
+        needs_softmax_rows=True,
+    ),
+    Target(
+        "tract",
+        (Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _TRACT),),
+        passes=("legalize.gather_rois", "legalize.narrow_outputs", "legalize.use_int32"),
     ),
     Target(
         "cuda",

@@ -187,7 +187,9 @@ class Session:
             if noise.name not in arrays:
                 arrays[noise.name] = fixed_noise(noise.draw, noise.distribution, shape)
         with self._without_tf32():
-            return dict(zip(self.output_names, self.runtime.run(None, arrays), strict=True))
+            raw = dict(zip(self.output_names, self.runtime.run(None, arrays), strict=True))
+        narrowed = self.manifest.narrowed if self.manifest else []
+        return {name: array.astype(np.int64) if name in narrowed else array for name, array in raw.items()}
 
 
 def _dtype(onnx_type: str) -> str:

@@ -1,0 +1,74 @@
+"""Reads the samples of `roi_align` with gathers, for toolchains that lack the operator.
+
+Before: `roi_align(x, boxes)`. After: the four pixels around each sample, weighted, and the mean of each bin.
+With an adaptive `sampling_ratio` the number of samples depends on the box, so that node stays.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node, constant
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.ir.stages import Stage
+from stillgraph.rewrites.passes import Context, graph_pass
+
+
+class _Neighbour(NamedTuple):
+    """The pixel on one side of each sample along an axis, as [boxes, samples]."""
+
+    place: Node
+    weight: Node
+
+
+@graph_pass(requires=Stage.STATIC)
+def gather_rois(program: Program, context: Context) -> Program:
+    return program.transformed(lambda x: _gathered(x) if x.op is prims.ROI_ALIGN and x.attrs["ratio"] else x)
+
+
+def _gathered(node: Node) -> Node:
+    (x, _, images), ratio = node.inputs, node.attrs["ratio"]
+    batch, channels, height, width = x.dims
+    blank = batch * height * width
+    # A sample off the map reads a row of zeros: a weight of 0 would let a NaN of the edge through.
+    pixels = ops.reshape(ops.permute(x, (0, 2, 3, 1)), (blank, channels))
+    pixels = ops.pad(pixels, (0, 0), (blank + 1, channels), 0)
+    (rows, row_is_inside), (columns, column_is_inside) = _neighbours(node, 2), _neighbours(node, 3)
+    is_inside = ops.both(ops.unsqueeze(row_is_inside, 2), ops.unsqueeze(column_is_inside, 1))
+    first_row = ops.mul(ops.unsqueeze(ops.cast(images, torch.int64), 1), height)
+
+    def weighted(row: _Neighbour, column: _Neighbour) -> Node:
+        place = ops.add(ops.unsqueeze(ops.mul(ops.add(first_row, row.place), width), 2), ops.unsqueeze(column.place, 1))
+        weight = ops.mul(ops.unsqueeze(row.weight, 2), ops.unsqueeze(column.weight, 1))
+        read = ops.gather(pixels, ops.where(is_inside, place, blank), 0)
+        return ops.mul(read, ops.unsqueeze(ops.where(is_inside, weight, 0), 3))
+
+    samples = functools.reduce(ops.add, itertools.starmap(weighted, itertools.product(rows, columns)))
+    samples, window = ops.permute(samples, (0, 3, 1, 2)), {"kernel": (ratio, ratio), "stride": (ratio, ratio)}
+    return ops.pool(samples, kind="avg", padding=(0, 0), dilation=(1, 1), ceil_mode=False, count_padding=True, **window)
+
+
+def _neighbours(node: Node, axis: int) -> tuple[tuple[_Neighbour, _Neighbour], Node]:
+    """Also whether each sample is on the map. The steps are in the order of torchvision's kernel, to round alike."""
+    (x, boxes, _), ratio, aligned = node.inputs, node.attrs["ratio"], node.attrs["aligned"]
+    side, bins, column = x.dims[axis], node.dims[axis], 3 - axis
+    edges = ops.sub(ops.mul(boxes, node.attrs["scale"]), 0.5 * aligned)
+    start, end = (ops.narrow(edges, 1, place, 1) for place in (column, column + 2))
+    bin_size = ops.div(ops.sub(end, start) if aligned else ops.maximum(ops.sub(end, start), 1), bins)
+    steps = torch.arange(bins * ratio)
+    in_bin = ops.div(ops.mul(constant((steps % ratio + 0.5).to(x.dtype)), bin_size), ratio)
+    position = ops.add(ops.add(start, ops.mul(constant((steps // ratio).to(x.dtype)), bin_size)), in_bin)
+    is_inside = ops.both(ops.le(-1, position), ops.le(position, side))
+    position = ops.minimum(ops.maximum(position, 0), side - 1)
+    floor = ops.pointwise(prims.FLOOR, position)
+    low, share = (
+        ops.clamp_index(ops.cast(ops.cast(floor, torch.int32), torch.int64), side - 1),
+        ops.sub(position, floor),
+    )
+    return (_Neighbour(low, ops.sub(1, share)), _Neighbour(ops.minimum(ops.add(low, 1), side - 1), share)), is_inside
