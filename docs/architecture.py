@@ -16,7 +16,7 @@ from stillgraph.rewrites.ir import primitives
 from stillgraph.rewrites.ir.primitives.record import unknown
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.passes import find_pass
-from stillgraph.rewrites.pipeline import PIPELINE
+from stillgraph.rewrites.pipeline import LAST, PIPELINE
 
 DOCS = Path(__file__).parent
 
@@ -37,13 +37,16 @@ def walk_through() -> dict[str, str]:
 
 
 def passes() -> str:
-    added = {path: target.name for target in TARGETS.values() for path in target.passes}
+    added = defaultdict(list)
+    for target in TARGETS.values():
+        for path in target.passes:
+            added[path].append(f"`{target.name}`")
     rows = []
-    for path in (*PIPELINE, *added):
+    for path in (*PIPELINE, *added, LAST):
         found = find_pass(path)
         effect = sys.modules[found.rewrite.__module__].__doc__.partition("\n")[0].rstrip(".")
         stages = f"{found.requires} → {found.ensures}" if found.requires != found.ensures else str(found.requires)
-        rows.append([f"`{path}`", stages, effect + (f" (for `{added[path]}`)" if path in added else "")])
+        rows.append([f"`{path}`", stages, effect + (f" (for {', '.join(added[path])})" if path in added else "")])
     return table("Pass,Stage,Effect", rows)
 
 

@@ -20,6 +20,7 @@ PIPELINE = (
     "optimize.simplify_layouts",
     "legalize.keep_integers_exact",
 )
+LAST = "legalize.probe_runtime"  # it looks at what the target's passes have left
 
 
 def passes_for(target: Target) -> list[Pass]:
@@ -27,4 +28,4 @@ def passes_for(target: Target) -> list[Pass]:
     passes = [find_pass(path) for path in PIPELINE]
     for added in map(find_pass, target.passes):
         passes.insert(sum(earlier.ensures <= added.requires for earlier in passes), added)
-    return passes
+    return [*passes, find_pass(LAST)]

@@ -10,7 +10,7 @@ import torch
 
 from stillgraph.exporters.to_onnx.builder import Builder, compute_dtype, named_alike, translates
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.bounds import EXACT_IN_FLOAT
+from stillgraph.rewrites.ir.bounds import exact_in_float
 from stillgraph.rewrites.ir.graph import SMALL, Node
 
 
@@ -53,7 +53,7 @@ def _permute(g: Builder, node: Node) -> ir.Value:
 def _moved(g: Builder, op_type: str, node: Node, *places: ir.Value, **attrs: int) -> ir.Value:
     """Entries of the node's first input, by way of float32 where the target lacks the kernel."""
     x = node.inputs[0]
-    dtype = x.dtype if g.takes(op_type, x.dtype) else _carrier(x, node)
+    dtype = x.dtype if g.takes(op_type, x.dtype) else _carrier(g, x, node)
     return g.cast(g.op(op_type, g.typed(x, dtype), *places, **attrs), dtype, x.dtype)
 
 
@@ -95,7 +95,7 @@ def _gather(g: Builder, node: Node) -> ir.Value:
     (x, index), axis = node.inputs, node.attrs["axis"]
     along_axis = node.op is prims.GATHER_ELEMENTS or x.rank == 1
     if index.op is prims.TOPK and index.inputs == (x,) and index.attrs["axis"] == axis and along_axis and x.is_float:
-        return g.cast(_values_and_indices(g, index)[0], _carrier(x, index), x.dtype)
+        return g.cast(_values_and_indices(g, index)[0], _carrier(g, x, index), x.dtype)
     return _moved(g, named_alike(node), node, g[index], axis=axis)
 
 
@@ -125,9 +125,9 @@ def reduced(g: Builder, kind: str, x: ir.Value, axes: list[int], keep: bool) -> 
     return g.op(op_type, x, axes=axes, keepdims=int(keep))
 
 
-def _carrier(x: Node, result: Node) -> torch.dtype:
+def _carrier(g: Builder, x: Node, result: Node) -> torch.dtype:
     """Small integers are reduced as float32: it is exact, and every provider has that kernel."""
-    fits = not x.is_float and max(map(abs, (*x.bounds, *result.bounds))) <= EXACT_IN_FLOAT
+    fits = not x.is_float and max(map(abs, (*x.bounds, *result.bounds))) <= exact_in_float(g.target)
     return torch.float32 if fits else compute_dtype(x.dtype)
 
 
@@ -137,20 +137,20 @@ def _uncast(x: Node) -> Node:
 
 @translates(prims.REDUCE)
 def _reduce(g: Builder, node: Node) -> ir.Value:
-    dtype = _carrier(node.inputs[0], node)
+    dtype = _carrier(g, node.inputs[0], node)
     x = g.typed(_uncast(node.inputs[0]), dtype)
     return g.cast(reduced(g, node.attrs["kind"], x, list(node.attrs["axes"]), node.attrs["keep"]), dtype, node.dtype)
 
 
 @translates(prims.COUNT)
 def _count(g: Builder, node: Node) -> ir.Value:
-    dtype = _carrier(node.inputs[0], node)
+    dtype = _carrier(g, node.inputs[0], node)
     return g.cast(reduced(g, "sum", g.typed(node.inputs[0], dtype), [0], False), dtype, node.dtype)
 
 
 @translates(prims.CUMSUM)
 def _cumsum(g: Builder, node: Node) -> ir.Value:
-    dtype = _carrier(node.inputs[0], node)
+    dtype = _carrier(g, node.inputs[0], node)
     return g.cast(
         g.op("CumSum", g.typed(_uncast(node.inputs[0]), dtype), g.literal(node.attrs["axis"])),
         dtype,
@@ -163,7 +163,7 @@ def _argmax(g: Builder, node: Node) -> ir.Value:
     x = node.inputs[0]
     return g.op(
         "ArgMax" if node.attrs["largest"] else "ArgMin",
-        g.typed(x, _carrier(x, node)),
+        g.typed(x, _carrier(g, x, node)),
         axis=node.attrs["axis"],
         keepdims=1,
     )
@@ -171,7 +171,7 @@ def _argmax(g: Builder, node: Node) -> ir.Value:
 
 def _values_and_indices(g: Builder, node: Node) -> Sequence[ir.Value]:
     x, axis = node.inputs[0], node.attrs["axis"]
-    inputs = g.typed(x, _carrier(x, node)), g.ints([node.dims[axis]])
+    inputs = g.typed(x, _carrier(g, x, node)), g.ints([node.dims[axis]])
     return g.multi("TopK", inputs, 2, axis=axis, largest=int(node.attrs["largest"]), sorted=1)
 
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from stillgraph._base.targets import EXACT_IN_FLOAT16, Target
+
 if TYPE_CHECKING:
     from stillgraph.rewrites.ir.graph import Node, Size
 
@@ -17,6 +19,10 @@ Range = tuple[int, int]
 
 UNBOUNDED = 2**62  # a size at least this large has no bound that we know
 EXACT_IN_FLOAT = 1 << 24  # float32 holds every integer up to this
+
+
+def exact_in_float(target: Target) -> int:
+    return EXACT_IN_FLOAT16 if target.computes_in_float16 else EXACT_IN_FLOAT
 
 
 def of(size: Size) -> Range:

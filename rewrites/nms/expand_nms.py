@@ -12,21 +12,26 @@ from dataclasses import dataclass
 
 import torch
 
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.targets import Target
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.bounds import exact_in_float
 from stillgraph.rewrites.ir.evaluator import Evaluator
-from stillgraph.rewrites.ir.graph import Node, at, make, transform, users
+from stillgraph.rewrites.ir.graph import Node, at, constant, current, make, transform, users
 from stillgraph.rewrites.ir.primitives.dynamic import SHIFTED_BOXES, greedy_nms
 from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.ir.sort_keys import in_narrow_range
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.nms.lanes import Lanes, collect, plan_lanes
 from stillgraph.rewrites.nms.suppression import Suppressor, tile_size
 from stillgraph.rewrites.passes import Context, graph_pass
-from stillgraph.rewrites.planning.limits import CHEAP_SLOTS, Planner, Slots
+from stillgraph.rewrites.planning.limits import CHEAP_SLOTS, PlannedLimit, Planner, Slots
 
 _ALWAYS_CONVERGED = 128  # up to this many boxes get as many rounds, which always suffice
 _ROUNDS = 24
+_FARTHEST_CORNER = 64  # so that a side is at most 128, and two areas are at most 32,768
 _LANE_ROUNDS = 40  # a tile of one group holds longer chains than a mixed one
 
 
@@ -55,7 +60,7 @@ def expand_nms(program: Program, context: Context) -> Program:
         guard = frozenset.intersection(*(guards[node] for node in nodes))
         new = transform([*first.inputs, *(condition for condition, _ in guard)], given=new)
         with at(first.line):
-            keep, needs = _static_nms([new[x] for x in first.inputs], plans[first])
+            keep, needs = _static_nms([new[x] for x in first.inputs], plans[first], context)
             new |= {node: sizes.node(keep.shape[0]) for node in nodes if node.op is prims.NMS_COUNT}
             for node in nodes:
                 if node.op is prims.NMS:
@@ -122,7 +127,7 @@ def _choose_rounds(call: Node, slots: Slots, lanes: Lanes | None, planner: Plann
     return site, planner.record(site, "rounds", call.line, rounds, origin), enough
 
 
-def _static_nms(inputs: list[Node], plan: _Plan) -> tuple[Node, dict[str, Node]]:
+def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node, dict[str, Node]]:
     (boxes, scores, *groups), slots, wanted = inputs, plan.slots.capacity, plan.wanted
     given = sizes.node(scores.shape[0])
     ranking = ops.topk(scores, slots, 0)  # past the real entries it holds anything
@@ -131,9 +136,13 @@ def _static_nms(inputs: list[Node], plan: _Plan) -> tuple[Node, dict[str, Node]]
         corners = ops.cast(corners, torch.float32)
     group = ops.gather(groups[0], ranking, 0) if groups else None
     is_real = ops.lt(ops.iota(slots), given)
-    if group and sizes.low(scores.shape[0]) <= SHIFTED_BOXES:
+    checks = {}
+    if context.target.computes_in_float16:
+        corners, is_beyond = _within_float16(corners, is_real)
+        checks[_range_site(context.planner, current().line)] = ops.cast(is_beyond, torch.int64)
+    elif group and sizes.low(scores.shape[0]) <= SHIFTED_BOXES:
         corners = _rounded_as_in_eager(corners, group, is_real, given)
-    members, survives, changes = _suppress(corners, group, is_real, plan)
+    members, survives, changes = _suppress(corners, group, is_real, plan, context.target)
 
     kept = make(prims.COUNT, [survives], (), torch.int64, site=f"{plan.slots.site}_kept")
     places = make(prims.NONZERO, [survives], [kept], torch.int64)
@@ -143,7 +152,22 @@ def _static_nms(inputs: list[Node], plan: _Plan) -> tuple[Node, dict[str, Node]]
         needed = ops.where(sizes.less_equal(wanted, kept), ops.add(last, 1), given)
         changes = ops.mul(changes, ops.cast(ops.lt(members, needed), changes.dtype))
     needs = {plan.slots: needed, plan.rounds: _rounds_needed(changes)}
-    return ops.gather(ranking, places, 0), {limit.site: limit.reported(need) for limit, need in needs.items()}
+    return ops.gather(ranking, places, 0), {limit.site: limit.reported(need) for limit, need in needs.items()} | checks
+
+
+def _within_float16(corners: Node, is_real: Node) -> tuple[Node, Node]:
+    """The corners times a power of two that keeps the sum of two areas in range, and whether any is beyond it."""
+    corners = ops.where(is_real, corners, 0)
+    farthest = ops.reduce(ops.pointwise(prims.ABS, corners), "max", [0, 1])
+    scales = 2.0 ** torch.arange(-9, 10, dtype=corners.dtype)
+    fitting = ops.where(ops.le(farthest, constant(_FARTHEST_CORNER / scales)), constant(scales), 2.0**-10)
+    return ops.mul(corners, ops.reduce(fitting, "max", [0])), ops.any_of(ops.invert(in_narrow_range(corners)))
+
+
+def _range_site(planner: Planner, line: SourceLine) -> str:
+    site = planner.site_for("range", line)
+    planner.limits.setdefault(site, PlannedLimit(site, "range", line, message="a box is beyond float16's range"))
+    return site
 
 
 def _rounded_as_in_eager(corners: Node, group: Node, is_real: Node, given: Node) -> Node:
@@ -153,15 +177,16 @@ def _rounded_as_in_eager(corners: Node, group: Node, is_real: Node, given: Node)
     return ops.add(corners, ops.mul(ops.cast(group, corners.dtype), step))
 
 
-def _suppress(corners: Node, group: Node | None, is_real: Node, plan: _Plan) -> tuple[Node, Node, Node]:
+def _suppress(corners: Node, group: Node | None, is_real: Node, plan: _Plan, target: Target) -> tuple[Node, Node, Node]:
     """The places that were looked at, a mask of the survivors, and where each round changed a place."""
     slots, rounds = plan.slots.capacity, plan.rounds.capacity
     if group and plan.lanes:
-        members, alive = plan.lanes.deal(group, is_real)
+        members, alive = plan.lanes.deal(group, is_real, target)
         group = group if plan.lanes.are_shared else None
     else:
         members, alive = ops.unsqueeze(ops.iota(slots), 0), ops.unsqueeze(ops.cast(is_real, torch.float32), 0)
-    survives, changes = Suppressor(corners, group, plan.threshold, rounds, plan.wanted).run(members, alive)
+    suppressor = Suppressor(corners, group, plan.threshold, rounds, plan.wanted, exact_in_float(target))
+    survives, changes = suppressor.run(members, alive)
     if plan.lanes:
         survives = collect(members, survives, slots)
     return members, ops.lt(0.5, ops.squeeze(survives, 0)), changes

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from stillgraph._base.targets import Target
 from stillgraph.rewrites.analysis.groups import group_sizes
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.bounds import EXACT_IN_FLOAT
@@ -24,13 +25,13 @@ class Lanes:
     length: int
     are_shared: bool  # whether any lane holds two groups
 
-    def deal(self, group: Node, is_real: Node) -> tuple[Node, Node]:
+    def deal(self, group: Node, is_real: Node, target: Target) -> tuple[Node, Node]:
         """Each lane's places in the ranking, best first, and whether each holds one of its boxes."""
         numbers = torch.arange(max(self.of_group) + 1)[:, None]
         table = constant((torch.tensor(self.of_group) == numbers).float())
         belongs = ops.mul(ops.gather(table, ops.cast(group, torch.int64), 1), ops.cast(is_real, torch.float32))
         belongs = ops.unsqueeze(belongs, 1)
-        members = first_places(belongs, self.length)
+        members = first_places(belongs, self.length, target)
         return members, ops.gather_elements(belongs, members, 2)
 
 

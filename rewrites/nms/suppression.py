@@ -39,6 +39,7 @@ class Suppressor:
     threshold: float
     rounds: int
     wanted: int | None  # what follows this many survivors may be wrong
+    exact_in_float: int = EXACT_IN_FLOAT
 
     def run(self, members: Node, alive: Node) -> tuple[Node, Node]:
         """Whether each member survives, and whether it changed in each round, as 0 or 1.
@@ -89,7 +90,7 @@ class Suppressor:
         area = ops.mul(ops.sub(columns[2], columns[0]), ops.sub(columns[3], columns[1]))
         columns.append(ops.pointwise(prims.RELU, area) if self.threshold >= 0 else area)
         if group := self.group:
-            is_small = not group.is_float and max(map(abs, group.bounds)) <= EXACT_IN_FLOAT
+            is_small = not group.is_float and max(map(abs, group.bounds)) <= self.exact_in_float
             columns.append(ops.cast(group, torch.float32) if is_small else group)  # floats compare faster
         return columns
 

@@ -23,6 +23,9 @@ _LONG_AXIS = 64  # times k: from here on, most entries are better skipped than s
 
 @graph_pass(requires=Stage.STATIC)
 def split_topk(program: Program, context: Context) -> Program:
+    if context.target.computes_in_float16:  # the rows' numbers are ranked as floats
+        return program
+
     def split(node: Node) -> Node:
         if node.op is not prims.TOPK or node.rank != 1:
             return node

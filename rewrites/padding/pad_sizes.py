@@ -23,7 +23,7 @@ def pad_sizes(program: Program, context: Context) -> Program:
     planner = context.planner
     plan = plan_sizes(program.roots, planner, {holder: old for old, holder in (program.holders or {}).items()})
     planner.check_requests()
-    padder = Padder(plan)
+    padder = Padder(plan, context.target)
     padder.run(program.roots)
     _add_costs(program, plan, padder, planner)
     status = status_of(program, plan, padder, planner)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph._base.targets import Target
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size, as_size, at, order
 from stillgraph.rewrites.ir.primitives.record import Primitive
@@ -40,7 +41,8 @@ def fit(data: Node, extents: Sequence[int]) -> Node:
 class Padder:
     """Maps each node of a dynamic graph to a static one that holds it."""
 
-    def __init__(self, plan: Mapping[Node, Slots]) -> None:
+    def __init__(self, plan: Mapping[Node, Slots], target: Target) -> None:
+        self.target = target
         self.static: dict[Node, Node] = {}
         self.unclamped: dict[Node, Node] = {}
         self._plan = plan

@@ -11,6 +11,7 @@ from stillgraph._base.errors import UsageError
 _TENSORRT = "onnx-tensorrt, docs/operators.md, for TensorRT 10.15"
 _TENSORRT_GUIDE = "TensorRT's documentation"
 _RTX = "building engines with TensorRT for RTX 1.7"
+_QNN = "node placement by onnxruntime-qnn 2.7"
 _TRACT = "running files in tract 0.23"
 _CUDA = "onnxruntime, docs/OperatorKernels.md"
 _WEBGPU = "node placement by onnxruntime-ep-webgpu"
@@ -18,6 +19,8 @@ _OPENVINO = "running files in OpenVINO 2026.5"
 
 _INTEGERS = "int8 uint8 int16 int32 int64"
 _TOPK_LIMIT = 3839
+EXACT_IN_FLOAT16 = 2048  # it holds every integer up to this
+LARGEST_FLOAT16 = 65504
 
 
 class OnnxNode(Protocol):
@@ -54,6 +57,7 @@ class Target:
     max_topk: int | None = None
     newest_opset: int | None = None
     needs_softmax_rows: bool = False
+    computes_in_float16: bool = False  # whatever type the file says
 
     def takes(self, operator: str, dtype: str) -> bool:
         return not any(entry.covers(operator, dtype) and entry.when is None for entry in self.restrictions)
@@ -135,6 +139,25 @@ _TABLES = (
         "tract",
         (Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _TRACT),),
         passes=("legalize.gather_rois", "legalize.narrow_outputs", "legalize.use_int32"),
+    ),
+    Target(
+        "qnn",
+        (
+            Restriction(
+                "ScatterElements",
+                "runs on the CPU with a reduction",
+                _QNN,
+                when=lambda at: at.attribute("reduction") not in (None, b"none"),
+            ),
+        ),
+        passes=(
+            "legalize.check_ranked_values",
+            "legalize.break_ties",
+            "legalize.reduce_scatters",
+            "legalize.divide_for_remainders",
+            "legalize.use_int32",
+        ),
+        computes_in_float16=True,
     ),
     Target(
         "cuda",

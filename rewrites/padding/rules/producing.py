@@ -12,7 +12,7 @@ from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites.ir.graph import Node
-from stillgraph.rewrites.ir.sort_keys import first_places, sort_key, worst_key
+from stillgraph.rewrites.ir.sort_keys import first_places, narrow_key, narrow_limit, sort_key, worst_key
 from stillgraph.rewrites.padding.padder import Padder, fit, rule
 from stillgraph.rewrites.padding.rules.positional import gather_safely
 
@@ -39,7 +39,7 @@ def _nonzero(p: Padder, node: Node) -> Node:
     length = mask.dims[0]
     slots = min(p.capacity(node.shape[0]), length)
     if slots < _SORTED_COMPACTION and length < EXACT_IN_FLOAT:
-        return first_places(mask, slots)
+        return first_places(mask, slots, p.target)
     places = ops.clamp_index(ops.where(mask, _running_places(mask), slots), slots)
     return ops.scatter(ops.full([slots + 1], 0, torch.int64), places, ops.iota(length), 0)
 
@@ -52,12 +52,18 @@ def _filtered_index(p: Padder, node: Node) -> Node:
 @rule(prims.TOPK)
 def _topk(p: Padder, node: Node) -> Node:
     (x, *masks), axis = node.inputs, node.attrs["axis"]
-    key, chosen = sort_key(p[x], node.attrs["largest"]), p.real(x, [axis])
-    if node.attrs["largest"] and (node.attrs["plain"] or ranks_above_threshold(node)):
-        key = p[x]
+    (key, worst), chosen = _key_and_worst(p, node), p.real(x, [axis])
     for mask in masks:
         among = fit(p[mask], key.dims)
         chosen = among if chosen is None else ops.both(chosen, among)
     if chosen is not None:
-        key = ops.where(chosen, key, worst_key(key.dtype))
-    return ops.topk(key, min(p.capacity(node.shape[axis]), key.dims[axis]), axis)
+        key = ops.where(chosen, key, worst)
+    return ops.topk(key, min(p.capacity(node.shape[axis]), key.dims[axis]), axis, plain=node.attrs["plain"])
+
+
+def _key_and_worst(p: Padder, node: Node) -> tuple[Node, float]:
+    x, largest = p[node.inputs[0]], node.attrs["largest"]
+    if p.target.computes_in_float16:  # the pass `check_ranked_values` has added the check of the range
+        return narrow_key(x, largest), -narrow_limit(x)
+    key = x if largest and (node.attrs["plain"] or ranks_above_threshold(node)) else sort_key(x, largest)
+    return key, worst_key(key.dtype)

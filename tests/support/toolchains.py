@@ -1,0 +1,133 @@
+"""Runs exported files in accelerator toolchains that need no hardware, and judges them against eager.
+
+python tests/support/toolchains.py qnn FOLDER [WORD ...]   # each file there has build() and samples()
+"""
+
+import collections
+import functools
+import importlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import torch
+from support import judge
+from torch.utils import _pytree as pytree
+
+import stillgraph
+
+TOLERANCE = {"qnn": 2e-2, "tract": 1e-4}  # of an output's largest value
+
+
+@functools.cache
+def _qnn_devices():
+    import onnxruntime_qnn as qnn
+
+    ort.register_execution_provider_library(qnn.get_ep_name(), qnn.get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.get_ep_name()]
+    return devices, {"backend_path": qnn.get_qnn_htp_path(), "htp_arch": "75", "soc_model": "57"}
+
+
+def on_qnn(path, whole=False):
+    """Qualcomm's emulator of the HTP. Unless `whole`, nodes may fall back to the CPU."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(whole)))
+    options.add_provider_for_devices(*_qnn_devices())
+    session = ort.InferenceSession(str(path), options, enable_fallback=False)
+    names = [value.name for value in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def on_tract(path):
+    import tract
+
+    model = tract.onnx().load(str(path)).into_model().into_runnable()
+    return lambda arrays: [value.to_numpy() for value in model.run(arrays)]
+
+
+def builds_in_tensorrt_rtx(path):
+    import tensorrt_rtx as trt
+
+    log = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(log)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    is_parsed = trt.OnnxParser(network, log).parse_from_file(str(path))
+    return is_parsed and builder.build_serialized_network(network, builder.create_builder_config()) is not None
+
+
+def _in_float16(tensor):
+    """Rounded, where float16 holds the value at all."""
+    rounded = tensor.half().to(tensor.dtype) if tensor.is_floating_point() else tensor
+    return torch.where(rounded.isfinite(), rounded, tensor)
+
+
+def outcomes(toolchain, path, model, samples, **options):
+    """For each sample "right", "flagged", or what is wrong. For QNN, eager too gets inputs that float16 holds."""
+    run = {"qnn": on_qnn, "tract": on_tract}[toolchain](path, **options)
+    file = onnx.load(path)
+    manifest = json.loads({entry.key: entry.value for entry in file.metadata_props}["stillgraph"])
+    found = []
+    for args in samples:
+        args = pytree.tree_map_only(torch.Tensor, _in_float16 if toolchain == "qnn" else torch.clone, args)
+        raw = dict(zip([value.name for value in file.graph.output], run(judge.arrays(args)), strict=True))
+        try:
+            with torch.no_grad():
+                want = judge.arrays(model(*args))
+        except judge.EAGER_ERRORS:
+            found.append("eager raises, yet exact is true" if raw[manifest["exact"]] else "right")
+            continue
+        got = [raw[x["name"]][tuple(slice(c and raw[c].item()) for c in x["counts"])] for x in manifest["outputs"]]
+        found.append(_difference(got, want, TOLERANCE[toolchain]) if raw[manifest["exact"]] else "flagged")
+    return found
+
+
+def _difference(got, want, tolerance):
+    for place, (g, w) in enumerate(zip(got, want, strict=True)):
+        if g.shape != w.shape:
+            return f"output {place} has the shape {g.shape}, eager {w.shape}"
+        allowed = tolerance * np.abs(w[np.isfinite(w)]).max(initial=1) if w.dtype.kind == "f" else 0
+        if differ := np.count_nonzero(~np.isclose(g.astype(float), w, rtol=0, atol=allowed, equal_nan=True)):
+            return f"output {place} differs in {differ} of {w.size} entries"
+    return "right"
+
+
+def _verdict(toolchain, case, path):
+    try:
+        options = getattr(case, "OPTIONS", {}) | {"target": toolchain}
+        warnings = stillgraph.export(case.build(), case.samples()[0], path, **options).warnings
+    except stillgraph.StillgraphError as error:
+        return "refused", str(error)
+    try:
+        found = outcomes(toolchain, path, case.build(), case.samples())
+    except Exception as error:  # the toolchains' errors have no common base
+        return "does not run", repr(error)
+    if wrong := {place: x for place, x in enumerate(found) if x not in ("right", "flagged")}:
+        return "wrong", str(wrong)
+    flagged = {place for place, x in enumerate(found) if x == "flagged"} - set(getattr(case, "MAY_FLAG", ()))
+    return ("flagged", f"{sorted(flagged)} {warnings}") if flagged else ("right", "")
+
+
+def main(toolchain, folder, *words):
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, folder)
+    tally = collections.Counter()
+    for file in sorted(Path(folder).glob("[!_]*.py")):
+        if not words or any(word in file.stem for word in words):
+            with tempfile.TemporaryDirectory() as scratch:
+                word, why = _verdict(toolchain, importlib.import_module(file.stem), Path(scratch, "case.onnx"))
+            tally[word] += 1
+            print(f"{file.stem}: {word} {' '.join(why.split())[:400]}", flush=True)
+    print(f"cases: {dict(tally)}")
+    return int(tally["wrong"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
