@@ -4,7 +4,7 @@ PYTHON ?= python3
 READY := $(VENV)/.ready
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-exhaustive test-gpu lint fuzz fuzz-loops sweep bench docs
+.PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains lint fuzz fuzz-loops sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py build/ssd300.onnx
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 -m "not slow and not gpu"
+	$(BIN)/pytest -q -n 2 -m "not slow and not gpu and not toolchain"
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m "slow and not exhaustive"
@@ -27,6 +27,10 @@ test-exhaustive: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -s -m gpu
+
+test-toolchains: $(READY)
+	$(BIN)/pip install --quiet --editable ".[toolchains]"
+	$(BIN)/pytest -q -n 2 -m toolchain
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         job.on_stage("translate and simplify" if job.simplify else "translate")
         assembled = assemble(static, limits, example.input_names, captured.names, job.file_options)
         path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
-        lines = {name.partition(":")[0]: node.line for node, name in assembled.tensor_names.items()}
+        lines = {name.partition(":")[0]: node.line.caller or node.line for node, name in assembled.tensor_names.items()}
         del assembled
         nodes = _require_static(job, path, warnings, lines)
         evidence = Evidence(session, captured, steps, limits, list(fired), example.input_names, files.folder)

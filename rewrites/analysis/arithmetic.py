@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from stillgraph._base.targets import EXACT_IN_FLOAT16, LARGEST_FLOAT16, Target
 from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.bounds import fits_int32
 from stillgraph.rewrites.ir.graph import Node
 
 _CARRIED_IN_FLOATS = (prims.REDUCE, prims.COUNT, prims.CUMSUM)
 
 
-def need_of_float32(node: Node, target: Target) -> str | None:
-    """Why `node` needs float32, in the form that `target` gives it."""
+def need_of_float32(node: Node, users: Sequence[Node], target: Target) -> str | None:
+    """What in `node` needs more, in the form that `target` gives it."""
     if node.op is prims.TOPK and not (node.attrs["plain"] and target.computes_in_float16):
         return "a ranking"
-    if any(map(_is_huge_constant, node.inputs)):
+    if any(_is_huge_constant(x) and not _may_saturate(x, node, users) for x in node.inputs):
         return "a constant beyond float16's range"
+    if target.computes_in_float16 and _may_leave_int32(node):  # QNN computes int64 as int32
+        return "an integer that may be beyond int32"
     is_carried = node.op is prims.ARGMAX or (node.op in _CARRIED_IN_FLOATS and not target.computes_in_float16)
     if is_carried and not node.inputs[0].is_float:
         values = node.inputs[0] if node.op is prims.ARGMAX else node
@@ -24,7 +29,29 @@ def need_of_float32(node: Node, target: Target) -> str | None:
     return None
 
 
+def _may_leave_int32(node: Node) -> bool:
+    return not fits_int32(node) and (node.is_constant or node.op in (prims.MUL, prims.POW, prims.POLYNOMIAL))
+
+
 def _is_huge_constant(node: Node) -> bool:
     if not node.is_constant or node.dtype not in (torch.float32, torch.float64):
         return False
     return bool((node.value.abs() > LARGEST_FLOAT16).any())
+
+
+def _may_saturate(huge: Node, node: Node, users: Sequence[Node]) -> bool:
+    """Whether the end of float16's range would do as well: as a far bound, or as a fill that never wins."""
+    if node.op in (prims.LT, prims.LE):
+        return bool(huge.value.isfinite().all())
+    if node.op is not prims.WHERE or huge.shape or not huge.value.isinf() or not users:
+        return False
+    return all(_takes_largest(user) == bool(huge.value < 0) for user in users)
+
+
+def _takes_largest(node: Node) -> bool | None:
+    """None for a node that looks at more than the entries at one end."""
+    if node.op in (prims.REDUCE, prims.POOL):
+        return {"max": True, "min": False}.get(node.attrs["kind"])
+    if node.op is prims.ARGMAX:
+        return bool(node.attrs["largest"])
+    return True if node.op is prims.SOFTMAX and not node.attrs["log"] else None

@@ -33,6 +33,12 @@ def of_dtype(dtype: torch.dtype) -> Range:
     return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
+def fits_int32(node: Node) -> bool:
+    """Whether `node` is no int64, or one that int32 would hold."""
+    low, high = of_dtype(torch.int32)
+    return node.dtype != torch.int64 or low <= node.bounds[0] <= node.bounds[1] <= high
+
+
 def times(a: Range, b: Range) -> Range:
     corners = [x * y for x in a for y in b]
     return min(corners), max(corners)

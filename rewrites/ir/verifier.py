@@ -79,8 +79,9 @@ def _in_results(program: Program, stage: Stage) -> Iterator[tuple[Node, str]]:
     wanted = [(failed, torch.bool, 0, "a failure") for failed in program.failures.values()]
     wanted += [(needed, torch.int64, 0, "a demand") for _, needed in program.demands]
     if status := program.status:
-        wanted += [(count, torch.int64, 1, "a count") for count in status.counts]
-        wanted += [(status.exact, torch.bool, 0, "exact"), (status.needed, torch.int64, 1, "needed")]
+        width = torch.int32 if status.needed.dtype == torch.int32 else torch.int64  # a target may narrow them all
+        wanted += [(count, width, 1, "a count") for count in status.counts]
+        wanted += [(status.exact, torch.bool, 0, "exact"), (status.needed, width, 1, "needed")]
     elif stage >= Stage.STATIC:
         yield program.outputs[0], "is not static, since its program has no counts, exact and needed"
     for node, dtype, rank, role in wanted:

@@ -5,7 +5,7 @@ Before: `a % b`. After: `a - a / b * b`, plus `b` where that has the other sign.
 
 from __future__ import annotations
 
-from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import bounds, ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
@@ -26,5 +26,7 @@ def _by_division(node: Node) -> Node:
     if a.bounds[0] < 0 or b.bounds[0] < 0:
         has_other_sign = ops.where(ops.lt(b, 0), ops.lt(0, rest), ops.lt(rest, 0))
         rest = ops.where(has_other_sign, ops.add(rest, b), rest)
+    if not bounds.fits_int32(node):
+        return rest
     # This changes no value. It gives back the bounds, which say that an index fits int32.
     return ops.minimum(ops.maximum(rest, node.bounds[0]), node.bounds[1])

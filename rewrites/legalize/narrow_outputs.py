@@ -25,7 +25,7 @@ _LOW, _HIGH = bounds.of_dtype(torch.int32)
 @graph_pass(requires=Stage.STATIC)
 def narrow_outputs(program: Program, context: Context) -> Program:
     wide = [place for place, x in enumerate(program.outputs) if x.dtype == torch.int64]
-    if unproven := [x for x in (program.outputs[place] for place in wide) if x.bounds[0] < _LOW or x.bounds[1] > _HIGH]:
+    if unproven := [x for x in program.outputs if not bounds.fits_int32(x)]:
         limit = PlannedLimit("int32", "range", NOWHERE, message="an output is beyond the int32 that this target gives")
         program = with_check(program, context.planner, limit, functools.reduce(ops.either, map(_overflows, unproven)))
     status = program.status

@@ -13,7 +13,7 @@ import torch
 from stillgraph.rewrites.analysis.arithmetic import need_of_float32
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, at, order
+from stillgraph.rewrites.ir.graph import Node, at, users
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.legalize.checks import with_check
@@ -25,13 +25,15 @@ _PROBE, _ROUNDED = 8195, 8192
 
 @graph_pass(requires=Stage.STATIC)
 def probe_runtime(program: Program, context: Context) -> Program:
-    nodes = order(program.results)
-    needs = ((node, need) for node in nodes if (need := need_of_float32(node, context.target)))
+    used_by = users(program.results)
+    nodes = list(used_by)
+    needs = ((node, need) for node in nodes if (need := need_of_float32(node, used_by[node], context.target)))
     node, need = next(needs, (None, None))
     if node is None or (source := _smallest_from_data(nodes)) is None:
         return program
-    way_out = "Run it in float32" + ("" if context.target.computes_in_float16 else ", or export with the target qnn")
-    message = f"{need} needs float32, which a runtime that computes in float16 lacks. {way_out}"
+    message = f"the runtime computes in float16, and the graph has {need}. Use a runtime that computes in float32"
+    if not context.target.computes_in_float16:
+        message += ", or export with the target qnn"
     with at(node.line):
         total = ops.cast(ops.add(ops.cast(_bit_of(source), torch.float32), _PROBE), torch.int32)
         failed = ops.lt(ops.sub(total, _ROUNDED), _PROBE - _ROUNDED)  # small numbers, which any runtime compares right

@@ -7,18 +7,14 @@ from __future__ import annotations
 
 import torch
 
-from stillgraph.rewrites.ir import bounds, ops
+from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.bounds import fits_int32
 from stillgraph.rewrites.ir.graph import Node, at, make, order, remake
 from stillgraph.rewrites.ir.primitives.record import Trait
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.passes import Context, graph_pass
-
-
-def _fits(node: Node) -> bool:
-    low, high = bounds.of_dtype(torch.int32)
-    return node.dtype != torch.int64 or low <= node.bounds[0] <= node.bounds[1] <= high
 
 
 @graph_pass(requires=Stage.STATIC)
@@ -34,11 +30,11 @@ def use_int32(program: Program, context: Context) -> Program:
 
     def as_index(x: Node) -> Node:
         """Gathers read either width, and a cast from int64 would take a trip to the CPU."""
-        return as_int32(x) if _fits(x) and x.op is not prims.TOPK else new[x]
+        return as_int32(x) if fits_int32(x) and x.op is not prims.TOPK else new[x]
 
     def rewritten(node: Node) -> Node:
         index = node.op.index_input
-        if node.has(Trait.ANY_WIDTH) and all(map(_fits, (node, *node.inputs))):
+        if node.has(Trait.ANY_WIDTH) and all(map(fits_int32, (node, *node.inputs))):
             dtype = torch.int32 if node.dtype == torch.int64 else node.dtype
             inputs = [as_index(x) if place == index else as_int32(x) for place, x in enumerate(node.inputs)]
             return ops.cast(make(node.op, inputs, node.shape, dtype, **node.attrs), node.dtype)

@@ -137,8 +137,11 @@ _TABLES = (
     ),
     Target(
         "tract",
-        (Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _TRACT),),
-        passes=("legalize.gather_rois", "legalize.narrow_outputs", "legalize.use_int32"),
+        (
+            Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _TRACT),
+            Restriction("CumSum TopK", "fails on int64 that comes from a cast", _TRACT, "int64"),
+        ),
+        passes=("legalize.gather_rois", "legalize.divide_exactly", "legalize.narrow_outputs", "legalize.use_int32"),
     ),
     Target(
         "qnn",

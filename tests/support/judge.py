@@ -65,6 +65,7 @@ class File:
         raw, outputs = self.raw(args), []
         for output in self.manifest["outputs"]:
             padded = raw[output["name"]]
+            padded = padded.astype(np.int64) if output["name"] in self.manifest.get("narrowed", ()) else padded
             outputs.append(np.asarray(padded[tuple(slice(c and raw[c].item()) for c in output["counts"])]))
             assert np.count_nonzero(padded) == np.count_nonzero(outputs[-1]), "padding is not zero"
         return outputs, bool(raw[self.manifest["exact"]])
