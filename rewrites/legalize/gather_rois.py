@@ -35,18 +35,16 @@ def gather_rois(program: Program, context: Context) -> Program:
 def _gathered(node: Node) -> Node:
     (x, _, images), ratio = node.inputs, node.attrs["ratio"]
     batch, channels, height, width = x.dims
-    blank = batch * height * width
-    # A sample off the map reads a row of zeros: a weight of 0 would let a NaN of the edge through.
-    pixels = ops.reshape(ops.permute(x, (0, 2, 3, 1)), (blank, channels))
-    pixels = ops.pad(pixels, (0, 0), (blank + 1, channels), 0)
+    pixels = ops.reshape(ops.permute(x, (0, 2, 3, 1)), (batch * height * width, channels))
     (rows, row_is_inside), (columns, column_is_inside) = _neighbours(node, 2), _neighbours(node, 3)
     is_inside = ops.both(ops.unsqueeze(row_is_inside, 2), ops.unsqueeze(column_is_inside, 1))
-    first_row = ops.mul(ops.unsqueeze(ops.cast(images, torch.int64), 1), height)
+    first_pixel = ops.mul(ops.along(ops.cast(images, torch.int64), 0, 3), height * width)
 
     def weighted(row: _Neighbour, column: _Neighbour) -> Node:
-        place = ops.add(ops.unsqueeze(ops.mul(ops.add(first_row, row.place), width), 2), ops.unsqueeze(column.place, 1))
+        place = ops.add(ops.unsqueeze(ops.mul(row.place, width), 2), ops.unsqueeze(column.place, 1))
         weight = ops.mul(ops.unsqueeze(row.weight, 2), ops.unsqueeze(column.weight, 1))
-        read = ops.gather(pixels, ops.where(is_inside, place, blank), 0)
+        # As in eager, a sample off the map is the first pixel times 0.
+        read = ops.gather(pixels, ops.add(first_pixel, ops.where(is_inside, place, 0)), 0)
         return ops.mul(read, ops.unsqueeze(ops.where(is_inside, weight, 0), 3))
 
     samples = functools.reduce(ops.add, itertools.starmap(weighted, itertools.product(rows, columns)))
