@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stillgraph._base.errors import RefusalError, UsageError, VerificationError
 from stillgraph._base.lines import SourceLine
+from stillgraph._base.manifest import RUNTIME_SITE
 from stillgraph._base.refusals import Unsupported
 from stillgraph._runtime.onnx_files import read_model, static_faults
 from stillgraph._runtime.providers import LoadError, Session
@@ -40,7 +41,7 @@ from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.manager import run_passes
 from stillgraph.rewrites.passes import Context
 from stillgraph.rewrites.pipeline import passes_for
-from stillgraph.rewrites.planning.limits import RUNTIME_SITE, PlannedLimit, Planner
+from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
 
 _ONE_AT_A_TIME = threading.RLock()  # patches are undone in the order in which they were made
 _REPORTED = {prims.NONZERO: "filters", prims.NMS_COUNT: "NMS calls", prims.SIZE: "sizes read from data"}
@@ -96,8 +97,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
             context.planner.limits[site].origin = "samples"
         job.on_stage("translate and simplify" if job.simplify else "translate")
         assembled = assemble(static, limits, example.input_names, captured.names, job.file_options)
-        path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
-        lines = {name.partition(":")[0]: node.line.caller or node.line for node, name in assembled.tensor_names.items()}
+        path, warnings, lines = files.write(assembled.model, job.external_data), assembled.warnings, assembled.lines
         del assembled
         nodes = _require_static(job, path, warnings, lines)
         evidence = Evidence(session, captured, steps, limits, list(fired), example.input_names, files.folder)
@@ -116,8 +116,9 @@ def _export(job: Job, files: Staged) -> ExportResult:
     warnings += session.example.warnings(example.input_names)
     warnings += [f"{x.line}: {x.message}; there, exact is false" for x in limits if x.kind == "branch"]
     if job.target.computes_in_float16:
-        probes = [x for x in limits if x.site == RUNTIME_SITE]
-        warnings += [f"{x.line}: exact will be false on {job.target.name}: {x.message}" for x in probes]
+        for probe in (x for x in limits if x.site == RUNTIME_SITE):
+            line = probe.line.caller or probe.line
+            warnings.append(f"{line}: exact will be false on {job.target.name}: {probe.message}")
     seen = report.needed if report is not None else {}
     return ExportResult(
         path=job.path,
@@ -148,7 +149,8 @@ def _require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[st
     if faults := static_faults(model):
         raise RefusalError(f"The graph did not come out static: {faults[0]}. Replace that operator with a hook.")
     if job.target.restrictions and (broken := target_faults(model, job.target)):
-        where = f", from {lines[broken[0].node]}" if broken[0].node in lines else ""
+        line = lines.get(broken[0].node)
+        where = f", from {line.caller or line}" if line else ""
         warnings.append(f"{len(broken)} nodes break a rule of {job.target.name}, first {broken[0]}{where}")
     return len(model.graph.node)
 

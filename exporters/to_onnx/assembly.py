@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.lines import SourceLine
 from stillgraph._base.manifest import KEY, Limit, Manifest, Noise, Output
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
@@ -36,6 +37,7 @@ class Assembled:
     model: ir.Model
     manifest: Manifest
     tensor_names: dict[Node, str]
+    lines: dict[str, SourceLine]  # by the name of each ONNX node
     warnings: list[str]
 
 
@@ -79,7 +81,7 @@ def assemble(
     )
     if status.sides_taken:
         results[sides] = status.sides_taken
-    model, tensor_names = onnx_model.translate(
+    model, tensor_names, lines = onnx_model.translate(
         dict(zip(inputs, program.inputs, strict=True)) | noise, results, options.opset, options.target
     )
     warnings = []
@@ -92,4 +94,4 @@ def assemble(
         model.graph.outputs.pop()
     model.metadata_props.clear()  # of the simplifier's notes
     model.metadata_props[KEY] = manifest.to_json()
-    return Assembled(model, manifest, tensor_names, warnings)
+    return Assembled(model, manifest, tensor_names, lines, warnings)

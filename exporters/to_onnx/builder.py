@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
-from stillgraph._base.lines import NOWHERE
+from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.refusals import Unsupported
 from stillgraph._base.targets import Target
 from stillgraph.rewrites.ir.deep import Memo
@@ -43,6 +43,7 @@ class Builder:
         self._memo = Memo()
         self.values: dict[Node, ir.Value] = self._memo.known
         self.unmet: list[tuple[int, str, Node | None]] = []  # what needs a later opset
+        self.lines: dict[str, SourceLine] = {}  # by the name of each ONNX node
         self._known: dict[Any, Any] = {}
         self._numbers: Counter[str] = Counter()
         self._current: Node | None = None
@@ -76,6 +77,8 @@ class Builder:
             name = self.name(op_type)
             outputs = [ir.Value(name=f"{name}:{place}") for place in range(count)]
             self.nodes.append(ir.node(op_type, inputs, attrs, outputs=outputs, name=name))
+            if self._current:
+                self.lines[name] = self._current.line
             return outputs
 
         outputs: Sequence[ir.Value] = self.once((op_type, *map(id, inputs), repr(attrs)), make)

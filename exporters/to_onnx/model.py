@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import from_torch_dtype
 
+from stillgraph._base.lines import SourceLine
 from stillgraph._base.targets import Target
 from stillgraph.exporters.to_onnx import elementwise, foreign, network, structural  # noqa: F401  (they register)
 from stillgraph.exporters.to_onnx.builder import Builder
@@ -36,8 +37,8 @@ def _declared(value: ir.Value, node: Node, name: str) -> ir.Value:
 
 def translate(
     inputs: Mapping[str, Node], outputs: Mapping[str, Node], opset: int, target: Target
-) -> tuple[ir.Model, dict[Node, str]]:
-    """The model, and the name of each node's tensor in it."""
+) -> tuple[ir.Model, dict[Node, str], dict[str, SourceLine]]:
+    """The model, the name of each node's tensor in it, and the line of each of its own nodes, by name."""
     g = Builder(opset, target)
     g.values.update({node: _declared(ir.Value(), node, name) for name, node in inputs.items()})
     results: list[ir.Value] = []
@@ -60,7 +61,7 @@ def translate(
     model = ir.Model(
         graph, ir_version=version, producer_name="stillgraph", producer_version=metadata.version("stillgraph")
     )
-    return model, {node: value.name or "" for node, value in g.values.items()}
+    return model, {node: value.name or "" for node, value in g.values.items()}, g.lines
 
 
 def weight_bytes(model: ir.Model) -> int:

@@ -16,8 +16,11 @@ _CARRIED_IN_FLOATS = (prims.REDUCE, prims.COUNT, prims.CUMSUM)
 
 def need_of_float32(node: Node, users: Sequence[Node], target: Target) -> str | None:
     """What in `node` needs more, in the form that `target` gives it."""
-    if node.op is prims.TOPK and not (node.attrs["plain"] and target.computes_in_float16):
-        return "a ranking"
+    if node.op is prims.TOPK:
+        key = node.inputs[0]
+        places_round = key.is_float and key.dims[node.attrs["axis"]] > EXACT_IN_FLOAT16
+        if not node.attrs["plain"] or (places_round and not target.computes_in_float16):
+            return "a ranking"
     if any(_is_huge_constant(x) and not _may_saturate(x, node, users) for x in node.inputs):
         return "a constant beyond float16's range"
     if target.computes_in_float16 and _may_leave_int32(node):  # QNN computes int64 as int32

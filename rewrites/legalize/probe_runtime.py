@@ -10,15 +10,17 @@ import math
 
 import torch
 
+from stillgraph._base.lines import NOWHERE
+from stillgraph._base.manifest import RUNTIME_SITE
 from stillgraph.rewrites.analysis.arithmetic import need_of_float32
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, at, users
+from stillgraph.rewrites.ir.graph import Node, at, scalar, users
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.legalize.checks import with_check
 from stillgraph.rewrites.passes import Context, graph_pass
-from stillgraph.rewrites.planning.limits import RUNTIME_SITE, PlannedLimit
+from stillgraph.rewrites.planning.limits import PlannedLimit
 
 _PROBE, _ROUNDED = 8195, 8192
 
@@ -27,7 +29,8 @@ _PROBE, _ROUNDED = 8195, 8192
 def probe_runtime(program: Program, context: Context) -> Program:
     used_by = users(program.results)
     nodes = list(used_by)
-    needs = ((node, need) for node in nodes if (need := need_of_float32(node, used_by[node], context.target)))
+    suspects = sorted(nodes, key=lambda node: node.line == NOWHERE)  # a line tells the user more
+    needs = ((node, need) for node in suspects if (need := need_of_float32(node, used_by[node], context.target)))
     node, need = next(needs, (None, None))
     if node is None or (source := _smallest_from_data(nodes)) is None:
         return program
@@ -51,7 +54,7 @@ def _smallest_from_data(nodes: list[Node]) -> Node | None:
 
 
 def _bit_of(source: Node) -> Node:
-    first = ops.reshape(ops.narrow(ops.flatten(source), 0, 0, 1), ()) if source.shape else source
+    first = ops.gather(ops.flatten(source), scalar(0, torch.int64), 0) if source.shape else source
     if first.dtype == torch.bool:
         return first
     return ops.lt(0 if source.is_float else min(max(0, source.bounds[0]), source.bounds[1] - 1), first)

@@ -20,7 +20,6 @@ _FLOOR, _BLIND_FLOOR = 1024, 2048
 _UNBOUNDED_FLOOR = 64  # such sizes are batches and sides, and are often multiplied
 _NO_REAL_BOUND = 2**31 - 2  # only its dtype bounds a larger size
 EVERY_SITE = "*"
-RUNTIME_SITE = "runtime"  # the test of the runtime's arithmetic
 
 
 @dataclass

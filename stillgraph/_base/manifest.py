@@ -23,6 +23,7 @@ T = TypeVar("T")
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
 _COUNTED_UP_TO_CAPACITY = ("rounds", "turns")
 _HEADROOM = 2
+RUNTIME_SITE = "runtime"  # the test of the runtime's arithmetic
 
 
 @dataclass(frozen=True)

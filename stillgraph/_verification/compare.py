@@ -172,14 +172,16 @@ class _Group:
         )
 
     def results(self, names: Sequence[str]) -> dict[int, OutputResult]:
-        """Errors are between partners where rows were excused, and else by position."""
+        """Errors are between partners where rows were excused or their numbers differ, and else by position."""
         found = {}
         for place, wanted, got in zip(self.places, self.wanted, self.got, strict=True):
             want = wanted.array
             result = found[place] = OutputResult(names[place], str(want.dtype), list(want.shape), self.tolerance)
-            if self.rows and self.excuses is not None:
+            if self.rows and (self.excuses is not None or want.shape != got.shape):
                 paired = np.flatnonzero(self.rows.partner >= 0)
                 result.record(*wanted.row_errors(got, paired, self.rows.partner[paired]))
+                if self.excuses is None:  # the histogram stays, but no tolerance makes up for a missing row
+                    result.max_error = result.passes_at = None
             elif want.shape == got.shape:
                 result.record(*wanted.row_errors(got))
         return found

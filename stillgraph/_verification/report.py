@@ -93,6 +93,7 @@ class Report:
             if output.max_error is not None and output.passes_at is not None:
                 known.max_error = max(known.max_error or 0.0, output.max_error)
                 known.passes_at = max(known.passes_at or 0.0, output.passes_at)
+            if output.histogram:
                 totals = known.histogram or [0] * len(output.histogram)
                 known.histogram = [a + b for a, b in zip(totals, output.histogram, strict=True)]
         for output in (output for sample in self.samples if sample.status == "fail" for output in sample.outputs):

@@ -101,7 +101,7 @@ def test_names_order_and_shared_counts(path):
         ("count_0", [1]),
         ("count_1", [1]),
         ("exact", []),
-        ("needed", [2]),
+        ("needed", [3]),
     ]
 
 

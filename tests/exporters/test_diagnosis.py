@@ -90,7 +90,7 @@ def with_nms(boxes, scores):
     [
         (suppression, "_rounded_down", lambda threshold: 2.0, "expand_nms"),
         (fuse_filters._Fusion, "_taken", lambda self, x, index: ops.gather(x, ops.div(index, 2), 0), "fuse_filters"),
-        (producing, "first_places", lambda marks, k: ops.iota(k), "pad_sizes"),
+        (producing, "first_places", lambda marks, k, target: ops.iota(k), "pad_sizes"),
     ],
 )
 def test_in_one_of_the_passes_around_an_nms(module, name, broken, blamed, path, monkeypatch):

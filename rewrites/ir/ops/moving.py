@@ -8,7 +8,7 @@ import torch
 
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir import sizes
-from stillgraph.rewrites.ir.graph import Node, Size, as_size, make, remake
+from stillgraph.rewrites.ir.graph import Node, Size, as_size, at, make, remake
 from stillgraph.rewrites.ir.ops.broadcasting import (
     Operand,
     as_nodes,
@@ -83,8 +83,11 @@ def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node
         if shape == x.shape:
             return x
         # Bounds flow backward: who takes the first few entries needs no more of them made.
-        if x.op in (prims.NONZERO, prims.NMS, prims.IOTA, prims.TOPK) and axis == x.attrs.get("axis", 0):
+        if x.op in (prims.NONZERO, prims.NMS, prims.IOTA) and axis == 0:
             return remake(x, x.inputs, shape)
+        if x.op is prims.TOPK and axis == x.attrs["axis"]:
+            with at(x.line):  # a view may be read long after the line that ranks
+                return remake(x, x.inputs, shape)
         if x.op in (prims.GATHER, prims.GATHER_ELEMENTS) and axis == x.attrs["axis"]:
             source, index = x.inputs
             if x.op is prims.GATHER_ELEMENTS or index.rank == 1:

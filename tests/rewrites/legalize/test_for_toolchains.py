@@ -144,7 +144,7 @@ def test_only_a_graph_that_needs_float32_tests_its_runtime(model, probed_for, pa
 
 def test_a_file_whose_constants_are_rounded_to_float16_is_flagged(path):
     x = torch.randn(9)
-    stillgraph.export(lambda x: x[x > 0], (x,), path)
+    stillgraph.export(lambda x: x[x > 0].sort(), (x,), path)
     file = onnx.load(path)
     for tensor in file.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT:
