@@ -29,6 +29,7 @@ from stillgraph._torch.frames import line_from, model_frames
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.watch import unwatched
 from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.capture.comprehensions import append_to_box, branching_comprehensions, unboxed
 from stillgraph.exporters.from_torch.capture.editing import edited
 from stillgraph.exporters.from_torch.capture.entries import Abandoned
 from stillgraph.exporters.from_torch.capture.flow import flow_of, while_loops
@@ -144,11 +145,16 @@ class Redirector:
             code = code.replace(co_consts=tuple(consts))
         edits = [self._edit(code, place, variables) for place in range(len(flow_of(code).steps))]
         loops = while_loops(code)
+        for found in (comprehensions := branching_comprehensions(code)):
+            box = ("COPY", flow_of(code).steps[found.append].argval + 1)
+            edits[found.start] = [("BUILD_LIST", 0), ("BUILD_LIST", 1)]
+            edits[found.append] = [box, ("BUILD_TUPLE", 2), *_filtered(Filter(append_to_box)), ("POP_TOP",)]
         if not any(edits) and not loops:
             return code
         # What follows the step before a loop is passed on the way in only, since jumps lead past it.
         after = {loop.first - 1: _told(self._rewrites.loop_entered, loop.number) for loop in loops}
         before = {loop.body: _told(self._rewrites.turn_begun, loop.number) for loop in loops}
+        before |= {found.end: _filtered(Filter(unboxed)) for found in comprehensions}
 
         def edit(at: int, own: Instr) -> list[Any]:
             return [*before.get(at, ()), *(edits[at] or (own,)), *after.get(at, ())]

@@ -29,7 +29,7 @@ from stillgraph.exporters.from_torch.capture.callers import Unknown
 from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
 from stillgraph.exporters.from_torch.capture.merging.columns import Columns
-from stillgraph.exporters.from_torch.capture.merging.copies import Copied, give_value, protect_if
+from stillgraph.exporters.from_torch.capture.merging.copies import Copied, forget_layout_if, give_value, protect_if
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.sharing import is_shared_with_numpy, overlaps
 from stillgraph.exporters.from_torch.capture.tensor import Traced
@@ -195,11 +195,12 @@ class _Description:
             self._add_any_size(node, functools.partial(columns.nodes.__setitem__, place))
 
     def _add_copy(self, tensor: Copied) -> None:
-        """It may be written to only if it may on every path."""
+        """It may be written to only if it may on every path. Likewise, it is known to be contiguous only then."""
         memory = tensor.stands_for.memory
-        self._key += ("copy", memory.layout)
+        self._key += ("copy", None if memory.layout == "unknown" else memory.layout)
         self._add_any_size(tensor.stands_for.node, functools.partial(give_value, tensor))
         self._add_value(scalar(memory.is_read_only, torch.bool), functools.partial(protect_if, tensor))
+        self._add_value(scalar(memory.layout == "unknown", torch.bool), functools.partial(forget_layout_if, tensor))
 
     def finished(self) -> State:
         """Tensors come last: how one is described depends on which others share its memory."""

@@ -58,3 +58,8 @@ def give_value(tensor: Traced, value: Node) -> None:
 
 def protect_if(tensor: Traced, is_shared: Node) -> None:
     tensor.stands_for.memory.is_read_only = bool(is_shared.bounds[1])
+
+
+def forget_layout_if(tensor: Traced, is_unknown: Node) -> None:
+    if is_unknown.bounds[1]:
+        tensor.stands_for.memory.layout = "unknown"
