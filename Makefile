@@ -1,10 +1,13 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON ?= python3
+PYTHON_312 ?= python3.12
+PROVIDER ?= cpu
 READY := $(VENV)/.ready
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains lint fuzz fuzz-loops sweep bench docs
+.PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-lowest toolchain-table cuda-table \
+	lint fuzz fuzz-loops sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -26,11 +29,40 @@ test-exhaustive: $(READY)
 	$(BIN)/pytest -q -m exhaustive
 
 test-gpu: $(READY)
-	$(BIN)/pytest -q -s -m gpu
+ifneq ($(filter cuda tensorrt,$(PROVIDER)),)
+	$(BIN)/pip install --quiet --editable ".[$(PROVIDER)]"
+	$(BIN)/pip install --quiet --force-reinstall --no-deps onnxruntime-gpu
+endif
+	STILLGRAPH_TEST_PROVIDER=$(PROVIDER:cpu=gpu) $(BIN)/pytest -q -s -m gpu
 
 test-toolchains: $(READY)
-	$(BIN)/pip install --quiet --editable ".[toolchains]"
+	$(BIN)/pip install --quiet --editable ".[qnn,tensorrt-rtx,tract]"
 	$(BIN)/pytest -q -n 2 -m toolchain
+
+.toolchains/litert:
+	$(PYTHON_312) -m venv $@ && $@/bin/pip install --quiet "onnx2tf>=2.6" || { rm -rf $@; false; }
+
+# Without its pin of torch, which it needs only to import, and of OpenCV's build with windows.
+.toolchains/rknn:
+	$(PYTHON) -m venv $@ && $@/bin/pip install --quiet --no-deps "rknn-toolkit2>=2.5" && $@/bin/pip install --quiet \
+		"numpy<=1.26.4" "onnx<=1.18" "protobuf<=4.25.4" "opencv-python-headless<4.12" "setuptools<80" torch==2.13.0 \
+		fast-histogram onnxruntime psutil ruamel.yaml scipy tqdm || { rm -rf $@; false; }
+
+# Runs models in every toolchain, fails if one is wrong there, and writes the table of docs/targets.md.
+toolchain-table: $(READY) .toolchains/litert .toolchains/rknn
+	$(BIN)/pip install --quiet --editable ".[qnn,tensorrt-rtx,tract,iree]"
+	STILLGRAPH_LITERT_PYTHON=$(CURDIR)/.toolchains/litert/bin/python \
+	STILLGRAPH_RKNN_PYTHON=$(CURDIR)/.toolchains/rknn/bin/python $(BIN)/python docs/toolchains.py $(ONLY)
+
+cuda-table: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/onnxruntime-gpu onnxruntime-gpu
+	$(BIN)/python tests/support/cuda_kernels.py build/onnxruntime-gpu > stillgraph/_base/cuda_kernels.py
+
+# The lowest versions that pyproject.toml allows, in front of the environment's own. torch stays.
+test-lowest: $(READY)
+	rm -rf build/lowest
+	$(BIN)/pip install --quiet --no-deps --target build/lowest $$($(BIN)/python tests/support/lowest.py)
+	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -q -n 2 -m "not slow and not gpu and not toolchain" $(ONLY)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -48,7 +80,6 @@ fuzz-loops: $(READY)
 sweep: $(READY)
 	$(BIN)/python tests/support/sweep.py $(SWEEP)
 
-PROVIDER ?= cpu
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py --provider $(PROVIDER) --output build/benchmarks $(ONLY)
 

@@ -42,7 +42,7 @@ def passes() -> str:
         for path in target.passes:
             added[path].append(f"`{target.name}`")
     rows = []
-    for path in (*PIPELINE, *added, LAST):
+    for path in (*PIPELINE, *added, *LAST):
         found = find_pass(path)
         effect = sys.modules[found.rewrite.__module__].__doc__.partition("\n")[0].rstrip(".")
         stages = f"{found.requires} → {found.ensures}" if found.requires != found.ensures else str(found.requires)

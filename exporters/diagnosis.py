@@ -21,6 +21,7 @@ from stillgraph._base.manifest import Array
 from stillgraph._base.refusals import Unsupported
 from stillgraph._runtime.onnx_files import read_model
 from stillgraph._runtime.providers import Session
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._torch.frames import current_line
 from stillgraph._verification import tolerance
 from stillgraph._verification.checker import Checker
@@ -209,6 +210,9 @@ class _Diagnosis:
                 self._tensors(plain),
                 self._tensors(self._path),
             )
+        elif self._provider in TOOLCHAINS:
+            way_out = "" if self._job.target.name == self._provider else f" Export with the target {self._provider}."
+            return f"The fault is in {self._provider}: the file is right in onnxruntime.{way_out}"
         elif self._provider == "cpu":
             return "The fault is in the provider cpu: the file is right when onnxruntime's graph optimisations are off."
         else:

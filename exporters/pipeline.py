@@ -16,6 +16,7 @@ from stillgraph._base.refusals import Unsupported
 from stillgraph._runtime.onnx_files import read_model, static_faults
 from stillgraph._runtime.providers import LoadError, Session
 from stillgraph._runtime.restrictions import target_faults
+from stillgraph._runtime.toolchains.process import ToolchainError
 from stillgraph._torch import private
 from stillgraph._torch.state.watch import unwatched
 from stillgraph._verification.carrying import CarriedState
@@ -182,7 +183,7 @@ def _not_loadable(error: LoadError) -> RefusalError:
         return RefusalError(
             f"onnxruntime has no {missing[1]} for this dtype, often float64. Compute that part in float32."
         )
-    return RefusalError(f"{error} Try simplify=False.")
+    return RefusalError(str(error) if isinstance(error.__cause__, ToolchainError) else f"{error} Try simplify=False.")
 
 
 def _more_rounds(job: Job, limits: Sequence[PlannedLimit], report: Report | None) -> dict[str, int]:

@@ -20,7 +20,8 @@ PIPELINE = (
     "optimize.simplify_layouts",
     "legalize.keep_integers_exact",
 )
-LAST = "legalize.probe_runtime"  # it looks at what the target's passes have left
+# These look at what the target's passes have left.
+LAST = ("legalize.check_integer_width", "legalize.check_tie_order", "legalize.probe_runtime")
 
 
 def passes_for(target: Target) -> list[Pass]:
@@ -28,4 +29,4 @@ def passes_for(target: Target) -> list[Pass]:
     passes = [find_pass(path) for path in PIPELINE]
     for added in map(find_pass, target.passes):
         passes.insert(sum(earlier.ensures <= added.requires for earlier in passes), added)
-    return [*passes, find_pass(LAST)]
+    return [*passes, *map(find_pass, LAST)]

@@ -26,6 +26,10 @@ def layer_of(module):
     return LAYERS.index(max(inside, key=len)) if inside else len(LAYERS)
 
 
+def is_driver(module):
+    return module.startswith("stillgraph._runtime.toolchains.for_")
+
+
 def imports_that_run(node):
     if isinstance(node, ast.ImportFrom):
         yield from (full if (full := f"{node.module}.{x.name}") in FILES else node.module for x in node.names)
@@ -79,8 +83,15 @@ def test_context_variables_are_few():
 
 def test_the_runtime_and_the_tools_import_no_torch():
     modules = [
-        name for name in FILES if name.startswith(("stillgraph._base", "stillgraph._runtime", "stillgraph._tools"))
+        name
+        for name in FILES
+        if name.startswith(("stillgraph._base", "stillgraph._runtime", "stillgraph._tools")) and not is_driver(name)
     ]
     subprocess.run(
         [sys.executable, "-c", f"import sys, {', '.join(modules)}; assert 'torch' not in sys.modules"], check=True
     )
+
+
+def test_what_runs_in_a_toolchains_process_imports_nothing_of_ours():
+    apart = [name for name in FILES if is_driver(name) or name.endswith("toolchains.worker")]
+    assert apart and not [other for name in apart for other in imports_that_run(TREES[name]) if other in FILES]

@@ -1,11 +1,15 @@
-"""Exported files in QNN's emulator, in tract, and in the builder of TensorRT for RTX."""
+"""Exported files in QNN's emulator, tract and OpenVINO, and in the builder of TensorRT for RTX."""
 
+import onnx
 import pytest
 import torch
 from support import toolchains
-from torchvision.ops import batched_nms, roi_align
+from torchvision.ops import batched_nms, box_iou, roi_align
 
 import stillgraph
+from stillgraph._base import targets
+from stillgraph._runtime.restrictions import target_faults
+from stillgraph._tools import inspection
 
 pytestmark = pytest.mark.toolchain
 
@@ -33,13 +37,28 @@ def pooled(x, boxes):
     return features, x.flatten().softmax(0), torch.zeros(8).index_add(0, features.argmax(1), features[:, 0])
 
 
+IMAGE = torch.arange(192, dtype=torch.uint8).view(8, 8, 3)
+
+
+def cropped(image):
+    return image[2:, 2:].permute(2, 0, 1) + 200
+
+
+def inspected(path, target):
+    return inspection.inspect_file(path, targets.named(target), needs_profile=False).text
+
+
+def line_in(function, offset=1):
+    return f"test_toolchains.py:{function.__code__.co_firstlineno + offset}"
+
+
 def maps_and_boxes():
     g = torch.Generator().manual_seed(0)
     corner = 8 * torch.rand(6, 2, generator=g)
     return torch.randn(1, 2, 9, 9, generator=g), torch.cat([corner, corner + 3], 1)
 
 
-@pytest.mark.parametrize(("toolchain", "options"), [("qnn", {"whole": True}), ("tract", {})])
+@pytest.mark.parametrize(("toolchain", "options"), [("qnn", {"whole": True}), ("tract", {}), ("openvino", {})])
 def test_a_post_processor_is_right(toolchain, options, path):
     assert stillgraph.export(post_process, SCENES[0], path, target=toolchain).warnings == []
     assert toolchains.outcomes(toolchain, path, post_process, SCENES, **options) == ["right"] * len(SCENES)
@@ -78,7 +97,91 @@ def test_a_quotient_on_a_threshold_decides_as_in_eager_in_tract(path):
 
 def test_tensorrt_rtx_builds_what_is_exported_for_it(path):
     stillgraph.export(pooled, maps_and_boxes(), path)
-    assert not toolchains.builds_in_tensorrt_rtx(path)
-    for model, args in ((pooled, maps_and_boxes()), (post_process, SCENES[0])):
+    assert not inspection.inspect_file(path, targets.named("tensorrt-rtx"), False).is_fit
+    for model, args in ((pooled, maps_and_boxes()), (post_process, SCENES[0]), (cropped, (IMAGE,))):
         stillgraph.export(model, args, path, target="tensorrt-rtx")
-        assert toolchains.builds_in_tensorrt_rtx(path)
+        assert "Toolchain tensorrt-rtx: builds it whole" in inspected(path, "tensorrt-rtx")
+
+
+def test_a_file_with_no_target_is_flagged_where_openvino_orders_ties(path):
+    stillgraph.export(post_process, SCENES[0], path)
+    assert toolchains.outcomes("openvino", path, post_process, SCENES) == [*["right"] * 3, "flagged", "right"]
+    with pytest.raises(stillgraph.InexactError, match=r"tied scores in its own way.*such as openvino"):
+        stillgraph.load(path, provider="openvino")(*(x.numpy() for x in SCENES[3]))
+
+
+@pytest.mark.parametrize("toolchain", ["qnn", "openvino"])
+@pytest.mark.parametrize("model", [lambda x: (x * x) % 7, lambda x: (x * 40000).sum() > 0, lambda x: x.cumsum(0) * x])
+def test_an_integer_that_leaves_int32_is_flagged(model, toolchain, path):
+    small, large = (torch.tensor([0, 1, 0]),), (torch.tensor([1, 60000, 50000]),)
+    stillgraph.export(model, large, path, target=toolchain)
+    assert toolchains.outcomes(toolchain, path, model, [small, large]) == ["right", "flagged"]
+    with pytest.raises(stillgraph.StillgraphError, match="computes int64 as int32"):
+        stillgraph.load(path, provider=toolchain)(large[0].numpy() << 20)
+
+
+def test_the_models_own_overflow_is_flagged_on_qnn(path):
+    def model(boxes):
+        return box_iou(boxes, boxes)
+
+    samples = [(scene(side)[0][:9],) for side in (30, 400)]
+    stillgraph.export(model, samples[1], path, target="qnn")
+    assert toolchains.outcomes("qnn", path, model, samples) == ["right", "flagged"]
+
+
+@pytest.mark.parametrize("toolchain", ["qnn", "tract", "openvino"])
+def test_verify_runs_in_the_toolchain(toolchain, path):
+    def model(x, threshold=0.0):
+        kept = x[x > threshold]
+        return kept * 2 if len(kept) > 3 else -kept
+
+    samples = [(torch.linspace(-1, 1, 8),), (torch.linspace(-3, 1, 8),)]
+    report = stillgraph.export(
+        model, samples[0], path, samples=samples[1:], target=toolchain, providers=toolchain
+    ).report
+    assert report.passed and not report.gaps and {sample.provider for sample in report.samples} == {toolchain}
+    assert stillgraph.verify(lambda x: model(x, 0.5), path, samples, providers=toolchain).verdict == "fail"
+
+
+def test_inspect_names_the_line_of_a_fallback_and_of_a_refusal(path):
+    def model(x, index):
+        return x.index_add(0, index, x * 2)
+
+    stillgraph.export(model, (torch.randn(6), torch.arange(6) // 2), path)
+    assert f"  {line_in(model)}: ScatterElements x1" in inspected(path, "qnn")
+    assert f"does not build it, at {line_in(model)}" in inspected(path, "tensorrt-rtx")
+
+
+SCATTER = "(float[4] x, int64[4] i) => (float[4] y) {y = ScatterElements %s (x, i, x)}"
+POOL = "(float[1,1,4,4] x) => (float[1,1,?,?] y) {%s = MaxPool <kernel_shape=[2,2] %s> (x)}"
+RESIZE = "(float[1,1,4,4] x) => (float[1,1,2,2] y) <int64[4] s={1,1,2,2}> {y = Resize <%s> (x,,,s)}"
+TOPK = "(float[5000] x) => (float[?] y) <int64[1] k={%d}> {y, i = TopK(x, k)}"
+SMALL_GRAPHS = [
+    "(uint8[4,4] x) => (float[4,4] y) {t = Transpose(x) y = Cast <to=1> (t)}",
+    "(uint8[4] x) => (int32[4] y) {y = Cast <to=6> (x)}",
+    "(int32[4] x) => (uint8[4] y) {y = Cast <to=2> (x)}",
+    "(float[4] x) => (float[4] y) {t = Cast <to=2> (x) y = Cast <to=1> (t)}",
+    "(float[4] x) => (float[4] y) {t = Cast <to=5> (x) y = Cast <to=1> (t)}",
+    "(int32[4] x) => (int32[4] y) {y = BitwiseAnd(x, x)}",
+    "(int32[4,4] x) => (int32[4,4] y) {y = MatMul(x, x)}",
+    "(int32[4] x) => (int32[4] y) <int64 axis={0}> {y = CumSum(x, axis)}",
+    "(bool[4] x) => (bool[6] y) <int64[2] pads={1,1}> {y = Pad(x, pads)}",
+    "(float[4,4] x) => (float y) {y = Det(x)}",
+    "(float[5] x) => (float[5] y) {y = Softmax(x)}",
+    *(SCATTER % how for how in ("", '<reduction="add">')),
+    *(POOL % how for how in (("y", ""), ("y, i", ""), ("y", ", dilations=[2,2]"))),
+    *(RESIZE % how for how in ('mode="cubic"', 'mode="linear", antialias=1')),
+    *(TOPK % k for k in (3839, 4000)),
+]
+
+
+def test_the_table_of_tensorrt_rtx_says_what_its_builder_does(path):
+    from stillgraph._runtime.toolchains import for_tensorrt_rtx
+
+    for graph in SMALL_GRAPHS:
+        onnx.save(model := onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> g {graph}'), path)
+        try:
+            builds = bool(for_tensorrt_rtx.build(str(path)))
+        except (RuntimeError, SystemExit):
+            builds = False
+        assert builds == (not target_faults(model, targets.named("tensorrt-rtx"))), graph

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.lines import SourceLine
+from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.manifest import KEY, Limit, Manifest, Noise, Output
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
@@ -92,6 +92,9 @@ def assemble(
             warnings.append(f"onnx-simplifier failed, so the graph is not simplified ({first_line(error)})")
     if status.sides_taken:  # it stays in the graph, for verification to ask for
         model.graph.outputs.pop()
+    for step in model.graph:
+        line = lines.get(step.name or "", NOWHERE)
+        step.doc_string = None if line == NOWHERE else (line.caller or line).place
     model.metadata_props.clear()  # of the simplifier's notes
     model.metadata_props[KEY] = manifest.to_json()
     return Assembled(model, manifest, tensor_names, lines, warnings)

@@ -14,7 +14,7 @@ from stillgraph.rewrites.ir.graph import Node
 _SAME_NAME = (
     *(prims.SUB, prims.MUL, prims.DIV, prims.MOD, prims.POW, prims.NEG, prims.ABS, prims.SIGN),
     *(prims.EXP, prims.LOG, prims.SQRT, prims.RECIPROCAL, prims.ERF, prims.SIGMOID),
-    *(prims.SIN, prims.COS, prims.TAN, prims.ASIN, prims.ACOS, prims.ATAN),
+    *(prims.SIN, prims.COS, prims.ASIN, prims.ACOS, prims.ATAN),
     *(prims.SINH, prims.COSH, prims.TANH, prims.ASINH, prims.ACOSH, prims.ATANH),
     *(prims.FLOOR, prims.CEIL, prims.ROUND),
 )
@@ -62,6 +62,13 @@ def _less_or_equal(g: Builder, node: Node) -> ir.Value:
     if g.opset >= 12:
         return _computed(g, node, "LessOrEqual")
     return g.op("Or", _computed(g, node, "Less"), _computed(g, node, "Equal"))
+
+
+@translates(prims.TAN)
+def _tan(g: Builder, node: Node) -> ir.Value:
+    if g.takes("Tan", node.dtype):
+        return _computed(g, node, "Tan")
+    return g.op("Div", _computed(g, node, "Sin"), _computed(g, node, "Cos"))
 
 
 @translates(prims.FMOD)

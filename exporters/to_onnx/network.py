@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 import torch
 
@@ -29,6 +31,13 @@ def _matmul(g: Builder, node: Node) -> ir.Value:
     return _applied(g, node, "MatMul")
 
 
+def _padding_read(node: Node, kernel: Sequence[int]) -> list[int]:
+    """How far the last window reaches past the end of each axis."""
+    a = node.attrs
+    axes = zip(node.inputs[0].dims[2:], node.dims[2:], kernel, a["stride"], a["padding"], a["dilation"], strict=True)
+    return [(made - 1) * s + d * (k - 1) + 1 - given - p for given, made, k, s, p, d in axes]
+
+
 @translates(prims.CONV)
 def _conv(g: Builder, node: Node) -> ir.Value:
     a = node.attrs
@@ -36,12 +45,15 @@ def _conv(g: Builder, node: Node) -> ir.Value:
     window["kernel_shape"] = list(node.inputs[1].dims[2:])
     if a["transposed"]:
         return _applied(g, node, "ConvTranspose", group=a["groups"], output_padding=list(a["output_padding"]), **window)
+    if g.target.needs_tight_padding:
+        after = _padding_read(node, node.inputs[1].dims[2:])
+        window["pads"] = [*a["padding"], *(max(width, 0) for width in after)]
     return _applied(g, node, "Conv", group=a["groups"], **window)
 
 
 @translates(prims.POOL)
 def _pool(g: Builder, node: Node) -> ir.Value:
-    a, x = node.attrs, node.inputs[0]
+    a = node.attrs
     window = {"kernel_shape": list(a["kernel"]), "strides": list(a["stride"])}
     if a["kind"] == "avg":
         return _applied(
@@ -53,8 +65,7 @@ def _pool(g: Builder, node: Node) -> ir.Value:
             **window,
         )
     # Runtimes and opsets disagree on `ceil_mode`, and on nothing about explicit pads.
-    axes = zip(x.dims[2:], node.dims[2:], a["kernel"], a["stride"], a["padding"], a["dilation"], strict=True)
-    after = [max((made - 1) * s + d * (k - 1) + 1 - given - p, p) for given, made, k, s, p, d in axes]
+    after = map(max, _padding_read(node, a["kernel"]), a["padding"])
     return _applied(g, node, "MaxPool", pads=[*a["padding"], *after], dilations=list(a["dilation"]), **window)
 
 

@@ -38,7 +38,7 @@ def _expand(g: Builder, node: Node) -> ir.Value:
 @translates(prims.RESHAPE)
 def _reshape(g: Builder, node: Node) -> ir.Value:
     x = node.inputs[0]
-    if x.shape and node.shape:
+    if (x.shape and node.shape) or g.target.reshapes_scalars:
         return g.op("Reshape", g[x], g.ints(node.dims))
     # onnx-tool takes a scalar for empty, and so refuses to reshape it.
     op_type, axes = "Squeeze" if x.shape else "Unsqueeze", list(range(x.rank + node.rank))

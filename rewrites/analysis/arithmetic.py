@@ -8,7 +8,6 @@ import torch
 
 from stillgraph._base.targets import EXACT_IN_FLOAT16, LARGEST_FLOAT16, Target
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.bounds import fits_int32
 from stillgraph.rewrites.ir.graph import Node
 
 _CARRIED_IN_FLOATS = (prims.REDUCE, prims.COUNT, prims.CUMSUM)
@@ -21,19 +20,14 @@ def need_of_float32(node: Node, users: Sequence[Node], target: Target) -> str | 
         places_round = key.is_float and key.dims[node.attrs["axis"]] > EXACT_IN_FLOAT16
         if not node.attrs["plain"] or (places_round and not target.computes_in_float16):
             return "a ranking"
-    if any(_is_huge_constant(x) and not _may_saturate(x, node, users) for x in node.inputs):
+    is_checked = target.computes_in_float16 and node.op in (prims.LT, prims.LE, prims.EQ)  # by `check_float_range`
+    if not is_checked and any(_is_huge_constant(x) and not _may_saturate(x, node, users) for x in node.inputs):
         return "a constant beyond float16's range"
-    if target.computes_in_float16 and _may_leave_int32(node):  # QNN computes int64 as int32
-        return "an integer that may be beyond int32"
     is_carried = node.op is prims.ARGMAX or (node.op in _CARRIED_IN_FLOATS and not target.computes_in_float16)
     if is_carried and not node.inputs[0].is_float:
         values = node.inputs[0] if node.op is prims.ARGMAX else node
         return f"an integer beyond {EXACT_IN_FLOAT16}" if max(map(abs, values.bounds)) > EXACT_IN_FLOAT16 else None
     return None
-
-
-def _may_leave_int32(node: Node) -> bool:
-    return not fits_int32(node) and (node.is_constant or node.op in (prims.MUL, prims.POW, prims.POLYNOMIAL))
 
 
 def _is_huge_constant(node: Node) -> bool:

@@ -19,12 +19,14 @@ from stillgraph.rewrites.passes import Context, graph_pass
 
 @graph_pass(requires=Stage.STATIC)
 def break_ties(program: Program, context: Context) -> Program:
-    return program.transformed(_without_ties)
+    def is_wanted(node: Node) -> bool:
+        """float16 makes ties of its own, so there those that torch leaves open are broken too."""
+        return not node.attrs["plain"] if context.target.computes_in_float16 else ops.is_stable(node)
+
+    return program.transformed(lambda node: _without_ties(node) if node.op is prims.TOPK and is_wanted(node) else node)
 
 
 def _without_ties(node: Node) -> Node:
-    if node.op is not prims.TOPK or node.attrs["plain"]:
-        return node
     key, axis = node.inputs[0], node.attrs["axis"]
     k, length = node.dims[axis], key.dims[axis]
     if max(k * k, 3 * length) > EXACT_IN_FLOAT:  # QNN ranks integers as float32

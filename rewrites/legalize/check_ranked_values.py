@@ -5,8 +5,6 @@ Before: `argmax(sort_key(x))`. After: `argmax(x)`, and `exact` is false unless a
 
 from __future__ import annotations
 
-import dataclasses
-
 from stillgraph._base.refusals import Reason
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.ir import ops
@@ -15,6 +13,7 @@ from stillgraph.rewrites.ir.graph import Node, at, remake
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.sort_keys import in_narrow_range, keyed_values
 from stillgraph.rewrites.ir.stages import Stage
+from stillgraph.rewrites.legalize.checks import any_holds, with_failures
 from stillgraph.rewrites.passes import Context, graph_pass
 
 _MESSAGE = "a value that is ranked is NaN, or too large for a runtime that computes in float16"
@@ -22,13 +21,13 @@ _MESSAGE = "a value that is ranked is NaN, or too large for a runtime that compu
 
 @graph_pass(requires=Stage.WITHOUT_NMS)
 def check_ranked_values(program: Program, context: Context) -> Program:
-    failures = dict(program.failures)
+    found: dict[Reason, list[Node]] = {}
     for node, guard in find_guards(program.roots).items():
         with at(node.line):
             if (beyond := _beyond_range(node)) is not None:
                 reason, failed = Reason("range", node.line, _MESSAGE), guarded(ops.any_of(beyond), list(guard))
-                failures[reason] = ops.either(failures[reason], failed) if reason in failures else failed
-    return dataclasses.replace(program, failures=failures).transformed(_without_key)
+                found.setdefault(reason, []).append(failed)
+    return with_failures(program, {reason: any_holds(each) for reason, each in found.items()}).transformed(_without_key)
 
 
 def _beyond_range(node: Node) -> Node | None:

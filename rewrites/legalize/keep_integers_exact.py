@@ -23,7 +23,8 @@ _DOUBLE_BITS = 53
 
 @graph_pass(requires=Stage.STATIC)
 def keep_integers_exact(program: Program, context: Context) -> Program:
-    return program.transformed(_exact)
+    # Those runtimes have no int64 for the pieces, so there `check_integer_width` flags such a sum.
+    return program if context.target.computes_in_float16 else program.transformed(_exact)
 
 
 def _exact(node: Node) -> Node:

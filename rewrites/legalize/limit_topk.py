@@ -20,16 +20,16 @@ def limit_topk(program: Program, context: Context) -> Program:
 
     def limited(node: Node) -> Node:
         if node.op is prims.TOPK and most and (k := node.dims[node.attrs["axis"]]) > most:
-            return _in_turns(node.inputs[0], k, node.attrs["axis"], most)
+            return _in_turns(node.inputs[0], k, node.attrs["axis"], most, ops.is_stable(node))
         return node
 
     return program.transformed(limited)
 
 
-def _in_turns(key: Node, k: int, axis: int, most: int) -> Node:
+def _in_turns(key: Node, k: int, axis: int, most: int, stable: bool) -> Node:
     key = ops.maximum(key, worst_key(key.dtype) * 0.875 if key.is_float else worst_key(key.dtype) + 1)
     found = []
     for start in range(0, k, most):
-        found.append(ops.topk(key, min(most, k - start), axis))
+        found.append(ops.topk(key, min(most, k - start), axis, stable=stable))
         key = ops.scatter(key, found[-1], ops.full(found[-1].shape, worst_key(key.dtype), key.dtype), axis)
     return ops.concat(found, axis)

@@ -130,7 +130,7 @@ def _choose_rounds(call: Node, slots: Slots, lanes: Lanes | None, planner: Plann
 def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node, dict[str, Node]]:
     (boxes, scores, *groups), slots, wanted = inputs, plan.slots.capacity, plan.wanted
     given = sizes.node(scores.shape[0])
-    ranking = ops.topk(scores, slots, 0)  # past the real entries it holds anything
+    ranking = ops.topk(scores, slots, 0, stable=True)  # past the real entries it holds anything
     corners = ops.permute(ops.gather(boxes, ranking, 0), (1, 0))
     if corners.dtype != torch.float64:
         corners = ops.cast(corners, torch.float32)

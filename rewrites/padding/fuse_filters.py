@@ -62,7 +62,7 @@ class _Fusion:
             mask = self._mask_behind(node.inputs[0].shape[0])
             source = mask and self._at(node.inputs[0], mask, ops.iota(mask.shape[0]))
             if mask and source:
-                return ops.filtered_index(mask, ops.topk(source, node.shape[0], 0, node.attrs["largest"], mask))
+                return ops.filtered_index(mask, remake(node, [source, mask], node.shape))
         return node
 
     def _mask_behind(self, length: Size) -> Node | None:

@@ -53,7 +53,7 @@ def export(
         args: A tuple of example arguments. A meta tensor stands for any tensor of its shape.
         samples: More argument tuples, tensors, files or folders, to size capacities and verify on.
         capacity: Slots for all data-dependent sizes, or a mapping by site, where "*" is all others.
-        providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu" or "gpu".
+        providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu", "gpu", or a toolchain such as "qnn".
         tolerance: The allowed error, as a share of each value's magnitude.
         target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
         max_paths: How often the model may be run to capture its branches.

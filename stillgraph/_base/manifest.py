@@ -23,7 +23,7 @@ T = TypeVar("T")
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
 _COUNTED_UP_TO_CAPACITY = ("rounds", "turns")
 _HEADROOM = 2
-RUNTIME_SITE = "runtime"  # the test of the runtime's arithmetic
+RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class Limit:
     @property
     def is_capacity(self) -> bool:
         return self.kind not in ("check", "range", "branch")
+
+    @property
+    def tests_runtime(self) -> bool:
+        return self.site.startswith(RUNTIME_SITE)
 
     def explain(self, needed: int) -> str:
         """What went wrong when an input asked for `needed`."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from stillgraph._base import cuda_kernels
 from stillgraph._base.errors import UsageError
 
 _TENSORRT = "onnx-tensorrt, docs/operators.md, for TensorRT 10.15"
@@ -13,7 +14,10 @@ _TENSORRT_GUIDE = "TensorRT's documentation"
 _RTX = "building engines with TensorRT for RTX 1.7"
 _QNN = "node placement by onnxruntime-qnn 2.7"
 _TRACT = "running files in tract 0.23"
-_CUDA = "onnxruntime, docs/OperatorKernels.md"
+_LITERT = "converting files with onnx2tf 2.6"
+_IREE = "compiling files with IREE 3.14"
+_CUDA = cuda_kernels.SOURCE
+_CUDA_LIST = "onnxruntime, docs/OperatorKernels.md"
 _WEBGPU = "node placement by onnxruntime-ep-webgpu"
 _OPENVINO = "running files in OpenVINO 2026.5"
 
@@ -28,6 +32,13 @@ class OnnxNode(Protocol):
 
     @property
     def rank(self) -> int | None: ...
+
+    @property
+    def output_count(self) -> int: ...
+
+    @property
+    def only_converts_boundary(self) -> bool:
+        """Whether it is a `Cast` or an `Identity` of an input of the graph."""
 
     def attribute(self, name: str) -> object: ...
 
@@ -57,6 +68,8 @@ class Target:
     max_topk: int | None = None
     newest_opset: int | None = None
     needs_softmax_rows: bool = False
+    needs_tight_padding: bool = False  # none that no window of a convolution reads
+    reshapes_scalars: bool = False  # where others get Squeeze and Unsqueeze
     computes_in_float16: bool = False  # whatever type the file says
 
     def takes(self, operator: str, dtype: str) -> bool:
@@ -71,9 +84,9 @@ def _k_is_too_large(at: OnnxNode) -> bool:
     return k is None or max(k, default=0) > _TOPK_LIMIT
 
 
-def _is_dilated_or_flat(at: OnnxNode) -> bool:
+def _is_dilated(at: OnnxNode) -> bool:
     dilations = at.attribute("dilations")
-    return at.rank == 3 or (isinstance(dilations, list) and set(dilations) != {1})
+    return isinstance(dilations, list) and set(dilations) != {1}
 
 
 _TENSORRT_RULES = (
@@ -86,15 +99,13 @@ _TENSORRT_RULES = (
         "not supported",
         _TENSORRT,
     ),
-    Restriction("Clip CumSum Einsum Gemm MatMul", "floats only", _TENSORRT, _INTEGERS),
-    Restriction("Equal Pad Scatter ScatterElements ScatterND", "no booleans", _TENSORRT, "bool"),
+    Restriction("Einsum Gemm MatMul", "floats only", _TENSORRT, _INTEGERS),
     Restriction(
-        "AveragePool MaxPool",
-        "2-D or 3-D only, without dilation",
-        _TENSORRT,
-        when=_is_dilated_or_flat,
+        "", "uint8 only as an input or an output", _RTX, "uint8", when=lambda at: not at.only_converts_boundary
     ),
-    Restriction("Resize", "no cubic mode", _TENSORRT, when=lambda at: at.attribute("mode") == b"cubic"),
+    Restriction("", "no int16", _RTX, "int16"),
+    Restriction("MaxPool", "no indices", _RTX, when=lambda at: at.output_count > 1),
+    Restriction("AveragePool MaxPool", "no dilation", _TENSORRT, when=_is_dilated),
     Restriction("Resize", "no antialiasing", _TENSORRT, when=lambda at: bool(at.attribute("antialias"))),
     Restriction("GridSample", "4-D only", _TENSORRT, when=lambda at: at.rank not in (None, 4)),
     Restriction(
@@ -112,14 +123,21 @@ _TENSORRT_RULES = (
     Restriction("TopK", f"K must be a constant below {_TOPK_LIMIT + 1}", _TENSORRT_GUIDE, when=_k_is_too_large),
     Restriction("", "float64 is computed as float32", _TENSORRT, "float64"),
 )
+# TensorRT for RTX builds these, which TensorRT's own list rules out.
+_LISTED_TENSORRT_RULES = (
+    Restriction("Clip CumSum", "floats only", _TENSORRT, _INTEGERS),
+    Restriction("Equal Pad Scatter ScatterElements ScatterND", "no booleans", _TENSORRT, "bool"),
+    Restriction("AveragePool MaxPool", "2-D or 3-D only", _TENSORRT, when=lambda at: at.rank == 3),
+    Restriction("Resize", "no cubic mode", _TENSORRT, when=lambda at: at.attribute("mode") == b"cubic"),
+)
 _ADAPTIVE_ROIS = "give roi_align a sampling_ratio above 0, and export makes it gathers"
 
 ANY_RUNTIME = Target("any", ())
 _TABLES = (
     Target(
         "tensorrt",
-        _TENSORRT_RULES,
-        passes=("legalize.limit_topk",),
+        (*_TENSORRT_RULES, *_LISTED_TENSORRT_RULES),
+        passes=("legalize.limit_topk", "legalize.widen_integers"),
         max_topk=_TOPK_LIMIT,
         newest_opset=24,
     ),
@@ -130,7 +148,7 @@ _TABLES = (
             Restriction("RoiAlign", f"needs a plugin; {_ADAPTIVE_ROIS}", _RTX),
             Restriction("LogSoftmax Softmax", "not on a vector", _RTX, when=lambda at: at.rank == 1),
         ),
-        passes=("legalize.gather_rois", "legalize.reduce_scatters", "legalize.limit_topk"),
+        passes=("legalize.gather_rois", "legalize.reduce_scatters", "legalize.limit_topk", "legalize.widen_integers"),
         max_topk=_TOPK_LIMIT,
         newest_opset=24,
         needs_softmax_rows=True,
@@ -154,6 +172,7 @@ _TABLES = (
             ),
         ),
         passes=(
+            "legalize.check_float_range",
             "legalize.check_ranked_values",
             "legalize.break_ties",
             "legalize.reduce_scatters",
@@ -163,13 +182,39 @@ _TABLES = (
         computes_in_float16=True,
     ),
     Target(
+        "rknn",
+        (),
+        passes=(
+            "legalize.check_float_range",
+            "legalize.check_ranked_values",
+            "legalize.break_ties",
+            "legalize.gather_rois",
+            "legalize.reduce_scatters",
+            "legalize.divide_for_remainders",
+        ),
+        computes_in_float16=True,
+    ),
+    Target(
+        "litert",
+        (Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _LITERT),),
+        passes=("legalize.gather_rois", "legalize.reduce_scatters", "legalize.expand_choices"),
+        reshapes_scalars=True,
+    ),
+    Target(
+        "iree",
+        (Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _IREE),),
+        passes=("legalize.gather_rois", "legalize.reduce_scatters"),
+        needs_tight_padding=True,
+    ),
+    Target(
         "cuda",
         (
-            Restriction("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cosh HardSwish Sinh", "no kernel", _CUDA),
-            Restriction("Einsum Gemm MatMul Pad Relu", "no kernel for integers", _CUDA, _INTEGERS),
-            Restriction("Clip GatherND", "no kernel for int32", _CUDA, "int32"),
-            Restriction("ReduceMean ReduceProd", "no kernel for int64", _CUDA, "int64"),
-            Restriction("GridSample RoiAlign", "no kernel for float16", _CUDA, "float16"),
+            *(
+                Restriction(operators, f"no kernel for {dtypes}" if dtypes else "no kernel", _CUDA, dtypes)
+                for dtypes, operators in cuda_kernels.MISSING.items()
+            ),
+            Restriction("Einsum", "no kernel for integers", _CUDA_LIST, _INTEGERS),
+            Restriction("Clip GatherND", "no kernel for int32", _CUDA_LIST, "int32"),
         ),
     ),
     Target(
@@ -182,7 +227,11 @@ _TABLES = (
         ),
         passes=("legalize.use_int32",),
     ),
-    Target("openvino", (Restriction("", "float64 is computed as float32", _OPENVINO, "float64"),)),
+    Target(
+        "openvino",
+        (Restriction("", "float64 is computed as float32", _OPENVINO, "float64"),),
+        passes=("legalize.break_ties",),
+    ),
 )
 TARGETS = {target.name: target for target in _TABLES}
 

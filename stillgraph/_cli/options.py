@@ -27,7 +27,10 @@ Like = Annotated[
     Option(metavar="NAME", help="Build torchvision's variant for these weights (DEFAULT), with no download."),
 ]
 Samples = Annotated[list[Path] | None, Option("--samples", help="An image, a .npy, .npz or .pt file, or a folder.")]
-Providers = Annotated[list[str] | None, Option("--provider", help="cpu (the default), cuda, tensorrt, webgpu or gpu.")]
+Providers = Annotated[
+    list[str] | None,
+    Option("--provider", help="cpu (the default), cuda, tensorrt, webgpu, gpu, or a toolchain such as qnn or tract."),
+]
 Tolerance = Annotated[float | None, Option(help="The allowed error, as a share of each output's magnitude.")]
 Fit = Annotated[str | None, Option(metavar="letterbox|stretch", help="How photos get the graph's size (letterbox).")]
 Hooks = Annotated[

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
-from stillgraph._base.manifest import RUNTIME_SITE, Array, Noise, causes, known_fields, with_way_out
+from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
@@ -60,7 +60,7 @@ class LoadedModel:
         self.input_names = list(self._session.inputs)
         self.noise_shapes = {noise.name: tuple(shape) for noise, shape in self._session.noise.items()}
         self._generator = np.random.default_rng(seed)
-        self.capacities = {limit.site: limit.capacity for limit in self._manifest.limits if limit.site != RUNTIME_SITE}
+        self.capacities = {limit.site: limit.capacity for limit in self._manifest.limits if not limit.tests_runtime}
 
     def fit(self, photo: Any) -> FittedImage:
         """Fits a photo (a path, a PIL image or a uint8 RGB array) to the first input, as the export did."""
@@ -85,8 +85,8 @@ class LoadedModel:
         raw, manifest = self._session.run(feed), self._manifest
         names = [output.name for output in manifest.outputs]
         demands = manifest.demands(raw)
-        # The test of the runtime asks nothing of the input, so it is listed only when it fails.
-        needed = {site: demand for site, demand in demands.items() if demand or site != RUNTIME_SITE}
+        # A test of the runtime asks nothing of the input, so it is listed only when it fails.
+        needed = {site: demand for site, demand in demands.items() if demand or site in self.capacities}
         outputs = Outputs(dict(zip(names, manifest.trim(raw), strict=True)), bool(raw[manifest.exact]), needed)
         if not outputs.exact and self._on_inexact != "return":
             why = with_way_out("; ".join(causes(manifest.limits, demands)), manifest.limits, demands)

@@ -25,9 +25,10 @@ class Fault:
     node: str
     operator: str
     reason: str
+    line: str = ""
 
     def __str__(self) -> str:
-        return f"{self.operator} {self.node}: {self.reason}"
+        return f"{self.operator} {self.node}: {self.reason}" + (f", from {self.line}" if self.line else "")
 
 
 def existing_file(path: PathLike, what: str) -> Path:

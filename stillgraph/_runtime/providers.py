@@ -1,19 +1,17 @@
-"""Opens onnxruntime sessions. A provider that is missing or fails is an error, never a run on the CPU."""
+"""Opens a file in onnxruntime or a toolchain. A provider that is missing or fails is an error, not a run on the CPU."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, defs, helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper
 
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
@@ -21,6 +19,9 @@ from stillgraph._base.manifest import Array, Manifest
 from stillgraph._base.noise import fixed_noise
 from stillgraph._runtime.external_data import checked_data_files, entries_of, external_tensors, set_entries
 from stillgraph._runtime.onnx_files import PathLike, existing_file, metadata_of, read_model
+from stillgraph._runtime.placement import Placement, line_named_in, lines_of
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
+from stillgraph._runtime.toolchains.process import Built, Partition, ToolchainError
 
 with scoped.environment_default("ORT_DISABLE_TELEMETRY", "1"):  # it is read once, at the import
     import onnxruntime as ort
@@ -41,18 +42,6 @@ _GPU_BUILD = "pip install --force-reinstall --no-deps onnxruntime-gpu"
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
-@dataclass
-class Placement:
-    """Where a session's nodes run, after onnxruntime's own optimisations."""
-
-    on_device: int = 0
-    fallen_back: dict[str, int] = field(default_factory=dict)  # by operator
-
-    @property
-    def share(self) -> float:
-        return self.on_device / max(self.on_device + sum(self.fallen_back.values()), 1)
-
-
 @functools.cache
 def _webgpu_devices() -> list[Any]:
     try:
@@ -69,8 +58,15 @@ def _is_present(provider: str) -> bool:
 
 def resolve(provider: str) -> str:
     """The provider's name, with `gpu` made the best one at hand."""
+    if toolchain := TOOLCHAINS.get(provider):
+        if not toolchain.runs:
+            raise UsageError(f"{provider} builds files here, and does not run them. Use `inspect --target {provider}`.")
+        if not toolchain.is_installed:
+            raise UsageError(f"The provider {provider} is not available. {toolchain.way_to_install}")
+        return provider
     if provider not in (*_NAMES, "gpu"):
-        raise UsageError(f"There is no provider {provider!r}. Choose from {', '.join(_NAMES)} and gpu.")
+        names = [*_NAMES, "gpu", *(name for name, toolchain in TOOLCHAINS.items() if toolchain.runs)]
+        raise UsageError(f"There is no provider {provider!r}. Choose from {', '.join(names)}.")
     for candidate in ("cuda", "webgpu") if provider == "gpu" else (provider,):
         if _is_present(candidate):
             return candidate
@@ -96,7 +92,65 @@ def resolve_all(providers: str | Sequence[str]) -> list[str]:
 
 
 class LoadError(UsageError):
-    """onnxruntime does not take this file."""
+    """The runtime does not take this file."""
+
+
+class _InOnnxRuntime:
+    def __init__(self, source: str | bytes, options: Any, provider: str) -> None:
+        self._provider = provider
+        self._session = self._open(source, options)
+        if _NAMES[provider] not in self._session.get_providers():
+            raise UsageError(f"The provider {provider} is installed but did not start. Check its driver and libraries.")
+        self.inputs = {value.name: (_dtype(value.type), value.shape) for value in self._session.get_inputs()}
+        self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def _open(self, source: str | bytes, options: Any) -> Any:
+        if self._provider == "webgpu":
+            options.add_provider_for_devices(_webgpu_devices(), {})
+            return ort.InferenceSession(source, options, enable_fallback=False)
+        if self._provider != "cpu":
+            ort.preload_dlls()
+        if self._provider == "tensorrt":
+            with contextlib.suppress(ImportError):  # then the libraries are the system's
+                import_module("tensorrt")  # onnxruntime does not find those of the wheel by itself
+        with self._without_tf32():
+            return ort.InferenceSession(
+                source, options, [*_CHAINS[self._provider], _NAMES["cpu"]], enable_fallback=False
+            )
+
+    def _without_tf32(self) -> contextlib.AbstractContextManager[None]:
+        """TensorRT has no option for it, and reads this variable when it builds and when it runs."""
+        is_needed = self._provider == "tensorrt"
+        return scoped.environment_default("NVIDIA_TF32_OVERRIDE", "0") if is_needed else contextlib.nullcontext()
+
+    @property
+    def partitions(self) -> list[Partition]:
+        parts = [] if self._provider == "cpu" else self._session.get_provider_graph_assignment_info()
+        return [Partition(x.ep_name != _NAMES["cpu"], [(n.name, n.op_type) for n in x.get_nodes()]) for x in parts]
+
+    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+        with self._without_tf32():
+            outputs: list[Array] = self._session.run(None, feed)
+        return outputs
+
+
+class _InToolchain:
+    def __init__(self, model: ModelProto, path: Path, provider: str) -> None:
+        checked_data_files(model, path)
+        stored = {tensor.name for tensor in model.graph.initializer}
+        self.inputs = {value.name: _declared(value) for value in model.graph.input if value.name not in stored}
+        self._outputs = [_declared(value) for value in model.graph.output]
+        self.output_names = [value.name for value in model.graph.output]
+        self._built = Built(TOOLCHAINS[provider], path)
+        self.partitions = self._built.partitions
+
+    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+        """Toolchains narrow types, and add or drop axes of size 1."""
+        outputs = self._built.run({name: feed[name] for name in self.inputs})
+        return [
+            (array.reshape(shape) if None not in shape else array).astype(dtype, copy=False)
+            for array, (dtype, shape) in zip(outputs, self._outputs, strict=True)
+        ]
 
 
 class Session:
@@ -108,62 +162,44 @@ class Session:
         optimise: bool = True,
         with_sides: bool = False,
     ) -> None:
-        """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken."""
+        """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken.
+
+        A toolchain gets the file as it is, and gives neither.
+        """
         self.path, self.provider = existing_file(path, "an ONNX file"), resolve(provider)
-        options = ort.SessionOptions()
-        options.log_severity_level = 4  # errors are raised; logging them too would print them twice
-        if not optimise:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self.provider != "cpu":
-            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16
         model = read_model(self.path)
-        self.manifest = Manifest.read(metadata_of(model), self.path)
+        self.manifest, lines = Manifest.read(metadata_of(model), self.path), lines_of(model)
         if with_sides and self.manifest and self.manifest.sides_taken:
             inner = [*inner, self.manifest.sides_taken]
-        source = _source(model, self.path, inner, options)
-        del model  # it holds a copy of the weights
+        self._runtime: _InOnnxRuntime | _InToolchain
         try:
-            self.runtime = self._open(source, options)
+            if self.provider in TOOLCHAINS:
+                self._runtime = _InToolchain(model, self.path, self.provider)
+            else:
+                options = _options(self.provider, optimise)
+                source = _source(model, self.path, inner, options)
+                del model  # it holds a copy of the weights
+                self._runtime = _InOnnxRuntime(source, options, self.provider)
+        except ToolchainError as error:
+            line = line_named_in(str(error), lines)
+            raise LoadError(
+                f"{self.provider} does not take {self.path.name}{f', at {line}' if line else ''} ({error})."
+            ) from error
+        except UsageError:
+            raise
         except Exception as error:  # onnxruntime's errors have no common base
             raise LoadError(
                 f"onnxruntime cannot load {self.path.name} on {self.provider} ({first_line(error)})."
             ) from error
-        if _NAMES[self.provider] not in self.runtime.get_providers():
-            raise UsageError(
-                f"The provider {self.provider} is installed but did not start. Check its driver and libraries."
-            )
-        self.output_names: list[str] = [output.name for output in self.runtime.get_outputs()]
-        self._types = {value.name: (_dtype(value.type), value.shape) for value in self.runtime.get_inputs()}
+        self.output_names, self._types = self._runtime.output_names, self._runtime.inputs
         listed = self.manifest.noise if self.manifest else []
         self.noise = {noise: self._types[noise.name][1] for noise in listed if noise.name in self._types}
         self.inputs = {name: kind for name, kind in self._types.items() if all(name != x.name for x in listed)}
 
-    def _open(self, source: str | bytes, options: Any) -> Any:
-        if self.provider == "webgpu":
-            options.add_provider_for_devices(_webgpu_devices(), {})
-            return ort.InferenceSession(source, options, enable_fallback=False)
-        if self.provider != "cpu":
-            ort.preload_dlls()
-        if self.provider == "tensorrt":
-            with contextlib.suppress(ImportError):  # then the libraries are the system's
-                import_module("tensorrt")  # onnxruntime does not find those of the wheel by itself
-        with self._without_tf32():
-            return ort.InferenceSession(
-                source, options, [*_CHAINS[self.provider], _NAMES["cpu"]], enable_fallback=False
-            )
-
-    def _without_tf32(self) -> contextlib.AbstractContextManager[None]:
-        """TensorRT has no option for it, and reads this variable when it builds and when it runs."""
-        is_needed = self.provider == "tensorrt"
-        return scoped.environment_default("NVIDIA_TF32_OVERRIDE", "0") if is_needed else contextlib.nullcontext()
-
     def placement(self) -> Placement | None:
-        if self.provider == "cpu":
-            return None
-        placed: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
-        for part in self.runtime.get_provider_graph_assignment_info():
-            placed[part.ep_name != _NAMES["cpu"]].update(node.op_type for node in part.get_nodes())
-        return Placement(placed[True].total(), dict(placed[False].most_common()))
+        partitions = self._runtime.partitions
+        return Placement.of(partitions) if partitions else None
 
     def accepts(self, name: str, array: Array) -> bool:
         dtype, shape = self._types[name]
@@ -186,10 +222,25 @@ class Session:
         for noise, shape in self.noise.items():
             if noise.name not in arrays:
                 arrays[noise.name] = fixed_noise(noise.draw, noise.distribution, shape)
-        with self._without_tf32():
-            raw = dict(zip(self.output_names, self.runtime.run(None, arrays), strict=True))
+        raw = dict(zip(self.output_names, self._runtime.run(arrays), strict=True))
         narrowed = self.manifest.narrowed if self.manifest else []
         return {name: array.astype(np.int64) if name in narrowed else array for name, array in raw.items()}
+
+
+def _options(provider: str, optimise: bool) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # errors are raised; logging them too would print them twice
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if provider != "cpu":
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    return options
+
+
+def _declared(value: ValueInfoProto) -> tuple[str, list[Any]]:
+    tensor = value.type.tensor_type
+    shape = [size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim]
+    return str(helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape
 
 
 def _dtype(onnx_type: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import onnx
@@ -17,6 +17,15 @@ class _FileNode:
     node: onnx.NodeProto
     constants: Mapping[str, onnx.TensorProto]
     rank: int | None
+    graph_inputs: Container[str]
+
+    @property
+    def output_count(self) -> int:
+        return sum(map(bool, self.node.output))
+
+    @property
+    def only_converts_boundary(self) -> bool:
+        return self.node.op_type in ("Cast", "Identity") and self.node.input[0] in self.graph_inputs
 
     def attribute(self, name: str) -> object:
         return next((onnx.helper.get_attribute_value(a) for a in self.node.attribute if a.name == name), None)
@@ -33,7 +42,7 @@ def target_faults(model: onnx.ModelProto, target: Target) -> list[Fault]:
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     constants |= {n.output[0]: a.t for n in nodes if n.op_type == "Constant" for a in n.attribute if a.name == "value"}
     opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    found = []
+    found, inputs = [], {value.name for value in model.graph.input}
     if target.newest_opset is not None and opset > target.newest_opset:
         found.append(Fault(str(opset), "opset", f"the newest that it reads is {target.newest_opset}"))
     for node in nodes:
@@ -41,7 +50,7 @@ def target_faults(model: onnx.ModelProto, target: Target) -> list[Fault]:
         data = types.get(next(iter(operands), ""), onnx.ValueInfoProto())
         kind, shape = data.type.tensor_type.elem_type, fixed_shape(data)
         dtype = str(onnx.helper.tensor_dtype_to_np_dtype(kind)) if kind else "?"
-        facts = _FileNode(node, constants, None if shape is None else len(shape))
+        facts = _FileNode(node, constants, None if shape is None else len(shape), inputs)
         for entry in target.restrictions:
             if entry.covers(node.op_type, dtype) and (entry.when is None or entry.when(facts)):
                 found.append(Fault(node.name or node.output[0], node.op_type, f"{entry.problem} ({entry.source})"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import math
 import tempfile
@@ -17,7 +18,10 @@ from stillgraph._base.manifest import Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
 from stillgraph._runtime.onnx_files import Fault, all_nodes, metadata_of, read_model, static_faults
+from stillgraph._runtime.placement import lines_of
 from stillgraph._runtime.restrictions import target_faults
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
+from stillgraph._tools.building import ask
 from stillgraph._verification.formats import Table
 
 _MOST_FAULTS = 40
@@ -81,7 +85,7 @@ def _manifest_lines(manifest: Manifest) -> list[str]:
 @dataclass
 class Inspection:
     text: str
-    is_fit: bool  # static, and within the target's rules
+    is_fit: bool  # static, and taken whole by the toolchain, or else within the target's rules
     profile: Profile | None
 
 
@@ -117,9 +121,15 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
         lines += _manifest_lines(manifest)
     lines += ["", f"Static: no, for {len(faults)} reasons" if faults else "Static: yes", *_listed(faults)]
     broken = target_faults(model, target) if target else []
+    is_taken = not broken
     if target:
+        sources = lines_of(model)
         lines += [
             f"Target {target.name}: {f'{len(broken)} nodes break a rule' if broken else 'no rule is broken'}",
-            *_listed(broken),
+            *_listed([dataclasses.replace(fault, line=sources.get(fault.node, "")) for fault in broken]),
         ]
-    return Inspection(printable("\n".join(lines)), not faults and not broken, found)
+        if target.name in TOOLCHAINS:
+            answer = ask(TOOLCHAINS[target.name], path, sources)
+            lines += answer.lines
+            is_taken = is_taken if answer.is_whole is None else answer.is_whole
+    return Inspection(printable("\n".join(lines)), not faults and is_taken, found)

@@ -37,3 +37,4 @@ class Case:
     error: Exception | None = None
     entered: list[Any] = field(default_factory=list)  # the code that eager ran, each with its globals
     replays: Callable[[], Iterable[Replay]] = list
+    float16_replays: Callable[[], Iterable[Replay]] | None = None  # for a runtime that rounds to it; never saved

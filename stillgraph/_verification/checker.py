@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +17,9 @@ from stillgraph._base.manifest import Array, Manifest, causes
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
 from stillgraph._verification.cases import Case
-from stillgraph._verification.compare import compare
+from stillgraph._verification.compare import Comparison, compare
 from stillgraph._verification.report import Report, SampleResult
+from stillgraph._verification.tolerance import FLOAT16_RUNTIME
 
 Observer = Callable[[Case, SampleResult, Sequence[Array]], None]
 
@@ -83,7 +86,7 @@ class Checker:
             if case.raised or not raw[manifest.exact]:
                 _judge_flag(manifest, bool(raw[manifest.exact]), case, result)
                 return got
-        found = compare(case, got, self._criteria.tolerance, self._criteria.strict)
+        found = self._compare(session, case, got)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -92,9 +95,26 @@ class Checker:
         )
         if result.status == "pass":
             self._saw_content |= _has_content(manifest, got)
-            if manifest and manifest.sides_taken in raw:
-                self._sides |= raw[manifest.sides_taken]
+            if manifest and manifest.sides_taken:
+                told = raw if manifest.sides_taken in raw else self._on_the_cpu.run(feed)
+                self._sides |= told.get(manifest.sides_taken, False)
         return got
+
+    @functools.cached_property
+    def _on_the_cpu(self) -> Session:
+        """A toolchain does not tell which sides were taken."""
+        return Session(self._sessions[0].path, with_sides=True)
+
+    def _compare(self, session: Session, case: Case, got: Sequence[Array]) -> Comparison:
+        tolerance, strict = self._criteria.tolerance, self._criteria.strict
+        if not session.computes_in_float16:
+            return compare(case, got, tolerance, strict)
+        rounded = dataclasses.replace(case, replays=case.float16_replays or case.replays)
+        found = compare(rounded, got, tolerance or FLOAT16_RUNTIME, strict)
+        if found.status == "fail" and not case.float16_replays and not strict:
+            found.status = "unknown"
+            found.problems = [f"{x}; a saved reference cannot tell whether float16 explains it" for x in found.problems]
+        return found
 
     def _conclude(self) -> Report:
         report, samples = self._report, self._report.samples

@@ -21,7 +21,15 @@ from stillgraph._torch.state.watch import Watcher
 from stillgraph._torch.trees import Call, containers, named_tensors, to_array, unique_names
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
-from stillgraph._verification.evidence import MARGINS, LowerIndexFirst, NearDecisions, OtherVectors, RoundingNoise
+from stillgraph._verification.evidence import (
+    FLOAT16_MARGINS,
+    MARGINS,
+    Float16Rounding,
+    LowerIndexFirst,
+    NearDecisions,
+    OtherVectors,
+    RoundingNoise,
+)
 
 Model = Callable[..., Any]
 
@@ -83,10 +91,11 @@ def _case(model: Model, name: str, call: Call, derived: bool, state: CarriedStat
         return case
     case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
     case.replays = functools.partial(_replays, model, call, is_random)
+    case.float16_replays = functools.partial(_replays, model, call, is_random, in_float16=True)
     return case
 
 
-def _replays(model: Model, call: Call, is_random: bool) -> Iterator[Replay]:
+def _replays(model: Model, call: Call, is_random: bool, in_float16: bool = False) -> Iterator[Replay]:
     """Runs that raise, or in which no decision flipped, are no evidence."""
     watcher = _watcher_for(model, call)
 
@@ -103,6 +112,12 @@ def _replays(model: Model, call: Call, is_random: bool) -> Iterator[Replay]:
             if (arrays := outputs(call, mode)) is not None and mode.flipped:
                 yield Replay(arrays, margin, list(mode.flipped))
 
+    if in_float16:
+        if (arrays := outputs(_changed(call, Float16Rounding.rounded), Float16Rounding())) is not None:
+            yield Replay(arrays, FLOAT16_MARGINS[0], ["all values rounded to float16"])
+        for seed, margin in enumerate(FLOAT16_MARGINS):
+            yield from near(seed, margin)
+        return
     yield from near(0, MARGINS[0])  # these explain most differences, and then no more are made
     ties = LowerIndexFirst()
     if (arrays := outputs(call, ties)) is not None and ties.flipped:

@@ -30,6 +30,7 @@ from stillgraph.rewrites.ir.primitives.dynamic import greedy_nms
 
 # A margin is a share of the values' magnitude. Each pair of replays pushes opposite ways.
 MARGINS = (1e-6, 1e-6, 1e-5, 1e-5, 1e-5, 1e-4)
+FLOAT16_MARGINS = (1e-3, 1e-3, 1e-3, 3e-3, 3e-3, 3e-3, 1e-2, 1e-2)
 _FEW_SCORES = 16
 _OVERLAP_FACTOR = 10  # an overlap is a ratio of differences, and so less exact than a coordinate
 
@@ -109,6 +110,21 @@ class LowerIndexFirst(TorchDispatchMode):
             if x.is_floating_point() and x.shape[axis] > _FEW_SCORES and bool((x == x.flatten()[0]).all()):
                 self.flipped[ALL_TIED] = None
         return _taken(x, places, axis)
+
+
+class Float16Rounding(LowerIndexFirst):
+    """Rounds what each operator computes to float16's digits. It keeps the range, so it excuses no overflow."""
+
+    @staticmethod
+    def rounded(x: Tensor) -> Tensor:
+        near = x.half().to(x.dtype)
+        return torch.where(near.isfinite(), near, x)
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        is_new = isinstance(result, Tensor) and result.is_floating_point() and not schema(func).returns[0].alias_info
+        is_shift = any(frame.f_code.co_name == SHIFTING_NMS for frame in model_frames())  # files compare classes
+        return result.copy_(self.rounded(result)) if is_new and not is_shift else result
 
 
 class OtherVectors(TorchDispatchMode):

@@ -11,7 +11,7 @@ import numpy as np
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Limit, known_fields, with_way_out
-from stillgraph._runtime.providers import Placement
+from stillgraph._runtime.placement import Placement
 
 FORMAT = 1
 ERROR_DECADES = range(-9, 1)  # the histogram's bins end at these powers of ten; the last has no end

@@ -10,6 +10,7 @@ from stillgraph._base.manifest import Array
 from stillgraph._verification.magnitudes import Scale, chunks
 
 FULL, HALF = 1e-4, 1e-2  # shares of an entry's magnitude, by precision
+FLOAT16_RUNTIME = 3e-2  # it also adds up in float16, where torch does so in float32
 
 
 def default_for(arrays: Sequence[Array]) -> float:

@@ -10,6 +10,8 @@ import stillgraph
 from stillgraph._runtime import providers
 from stillgraph._runtime.providers import _NAMES, resolve
 
+GPU = os.environ.get("STILLGRAPH_TEST_PROVIDER", "gpu")
+
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt", "webgpu", "gpu"])
 def test_a_missing_provider_is_an_error(provider, path, monkeypatch):
@@ -54,9 +56,9 @@ def test_a_provider_that_does_not_start_is_no_run_on_the_cpu(provider, path, mon
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ssdlite320_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn"])
 def test_detectors_on_the_gpu(name, path):
-    provider, samples = resolve("gpu"), [([photo],) for photo in zoo.photos()]
+    provider, samples = resolve(GPU), [([photo],) for photo in zoo.photos()]
     report = stillgraph.export(
-        zoo.build(name), samples[0], path, samples=samples[1:], providers="gpu", target=provider
+        zoo.build(name), samples[0], path, samples=samples[1:], providers=GPU, target=provider
     ).report
     placement = report.providers[provider]
     print(
@@ -69,6 +71,6 @@ def test_detectors_on_the_gpu(name, path):
 @pytest.mark.gpu
 def test_empty_crowded_and_wrong_on_the_gpu(path):
     stillgraph.export(TinyDetector(), images()[0], path)
-    report = stillgraph.testing.assert_equivalent(TinyDetector(), path, images(), providers=["gpu"])
+    report = stillgraph.testing.assert_equivalent(TinyDetector(), path, images(), providers=[GPU])
     assert "nodes on the device" in str(report)
-    assert stillgraph.verify(TinyDetector(overlap=0.2), path, images(), providers=["gpu"]).verdict == "fail"
+    assert stillgraph.verify(TinyDetector(overlap=0.2), path, images(), providers=[GPU]).verdict == "fail"

@@ -48,7 +48,8 @@ def add_pass(monkeypatch, after, stage, replace):
 @pytest.mark.parametrize("target", [targets.ANY_RUNTIME, *targets.TARGETS.values()], ids=lambda target: target.name)
 def test_each_pass_gets_the_stage_that_it_requires(target):
     passes = pipeline.passes_for(target)
-    assert len(passes) == len(pipeline.PIPELINE) + len(target.passes) + 1 and passes[-1].name == "probe_runtime"
+    assert len(passes) == len(pipeline.PIPELINE) + len(target.passes) + len(pipeline.LAST)
+    assert passes[-1].name == "probe_runtime"
     assert [Stage.CAPTURED, *(each.ensures for each in passes)] == [*(each.requires for each in passes), Stage.STATIC]
 
 
@@ -57,7 +58,7 @@ def test_a_targets_pass_runs_last_in_its_stage():
         each.name
         for each in pipeline.passes_for(targets.Target("t", (), ("legalize.use_int32", "legalize.keep_tails")))
     ]
-    assert names[names.index("pad_sizes") - 1] == "keep_tails" and names[-2:] == ["use_int32", "probe_runtime"]
+    assert names[names.index("pad_sizes") - 1] == "keep_tails" and names[-len(pipeline.LAST) - 1] == "use_int32"
 
 
 def test_a_pass_in_the_wrong_place(path, monkeypatch):

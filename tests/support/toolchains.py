@@ -4,7 +4,6 @@ python tests/support/toolchains.py qnn FOLDER [WORD ...]   # each file there has
 """
 
 import collections
-import functools
 import importlib
 import json
 import sys
@@ -16,51 +15,14 @@ if __name__ == "__main__":
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import torch
 from support import judge
 from torch.utils import _pytree as pytree
 
 import stillgraph
+from stillgraph._runtime.providers import Session
 
-TOLERANCE = {"qnn": 2e-2, "tract": 1e-4}  # of an output's largest value
-
-
-@functools.cache
-def _qnn_devices():
-    import onnxruntime_qnn as qnn
-
-    ort.register_execution_provider_library(qnn.get_ep_name(), qnn.get_library_path())
-    devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.get_ep_name()]
-    return devices, {"backend_path": qnn.get_qnn_htp_path(), "htp_arch": "75", "soc_model": "57"}
-
-
-def on_qnn(path, whole=False):
-    """Qualcomm's emulator of the HTP. Unless `whole`, nodes may fall back to the CPU."""
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(whole)))
-    options.add_provider_for_devices(*_qnn_devices())
-    session = ort.InferenceSession(str(path), options, enable_fallback=False)
-    names = [value.name for value in session.get_inputs()]
-    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))
-
-
-def on_tract(path):
-    import tract
-
-    model = tract.onnx().load(str(path)).into_model().into_runnable()
-    return lambda arrays: [value.to_numpy() for value in model.run(arrays)]
-
-
-def builds_in_tensorrt_rtx(path):
-    import tensorrt_rtx as trt
-
-    log = trt.Logger(trt.Logger.ERROR)
-    builder = trt.Builder(log)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    is_parsed = trt.OnnxParser(network, log).parse_from_file(str(path))
-    return is_parsed and builder.build_serialized_network(network, builder.create_builder_config()) is not None
+TOLERANCE = {"qnn": 2e-2, "tract": 1e-4, "openvino": 1e-4}  # of an output's largest value
 
 
 def _in_float16(tensor):
@@ -69,15 +31,16 @@ def _in_float16(tensor):
     return torch.where(rounded.isfinite(), rounded, tensor)
 
 
-def outcomes(toolchain, path, model, samples, **options):
+def outcomes(toolchain, path, model, samples, whole=False):
     """For each sample "right", "flagged", or what is wrong. For QNN, eager too gets inputs that float16 holds."""
-    run = {"qnn": on_qnn, "tract": on_tract}[toolchain](path, **options)
+    session = Session(path, toolchain)
+    assert not (whole and session.placement() and session.placement().fallen_back)
     file = onnx.load(path)
     manifest = json.loads({entry.key: entry.value for entry in file.metadata_props}["stillgraph"])
     found = []
     for args in samples:
         args = pytree.tree_map_only(torch.Tensor, _in_float16 if toolchain == "qnn" else torch.clone, args)
-        raw = dict(zip([value.name for value in file.graph.output], run(judge.arrays(args)), strict=True))
+        raw = session.run(dict(zip(session.inputs, judge.arrays(args), strict=True)))
         try:
             with torch.no_grad():
                 want = judge.arrays(model(*args))
@@ -110,7 +73,11 @@ def _verdict(toolchain, case, path):
     except Exception as error:  # the toolchains' errors have no common base
         return "does not run", repr(error)
     if wrong := {place: x for place, x in enumerate(found) if x not in ("right", "flagged")}:
-        return "wrong", str(wrong)
+        samples = [case.samples()[place] for place in wrong]
+        report = stillgraph.verify(case.build(), path, samples, providers=toolchain, derive=False)
+        if toolchain != "qnn" or not report.passed:
+            return "wrong", f"{wrong} {report.headline}"
+        return "right but for a decision that float16 moves", str([sample.excused[:1] for sample in report.samples])
     flagged = {place for place, x in enumerate(found) if x == "flagged"} - set(getattr(case, "MAY_FLAG", ()))
     return ("flagged", f"{sorted(flagged)} {warnings}") if flagged else ("right", "")
 

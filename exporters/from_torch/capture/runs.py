@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from stillgraph._base.errors import first_line
+from stillgraph._base.lines import NOWHERE
 from stillgraph._base.refusals import Reason, Refused, Unsupported
 from stillgraph._torch import frames
 from stillgraph._torch.frames import current_line
@@ -36,7 +37,7 @@ from stillgraph.exporters.from_torch.capture.trail import Guide, Trail, Unrepeat
 from stillgraph.exporters.from_torch.capture.turns import OutOfTurns
 from stillgraph.exporters.from_torch.oracle import Oracle
 from stillgraph.exporters.from_torch.tracing import Tracing
-from stillgraph.rewrites.ir.graph import Node, current
+from stillgraph.rewrites.ir.graph import Node, at, current
 
 
 class Run:
@@ -105,7 +106,8 @@ class Run:
             if any(type(leaf) is DataList and lists.may_hold_tensors(leaf) for leaf in leaves):
                 raise Unsupported("The model returns a list of tensors whose length depends on the data.")
             tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-            return End(Outcome([self._tracer.real.node(tensor) for tensor in tensors], {}), outline)
+            with at(NOWHERE):  # the model has returned, so the current line is the export's caller's
+                return End(Outcome([self._tracer.real.node(tensor) for tensor in tensors], {}), outline)
 
     def _check(self) -> None:
         """Before anything of this run is kept."""

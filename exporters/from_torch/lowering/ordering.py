@@ -37,7 +37,11 @@ def topk(x: Node, k: Size, dim: int, largest: bool, sorted: bool = True) -> tupl
 
 @lowers("sort.default sort.stable")
 def sort(x: Node, dim: int, descending: bool, stable: bool | None = None) -> tuple[Node, Node]:
-    return topk(x, x.shape[axis_of(dim, x.rank)] if x.shape else 1, dim, descending)
+    if not x.shape:
+        return x, sizes.node(0)
+    axis = axis_of(dim, x.rank)
+    places = ops.topk(x, x.shape[axis], axis, descending, stable=bool(stable))
+    return ops.gather_elements(x, places, axis), places
 
 
 def _at_rank(x: Node, axis: int, place: Size, keepdim: bool) -> tuple[Node, Node]:
@@ -112,7 +116,7 @@ def _sorted_rows(rows: Node) -> Node:
     order = ops.iota(rows.shape[0])
     for column in reversed(range(fixed(table.shape[1:])[0])):
         keys = ops.gather(ops.pick(table, 1, column), order, 0)
-        order = ops.gather(order, ops.topk(keys, keys.shape[0], 0, largest=False), 0)
+        order = ops.gather(order, ops.topk(keys, keys.shape[0], 0, largest=False, stable=True), 0)
     return order
 
 

@@ -48,10 +48,24 @@ def cumsum(x: Node, axis: int) -> Node:
     return make(prims.CUMSUM, [x], x.shape, x.dtype, axis=axis)
 
 
-def topk(x: Node, k: Size, axis: int, largest: bool = True, mask: Node | None = None, plain: bool = False) -> Node:
+def topk(
+    x: Node,
+    k: Size,
+    axis: int,
+    largest: bool = True,
+    mask: Node | None = None,
+    plain: bool = False,
+    stable: bool = False,
+) -> Node:
     """Indices of the best `k` in torch's stable order, NaN being largest; of a vector, those in `mask`.
 
-    A `plain` x is static and finite, so that a runtime can sort it as it is.
+    A `plain` x is static and finite, so that a runtime can sort it as it is. With `stable`, eager's result depends
+    on that order of ties; without, torch leaves it open.
     """
     inputs = [x] if mask is None else [x, mask]
-    return make(prims.TOPK, inputs, replaced(x.shape, axis, k), torch.int64, axis=axis, largest=largest, plain=plain)
+    attrs = {"axis": axis, "largest": largest, "plain": plain} | ({"stable": True} if stable else {})
+    return make(prims.TOPK, inputs, replaced(x.shape, axis, k), torch.int64, **attrs)
+
+
+def is_stable(ranking: Node) -> bool:
+    return "stable" in ranking.attrs

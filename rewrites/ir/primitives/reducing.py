@@ -116,7 +116,7 @@ def _topk_shape(node: Node) -> KnownShape:
     return shape
 
 
-def _topk(shape: Dims, x: Tensor, mask: Tensor | None = None, *, axis: int, largest: bool, plain: bool) -> Tensor:
+def _topk(shape: Dims, x: Tensor, mask: Tensor | None = None, *, axis: int, largest: bool, **_: bool) -> Tensor:
     ranking = x.argsort(dim=axis, descending=largest, stable=True)
     ranking = ranking if mask is None else ranking[mask[ranking]]
     return ranking.narrow(axis, 0, min(shape[axis], ranking.shape[axis]))

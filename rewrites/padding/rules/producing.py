@@ -58,7 +58,8 @@ def _topk(p: Padder, node: Node) -> Node:
         chosen = among if chosen is None else ops.both(chosen, among)
     if chosen is not None:
         key = ops.where(chosen, key, worst)
-    return ops.topk(key, min(p.capacity(node.shape[axis]), key.dims[axis]), axis, plain=node.attrs["plain"])
+    k = min(p.capacity(node.shape[axis]), key.dims[axis])
+    return ops.topk(key, k, axis, plain=node.attrs["plain"], stable=ops.is_stable(node))
 
 
 def _key_and_worst(p: Padder, node: Node) -> tuple[Node, float]:

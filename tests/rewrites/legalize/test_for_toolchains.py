@@ -11,9 +11,11 @@ from torchvision.ops import nms, roi_align
 
 import stillgraph
 from stillgraph._base import targets
+from stillgraph._runtime.restrictions import target_faults
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import compute, order
+from stillgraph.rewrites.legalize import check_tie_order
 from stillgraph.rewrites.passes import Context, find_pass
 from stillgraph.rewrites.planning.limits import Planner
 
@@ -130,8 +132,9 @@ def test_boxes_of_any_size_within_float16_are_suppressed(path):
         (lambda x: x.topk(3), [None]),
         (lambda x: (x > 0).sum(), [None]),
         (lambda x: x[x > 0].softmax(0), [None]),
-        (lambda x: x.isinf(), [None, "qnn"]),
-        (lambda x: x.long() * 99991, ["qnn"]),
+        (lambda x: x.isinf(), [None]),
+        (lambda x: x.clamp(max=1e5) + 1e6, [None, "qnn"]),
+        (lambda x: x.long() * 99991, [None, "qnn"]),
     ],
 )
 def test_only_a_graph_that_needs_float32_tests_its_runtime(model, probed_for, path):
@@ -154,3 +157,33 @@ def test_a_file_whose_constants_are_rounded_to_float16_is_flagged(path):
     for signed in (x.abs(), -x.abs()):
         with pytest.raises(stillgraph.InexactError, match=r"computes in float16.*the target qnn"):
             stillgraph.load(path)(signed.numpy())
+
+
+@pytest.mark.usefixtures("workspace")
+@pytest.mark.parametrize(("k", "axis"), [(1, 1), (7, 1), (20, 1), (4, 0)])
+def test_another_order_of_ties_is_noticed_exactly_where_it_shows(k, axis):
+    places = ops.topk(given(9, 20), k, axis, stable=True)
+    is_misordered = check_tie_order._is_misordered(places, -9.0)
+    g = torch.Generator().manual_seed(0)
+    for levels in (2, 50, 3000, 3000, 10**6):
+        x = torch.randint(levels, (9, 20), generator=g).float()
+        stable = x.argsort(dim=axis, descending=True, stable=True).narrow(axis, 0, k)
+        assert bool(with_later_ties_first(is_misordered, x)) != torch.equal(with_later_ties_first(places, x), stable)
+    assert not with_later_ties_first(is_misordered, torch.full((9, 20), -9.0))  # padding
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_narrow_integers_wrap_round_as_int32(dtype, path):
+    def model(x):
+        part = x[1:].T
+        return part + 200, part * part, (part // 3).amax(0), (x.float() / 2).to(dtype)[x > 9], x.long().neg().to(dtype)
+
+    limits = torch.iinfo(dtype)
+    judge.check(model, [(torch.randint(limits.min, limits.max, (5, 6), dtype=dtype),)], path, target="tensorrt")
+    faults = target_faults(onnx.load(path), targets.named("tensorrt"))
+    assert {fault.operator for fault in faults} == (set() if dtype == torch.uint8 else {"Cast"})
+
+
+def test_cuda_gets_no_tangent(path):
+    judge.check(torch.tan, [(torch.linspace(-1.5, 1.5, 9),)], path, target="cuda")
+    assert "Tan" not in operators(path)

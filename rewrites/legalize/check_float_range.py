@@ -1,0 +1,70 @@
+"""Checks that the model's own arithmetic stays within float16's range, on a runtime that computes in it.
+
+After: `exact` is false there if a sum, product, quotient or power reaches 65,504, or a divisor is 0.
+Such a runtime may saturate, so no later value would show it. A check after each layer of a network would double its
+memory traffic, so those are left out where the samples stay 64 times below the limit.
+"""
+
+from __future__ import annotations
+
+from stillgraph._base.refusals import Reason
+from stillgraph._base.targets import LARGEST_FLOAT16
+from stillgraph.rewrites.analysis.guards import find_guards, guarded
+from stillgraph.rewrites.analysis.network import up_to_the_last_layers
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node, at
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.ir.stages import Stage
+from stillgraph.rewrites.legalize.checks import any_holds, rounds_to_float16, with_failures
+from stillgraph.rewrites.passes import Context, graph_pass
+
+_MESSAGE = "a value is beyond the range of float16, in which the runtime computes"
+_HEADROOM = 64
+_GROWING = (
+    *(prims.ADD, prims.SUB, prims.MUL, prims.DIV, prims.POW, prims.RECIPROCAL, prims.EXP, prims.SINH, prims.COSH),
+    *(prims.TAN, prims.LOG, prims.MATMUL, prims.CONV, prims.CUMSUM),
+)
+
+
+@graph_pass(requires=Stage.CAPTURED)
+def check_float_range(program: Program, context: Context) -> Program:
+    guards, network = find_guards(program.roots), up_to_the_last_layers(program.roots)
+    watched = {x: node for node in guards for x in _watched_for(node)}
+    for calm in _calm_on_samples([x for x in watched if x in network], context):
+        del watched[calm]
+    found: dict[Reason, list[Node]] = {}
+    for x, user in watched.items():
+        with at(user.line):
+            beyond = _reaches(x, LARGEST_FLOAT16)
+            if x.op is prims.DIV:  # QNN makes 0 of 0 / 0
+                beyond = ops.either(beyond, ops.any_of(ops.expand(ops.eq(x.inputs[1], 0), x.shape)))
+            reason, failed = Reason("range", user.line, _MESSAGE), guarded(beyond, list(guards[x]))
+            found.setdefault(reason, []).append(failed)
+    failures = {}
+    for reason, each in found.items():
+        with at(reason.line):
+            failures[reason] = ops.both(any_holds(each), rounds_to_float16(any_holds(each)))
+    return with_failures(program, failures)
+
+
+def _watched_for(node: Node) -> list[Node]:
+    if node.op in (prims.LT, prims.LE, prims.EQ):  # beside a saturated constant, only a value in range is told apart
+        is_huge = [x.is_constant and x.is_float and bool((x.value.abs() > LARGEST_FLOAT16).any()) for x in node.inputs]
+        return [x for x in node.inputs if any(is_huge) and not x.is_constant]
+    adds_up = node.op is prims.REDUCE and node.attrs["kind"] in ("sum", "prod")
+    is_large_integer = node.op is prims.CAST and not node.inputs[0].is_float
+    is_large_integer = is_large_integer and max(map(abs, node.inputs[0].bounds)) >= LARGEST_FLOAT16
+    return [node] if node.is_float and (node.op in _GROWING or adds_up or is_large_integer) else []
+
+
+def _reaches(x: Node, limit: float) -> Node:
+    return ops.any_of(ops.le(limit, ops.pointwise(prims.ABS, x)))
+
+
+def _calm_on_samples(nodes: list[Node], context: Context) -> list[Node]:
+    is_near = {x: _reaches(x, LARGEST_FLOAT16 / _HEADROOM) for x in nodes} if context.planner.samples else {}
+    for sample in context.planner.samples:
+        found = sample()(*is_near.values())
+        is_near = {x: test for (x, test), near in zip(is_near.items(), found, strict=True) if not near}
+    return list(is_near)

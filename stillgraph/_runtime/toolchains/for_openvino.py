@@ -1,0 +1,14 @@
+"""Intel's OpenVINO, on the CPU."""
+
+import sys
+from typing import Any
+
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report the import
+
+
+def build(path: str) -> tuple[Any, Any]:
+    import openvino
+
+    # It would pick bfloat16 on a CPU that has it.
+    model = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda feed: list(model(feed).to_tuple()), []

@@ -1,0 +1,9 @@
+"""Prints a pin of each dependency at its lower bound, for `make test-lowest`."""
+
+import tomllib
+from pathlib import Path
+
+STAYING = ("torch",)  # with torchvision, it is gigabytes
+
+project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+print(*(bound.replace(">=", "==") for bound in project["dependencies"] if not bound.startswith(STAYING)))
