@@ -149,7 +149,7 @@ def test_inspect_names_the_line_of_a_fallback_and_of_a_refusal(path):
 
     stillgraph.export(model, (torch.randn(6), torch.arange(6) // 2), path)
     assert f"  {line_in(model)}: ScatterElements x1" in inspected(path, "qnn")
-    assert f"does not build it, at {line_in(model)}" in inspected(path, "tensorrt-rtx")
+    assert f"from {line_in(model)}\nToolchain tensorrt-rtx: does not build it" in inspected(path, "tensorrt-rtx")
 
 
 SCATTER = "(float[4] x, int64[4] i) => (float[4] y) {y = ScatterElements %s (x, i, x)}"

@@ -16,7 +16,7 @@ from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, at
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import any_holds, rounds_to_float16, with_failures
+from stillgraph.rewrites.legalize.checks import any_holds, reaches, rounds_to_float16, with_failures
 from stillgraph.rewrites.passes import Context, graph_pass
 
 _MESSAGE = "a value is beyond the range of float16, in which the runtime computes"
@@ -36,7 +36,7 @@ def check_float_range(program: Program, context: Context) -> Program:
     found: dict[Reason, list[Node]] = {}
     for x, user in watched.items():
         with at(user.line):
-            beyond = _reaches(x, LARGEST_FLOAT16)
+            beyond = reaches(x, LARGEST_FLOAT16)
             if x.op is prims.DIV:  # QNN makes 0 of 0 / 0
                 beyond = ops.either(beyond, ops.any_of(ops.expand(ops.eq(x.inputs[1], 0), x.shape)))
             reason, failed = Reason("range", user.line, _MESSAGE), guarded(beyond, list(guards[x]))
@@ -58,12 +58,8 @@ def _watched_for(node: Node) -> list[Node]:
     return [node] if node.is_float and (node.op in _GROWING or adds_up or is_large_integer) else []
 
 
-def _reaches(x: Node, limit: float) -> Node:
-    return ops.any_of(ops.le(limit, ops.pointwise(prims.ABS, x)))
-
-
 def _calm_on_samples(nodes: list[Node], context: Context) -> list[Node]:
-    is_near = {x: _reaches(x, LARGEST_FLOAT16 / _HEADROOM) for x in nodes} if context.planner.samples else {}
+    is_near = {x: reaches(x, LARGEST_FLOAT16 / _HEADROOM) for x in nodes} if context.planner.samples else {}
     for sample in context.planner.samples:
         found = sample()(*is_near.values())
         is_near = {x: test for (x, test), near in zip(is_near.items(), found, strict=True) if not near}

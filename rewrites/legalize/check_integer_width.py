@@ -19,7 +19,7 @@ from stillgraph.rewrites.ir.bounds import fits_int32
 from stillgraph.rewrites.ir.graph import Node, at, make, order, scalar
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import bit_from_data, with_check
+from stillgraph.rewrites.legalize.checks import bit_from_data, reaches, rounds_to_float16, with_check
 from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import PlannedLimit
 
@@ -36,14 +36,16 @@ def check_integer_width(program: Program, context: Context) -> Program:
     for node in order(program.results):
         with at(node.line):
             if node.dtype == torch.int64 and (estimate := _in_floats(node, node in outputs)):
-                size, line = ops.pointwise(prims.ABS, estimate), node.line if line == NOWHERE else line
-                is_large = ops.either(is_large, ops.any_of(ops.le(LARGEST_FLOAT16 if is_float16 else _LARGE, size)))
-                if is_float16 and node.op is prims.REDUCE:  # `keep_integers_exact` has left it whole
-                    is_inexact = ops.either(is_inexact, ops.any_of(ops.le(_EXACT_IN_DOUBLE, size)))
+                line = node.line if line == NOWHERE else line
+                is_large = ops.either(is_large, reaches(estimate, LARGEST_FLOAT16 if is_float16 else _LARGE))
+                if not context.target.has_int64 and node.op is prims.REDUCE:  # `keep_integers_exact` has left it whole
+                    is_inexact = ops.either(is_inexact, reaches(estimate, _EXACT_IN_DOUBLE))
     bit = bit_from_data(order(program.results)) if is_large.bounds[1] else None
     if bit is None:
         return program
-    failed = ops.either(is_inexact, ops.both(is_large, _wraps_round(bit)))
+    # QNN and RKNN lack int64 too, and may leave the square to the CPU.
+    is_narrow = ops.either(_wraps_round(bit), rounds_to_float16(bit))
+    failed = ops.either(is_inexact, ops.both(is_large, is_narrow))
     return with_check(program, context.planner, PlannedLimit(_SITE, "range", line, message=_MESSAGE), failed)
 
 

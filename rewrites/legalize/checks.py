@@ -34,6 +34,14 @@ def with_failures(program: Program, added: Mapping[Reason, Node]) -> Program:
     return dataclasses.replace(program, failures={**program.failures, **added, **joined})
 
 
+def reaches(x: Node, limit: float) -> Node:
+    """Whether any entry is that large, or NaN.
+
+    On QNN a value that has overflowed compares as NaN does, and `not (a < b)` becomes `a >= b`, which NaN fails too.
+    """
+    return ops.any_of(ops.invert(ops.both(ops.lt(-limit, x), ops.lt(x, limit))))
+
+
 def any_holds(conditions: Sequence[Node]) -> Node:
     """Stacked, so that the checks of a loop's turns can be batched as its work is."""
     return ops.any_of(ops.stack(conditions, 0))

@@ -23,8 +23,8 @@ _DOUBLE_BITS = 53
 
 @graph_pass(requires=Stage.STATIC)
 def keep_integers_exact(program: Program, context: Context) -> Program:
-    # Those runtimes have no int64 for the pieces, so there `check_integer_width` flags such a sum.
-    return program if context.target.computes_in_float16 else program.transformed(_exact)
+    # The pieces need int64. Without it, `check_integer_width` flags such a sum.
+    return program.transformed(_exact) if context.target.has_int64 else program
 
 
 def _exact(node: Node) -> Node:

@@ -70,6 +70,7 @@ class Target:
     needs_softmax_rows: bool = False
     needs_tight_padding: bool = False  # none that no window of a convolution reads
     reshapes_scalars: bool = False  # where others get Squeeze and Unsqueeze
+    has_int64: bool = True
     computes_in_float16: bool = False  # whatever type the file says
 
     def takes(self, operator: str, dtype: str) -> bool:
@@ -179,6 +180,7 @@ _TABLES = (
             "legalize.divide_for_remainders",
             "legalize.use_int32",
         ),
+        has_int64=False,
         computes_in_float16=True,
     ),
     Target(
@@ -192,6 +194,7 @@ _TABLES = (
             "legalize.reduce_scatters",
             "legalize.divide_for_remainders",
         ),
+        has_int64=False,
         computes_in_float16=True,
     ),
     Target(
@@ -231,6 +234,7 @@ _TABLES = (
         "openvino",
         (Restriction("", "float64 is computed as float32", _OPENVINO, "float64"),),
         passes=("legalize.break_ties",),
+        has_int64=False,
     ),
 )
 TARGETS = {target.name: target for target in _TABLES}

@@ -16,7 +16,7 @@ from stillgraph._torch.frames import current_line, line_from, outward, owner
 from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture import entries, numbers
 from stillgraph.exporters.from_torch.capture.flow import flow_of, while_loops
-from stillgraph.exporters.from_torch.capture.turns import LoopLimits
+from stillgraph.exporters.from_torch.capture.turns import Glimpse, LoopLimits, Trend
 from stillgraph.rewrites.analysis.cost import macs_of
 from stillgraph.rewrites.ir.bounds import UNBOUNDED
 from stillgraph.rewrites.ir.graph import Node, current
@@ -31,6 +31,7 @@ class Turning:
     turn: int = 0
     nodes_before: int = 0
     macs_before: int = 0
+    trend: Trend = field(default_factory=Trend)
     sides: dict[Hashable, bool] = field(default_factory=dict)  # taken in this turn, by the place of the fork
 
 
@@ -43,6 +44,7 @@ class Loops:
         self.turns: dict[SourceLine, int] = {}  # the latest that each has begun since the last point
         self._whiles: dict[tuple[int, int], Turning] = {}  # by the id of the frame, and the number of the line
         self._fors: dict[SourceLine, Turning] = {}
+        self.latest_state: Glimpse | None = None
         self._nodes = self._macs = self._counted = 0
 
     def enter_while(self, frame: FrameType, number: int) -> Turning:
@@ -83,7 +85,8 @@ class Loops:
         self._staying |= loop.sides
         loop.turn, loop.macs_before, loop.sides = loop.turn + 1, self._macs, {}
         self.turns[loop.line] = max(self.turns.get(loop.line, 0), loop.turn)
-        self.limits.admit(loop.line, loop.turn, self._nodes - loop.nodes_before, loop.is_bounded)
+        loop.trend.note(self.latest_state)
+        self.limits.admit(loop.line, loop.turn, self._nodes - loop.nodes_before, loop.trend, loop.is_bounded)
 
     def begin_counted_turn(self, line: SourceLine, turn: int) -> None:
         loop = self._fors[line] = self._fors.get(line) or Turning(line, is_bounded=True)

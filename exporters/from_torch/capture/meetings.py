@@ -17,6 +17,7 @@ from stillgraph.exporters.from_torch.capture.merging.survey import Survey
 from stillgraph.exporters.from_torch.capture.points import Fork, Meeting, Point, Stretch
 from stillgraph.exporters.from_torch.capture.tracer import Tracer
 from stillgraph.exporters.from_torch.capture.trail import Trail, Unrepeatable
+from stillgraph.exporters.from_torch.capture.turns import Glimpse
 from stillgraph.rewrites.ir.graph import Node
 
 _RIVALS = 8  # the latest that a new meeting is compared with
@@ -47,7 +48,9 @@ class Meetings:
     def described(self, spot: Spot) -> state.State:
         held, call = _frames(spot)
         everything = [*(part for frame in held for part in frame.parts()), *call]
-        return state.snapshot(everything, self._tracer.heap, self._tracer.real, self._tracer.modes)
+        found = state.snapshot(everything, self._tracer.heap, self._tracer.real, self._tracer.modes)
+        self._guide.loops.latest_state = Glimpse(found.key, found.values)
+        return found
 
     def _key(self, found: state.State, spot: Spot) -> Hashable:
         constants = () if self._guide.joins_constants else [x if x.is_constant else None for x in found.values]

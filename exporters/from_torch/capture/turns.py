@@ -7,8 +7,9 @@ and asks one turn more of the limit than it has.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -34,6 +35,32 @@ class NeedsCapacity(Abandoned):
 
 class OutOfTurns(Unsupported):
     """Ends a path. As for any refusal, the model cannot catch it and go on."""
+
+
+class Glimpse(NamedTuple):
+    """A state, without the means to assign to it, which would keep the model's objects alive."""
+
+    key: tuple[Hashable, ...]
+    values: tuple[Node, ...]
+
+
+@dataclass
+class Trend:
+    """How the model's state changes from turn to turn. It only tells when to stop looking for a loop's end."""
+
+    growth: int = 0  # in parts
+    stands_still: bool = False  # nothing but data has changed, so no later turn brings an end that can be proven
+    _latest: Glimpse | None = None
+
+    def note(self, state: Glimpse | None) -> None:
+        if state and (earlier := self._latest):
+            self.growth += len(state.key) - len(earlier.key)
+            self.stands_still = state is not earlier and state.key == earlier.key and _ranges(state) == _ranges(earlier)
+        self._latest = state
+
+
+def _ranges(state: Glimpse) -> list[object]:
+    return [x if x.is_constant else None if x.is_float else x.bounds for x in state.values]
 
 
 @dataclass
@@ -64,7 +91,7 @@ class LoopLimits:
         if not self._limits[line].capacity and not self.is_measuring:
             raise NeedsCapacity(line)
 
-    def admit(self, line: SourceLine, turn: int, nodes: int, is_bounded: bool) -> None:
+    def admit(self, line: SourceLine, turn: int, nodes: int, trend: Trend, is_bounded: bool) -> None:
         """`nodes` were built by the loop's turns so far."""
         limit = self._limits.get(line)
         if limit is None:
@@ -80,7 +107,9 @@ class LoopLimits:
             )
         if turn > MAX_TURNS:
             raise self._refusal(line, f"This loop depends on the data, and takes more than {MAX_TURNS:,} turns.")
-        if not is_bounded and (turn > _PROVEN_TURNS or (turn > _FLOOR and nodes > _PROVEN_NODES)):
+        # Each turn describes the whole state, so one that keeps growing costs the square of the turns.
+        is_costly = nodes > _PROVEN_NODES or (turn > _AMPLE and trend.growth > turn)
+        if not is_bounded and (turn > _PROVEN_TURNS or (turn > _FLOOR and (is_costly or trend.stands_still))):
             self.require_capacity(line)
 
     def choose(self, line: SourceLine, seen: Mapping[SourceLine, int], has_real_samples: bool) -> None:

@@ -103,8 +103,8 @@ def test_each_entry_of_an_inner_loop_has_the_whole_capacity(path):
 
 
 def test_the_budget_of_turns_names_the_loop(path, monkeypatch):
-    monkeypatch.setattr(turns, "MAX_TURNS_IN_ALL", 100)
-    with pytest.raises(stillgraph.StillgraphError, match=r"(?s)more than 100 turns.*while x.abs.*--capacity turns=N"):
+    monkeypatch.setattr(turns, "MAX_TURNS_IN_ALL", 40)
+    with pytest.raises(stillgraph.StillgraphError, match=r"(?s)more than 40 turns.*while x.abs.*--capacity turns=N"):
         stillgraph.export(halving, taking(2), path)
 
 
@@ -341,3 +341,18 @@ def split_by_lengths_from_data(x):
 @pytest.mark.parametrize("program", right)
 def test_right(program, path):
     ordinary.assert_right(program, path)
+
+
+@pytest.mark.parametrize("keeps_notes", [False, True])
+def test_the_search_for_an_end_stops_early_where_none_can_come(keeps_notes, path, monkeypatch):
+    def model(x):
+        left, notes, shared = x.abs().sum(), [], []
+        while left > 1:
+            left = left * 0.5
+            notes += [{"shared": shared}] * keeps_notes
+        return left + len(notes)
+
+    reached, admit = [], turns.LoopLimits.admit
+    monkeypatch.setattr(turns.LoopLimits, "admit", lambda *given: reached.append(given[2]) or admit(*given))
+    judge.check(model, [(torch.ones(9),), (torch.zeros(9),), (torch.full((9,), 1e5),)], path)
+    assert max(reached) == (129 if keeps_notes else 33)
