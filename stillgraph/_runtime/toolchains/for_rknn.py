@@ -1,8 +1,14 @@
 """Rockchip's compiler, for the RK3588 in float16, and its simulator."""
 
+import ctypes
+import itertools
+import re
+from pathlib import Path
 from typing import Any
 
 from rknn.api import RKNN
+
+_LAYER = re.compile(r"\] \d+ +(\w+) +\w+ +(CPU|NPU) (.*)")  # its number, operator, type and place, and last its name
 
 
 def build(path: str) -> tuple[Any, Any]:
@@ -16,4 +22,15 @@ def build(path: str) -> tuple[Any, Any]:
     )
     if any(step() != 0 for step in steps):
         raise SystemExit(1)  # the reason is in its log
-    return lambda feed: toolkit.inference(list(feed.values()), data_format=["nchw"] * len(feed)), []
+    return lambda feed: toolkit.inference(list(feed.values()), data_format=["nchw"] * len(feed)), _partitions()
+
+
+def _partitions() -> list[tuple[bool, list[tuple[str, str]]]]:
+    """Only its log tells where each layer runs. This process writes that to the file `log`."""
+    ctypes.CDLL(None).fflush(None)
+    table = Path("log").read_text(errors="replace").rpartition("Network Layer Information Table")[2]
+    layers = [row for row in _LAYER.findall(table) if row[0] not in ("InputOperator", "OutputOperator")]
+    return [
+        (place == "NPU", [(rest, operator) for operator, _, rest in rows])
+        for place, rows in itertools.groupby(layers, key=lambda row: row[1])
+    ]
