@@ -28,6 +28,8 @@ class Job:
     verify: bool = True
     criteria: Criteria = field(default_factory=Criteria)
     target: Target = ANY_RUNTIME
+    precision: str = "float32"
+    min_agreement: float = 0.9
     max_paths: int = 512
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()

@@ -24,6 +24,7 @@ from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker
 from stillgraph._verification.eager import eager_case
 from stillgraph._verification.report import Report
+from stillgraph.exporters.approximation import ADVISED_SAMPLES, Approximation, require_samples
 from stillgraph.exporters.diagnosis import Evidence, diagnose
 from stillgraph.exporters.dump import Dump
 from stillgraph.exporters.from_torch import tracing
@@ -74,6 +75,7 @@ def run(job: Job) -> ExportResult:
 
 def _export(job: Job, files: Staged) -> ExportResult:
     observe = Dump(job.dump).write if job.dump else None
+    require_samples(job)
     job.on_stage("run eager")
     session, state = CaptureSession(job), CarriedState()
     example = eager_case(job.model, job.inputs[0].name, session.example, job.inputs[0].is_noise, state)
@@ -107,6 +109,19 @@ def _export(job: Job, files: Staged) -> ExportResult:
             break
         requested |= more
 
+    precision = None
+    if job.precision != "float32":
+        if report is not None:
+            _require_exact(report)
+        made = Approximation(job, session, static, limits, (example.input_names, captured.names)).written(files)
+        path, report, warnings, precision = (
+            made.path,
+            made.report,
+            made.assembled.warnings,
+            made.assembled.manifest.precision,
+        )
+        nodes = _require_static(job, path, warnings, made.assembled.lines)
+        warnings += _few_samples(job)
     if report is not None:
         _require_exact(report)
         warnings += _doubts(job, report)
@@ -134,6 +149,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         ],
         warnings=warnings,
         report=report,
+        precision=precision,
     )
 
 
@@ -164,7 +180,9 @@ def _verify(job: Job, path: Path, example: Case, evidence: Evidence, state: Carr
 
     job.on_stage("verify")
     try:
-        report = Checker(path, job.providers, job.criteria).check_all(cases())
+        report = Checker(path, job.providers if job.precision == "float32" else ["cpu"], job.criteria).check_all(
+            cases()
+        )
     except LoadError as error:
         raise _not_loadable(error) from None
     if report.verdict == "fail":
@@ -200,6 +218,13 @@ def _require_exact(report: Report) -> None:
     for sample in report.samples:
         if sample.status == "inexact" and not sample.derived:
             raise VerificationError(f"exact is false on {sample.name}: {report.why_inexact(sample)}.", report)
+
+
+def _few_samples(job: Job) -> list[str]:
+    count = sum(not given.is_noise for given in job.inputs)
+    if job.precision != "int8" or count >= ADVISED_SAMPLES // 2:
+        return []
+    return [f"int8 was calibrated and judged on the same {count} samples. Pass {ADVISED_SAMPLES} or more"]
 
 
 def _doubts(job: Job, report: Report) -> list[str]:

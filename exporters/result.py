@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from stillgraph._base.manifest import Precision
 from stillgraph._base.text import printable
 from stillgraph._verification import formats
 from stillgraph._verification.report import Report
@@ -44,6 +45,7 @@ class ExportResult:
     capacities: list[Capacity]
     warnings: list[str]
     report: Report | None
+    precision: Precision | None = None  # of an approximate file
 
     def __str__(self) -> str:
         rewritten = ", ".join(f"{kind} x{times}" for kind, times in self.rewritten.items())
@@ -52,6 +54,7 @@ class ExportResult:
             head.append(f"Rewritten: {rewritten}")
         if self.hooks:
             head.append(f"Hooks: {', '.join(self.hooks)}")
+        head += formats.precision_lines(self.precision)
         rows = [
             [
                 c.site,
@@ -70,7 +73,12 @@ class ExportResult:
             if c.macs > _COSTLY_SHARE * self.macs
         ]
         if self.report is not None:
-            tables += [formats.error_table(self.report), formats.provider_table(self.report)]
+            tables += [
+                formats.error_table(self.report),
+                formats.agreement_table(self.report),
+                formats.provider_table(self.report),
+            ]
+            tail += [f"Held out of calibration: {', '.join(self.report.held_out)}"] if self.report.held_out else []
             tail += [f"Excused on {s.name}: {e}" for s in self.report.samples for e in s.excused][:5]
         tail += [f"Warning: {warning}" for warning in self.warnings]
         tail += [] if self.report is None else [self.report.headline]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.lines import NOWHERE, SourceLine
-from stillgraph._base.manifest import KEY, Limit, Manifest, Noise, Output
+from stillgraph._base.manifest import KEY, Limit, Manifest, Noise, Output, Precision
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._torch.trees import unique_names
@@ -30,6 +30,8 @@ class FileOptions:
     image: ImageSpec | None
     simplify: bool
     drops_surplus_names: bool = False
+    precision: Precision | None = None
+    float32_program: Program | None = None  # before it got that precision
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Assembled:
     tensor_names: dict[Node, str]
     lines: dict[str, SourceLine]  # by the name of each ONNX node
     warnings: list[str]
+    inner: dict[Node, str]
 
 
 def _overridden(names: Sequence[str], given: Sequence[str], kind: str, drops_surplus: bool) -> list[str]:
@@ -54,7 +57,9 @@ def assemble(
     inputs: Sequence[str],
     outputs: Sequence[str],
     options: FileOptions,
+    inner: Sequence[Node] = (),
 ) -> Assembled:
+    """`inner` nodes stay in the graph under a name, for verification to ask for."""
     status = program.status
     assert status is not None
     outputs = _overridden(outputs, options.output_names, "output", options.drops_surplus_names)
@@ -78,7 +83,12 @@ def assemble(
         [Output(name, [None] * x.rank) for name, x in zip(inputs, program.inputs, strict=True)],
         [Noise(name, x.attrs["distribution"], x.attrs["draw"]) for name, x in noise.items()],
         [outputs[place] for place in status.narrowed],
+        options.precision,
+        any(x.is_float and x.dtype.itemsize == 2 for x in order((options.float32_program or program).roots)),
     )
+    visible, named = len(results), {node: name for name, node in results.items()}
+    inner_names = {node: named.get(node) or f"/network_value_{place}" for place, node in enumerate(inner)}
+    results |= {name: node for node, name in inner_names.items()}
     if status.sides_taken:
         results[sides] = status.sides_taken
     model, tensor_names, lines = onnx_model.translate(
@@ -90,11 +100,11 @@ def assemble(
             model = onnx_model.simplified(model, any(node.attrs.get("name") == "foreign" for node in tensor_names))
         except Exception as error:
             warnings.append(f"onnx-simplifier failed, so the graph is not simplified ({first_line(error)})")
-    if status.sides_taken:  # it stays in the graph, for verification to ask for
+    while len(model.graph.outputs) > visible:
         model.graph.outputs.pop()
     for step in model.graph:
         line = lines.get(step.name or "", NOWHERE)
         step.doc_string = None if line == NOWHERE else (line.caller or line).place
     model.metadata_props.clear()  # of the simplifier's notes
     model.metadata_props[KEY] = manifest.to_json()
-    return Assembled(model, manifest, tensor_names, lines, warnings)
+    return Assembled(model, manifest, tensor_names, lines, warnings, inner_names)

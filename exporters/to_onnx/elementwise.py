@@ -150,3 +150,21 @@ def _polynomial(g: Builder, node: Node) -> ir.Value:
             values.append(g.literal(coefficient, node.dtype))
         products.append(functools.reduce(functools.partial(g.op, "Mul"), values))
     return functools.reduce(functools.partial(g.op, "Add"), products)
+
+
+@translates(prims.QUANTIZE)
+def _quantize(g: Builder, node: Node) -> ir.Value:
+    return g.op("QuantizeLinear", *(g[x] for x in node.inputs), g.literal(node.attrs["zero"], node.dtype))
+
+
+@translates(prims.DEQUANTIZE)
+def _dequantize(g: Builder, node: Node) -> ir.Value:
+    """A scale for each channel has the shape that broadcasts along their axis."""
+    levels, scale = node.inputs
+    values = (scale.inputs[0] if scale.op is prims.EXPAND else scale).value.flatten()
+    if len(values) == 1:
+        parts = g.literal(values.item(), scale.dtype), g.literal(node.attrs["zero"], levels.dtype)
+        return g.op("DequantizeLinear", g[levels], *parts)
+    g.require_opset(13, "DequantizeLinear by channel")
+    zeros = g.literal([node.attrs["zero"]] * len(values), levels.dtype)
+    return g.op("DequantizeLinear", g[levels], g.tensor(values), zeros, axis=levels.rank - scale.rank)

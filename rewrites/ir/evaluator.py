@@ -31,6 +31,12 @@ class Evaluator:
         found = {node: value for node, value in self._walk(nodes) if node in wanted}
         return [found[node] if node in found else self._known[node] for node in nodes]
 
+    def each(self, nodes: Sequence[Node]) -> Iterator[tuple[Node, torch.Tensor | None]]:
+        """One at a time, so that large values need not be there at once."""
+        wanted = dict.fromkeys(nodes)
+        yield from [(node, self._known[node]) for node in wanted if node in self._known]
+        yield from ((node, value) for node, value in self._walk(nodes) if node in wanted)
+
     def _walk(self, roots: Sequence[Node]) -> Iterator[tuple[Node, torch.Tensor | None]]:
         """Every value that has to be computed for `roots`, in order."""
         todo = order(roots, self._known)

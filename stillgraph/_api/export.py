@@ -39,6 +39,8 @@ def export(
     *,
     tolerance: float | None = None,
     target: str | None = None,
+    precision: str = "float32",
+    min_agreement: float = 0.9,
     max_paths: int = 512,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
@@ -56,6 +58,8 @@ def export(
         providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu", "gpu", or a toolchain such as "qnn".
         tolerance: The allowed error, as a share of each value's magnitude.
         target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
+        precision: "float16" or "int8" makes the network approximate, and keeps the decisions exact.
+        min_agreement: How well such a file must agree with eager, from 0 to 1.
         max_paths: How often the model may be run to capture its branches.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
         in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model, in the file and in its reference.
@@ -104,6 +108,10 @@ def make_job(
         )
     if not _is_positive(settings.get("max_paths", 1)):
         raise UsageError(f"max_paths is a whole number above 0; got {settings['max_paths']!r}.")
+    if (precision := settings.get("precision", "float32")) not in ("float32", "float16", "int8"):
+        raise UsageError(f"The precision is float32, float16 or int8; got {precision!r}.")
+    if not isinstance(least := settings.get("min_agreement", 0), numbers.Real) or not 0 <= float(least) <= 1:
+        raise UsageError(f"min_agreement is a number from 0 to 1; got {least!r}.")
     if not isinstance(path, (str, os.PathLike)):
         raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
     if dump is not None and not (isinstance(dump, (str, os.PathLike)) and os.fspath(dump)):

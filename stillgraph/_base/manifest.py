@@ -106,6 +106,36 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class KeptLayer:
+    source: str
+    weights: str
+    kept_as: str
+    bytes: int  # that it adds to the file
+    macs: int
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Of a file whose network is approximate."""
+
+    name: str
+    min_agreement: float
+    agreement: float | None = None  # None if the file was not verified
+    calibrated_on: int = 0  # samples
+    held_out: int = 0
+    logits: list[int] = field(default_factory=list)  # the places of those outputs
+    kept: list[KeptLayer] = field(default_factory=list)  # in higher precision
+
+    def __str__(self) -> str:
+        found = "not measured" if self.agreement is None else f"{self.agreement:.3f}"
+        unseen = f" and judged on {self.held_out} more" if self.held_out else ""
+        return (
+            f"{self.name}, agreement {found} (at least {self.min_agreement:g}), "
+            f"calibrated on {self.calibrated_on} samples{unseen}"
+        )
+
+
+@dataclass(frozen=True)
 class Manifest:
     outputs: list[Output]
     limits: list[Limit]
@@ -117,9 +147,12 @@ class Manifest:
     inputs: list[Output] = field(default_factory=list)  # the call's own, where the file has others too
     noise: list[Noise] = field(default_factory=list)
     narrowed: list[str] = field(default_factory=list)  # outputs that the model gives as int64, and the file as int32
+    precision: Precision | None = None
+    decides_in_16_bits: bool = False  # since the model does
 
     def to_json(self) -> str:
-        unused = [*(() if self.noise else ("inputs", "noise")), *(() if self.narrowed else ("narrowed",))]
+        unused = [key for key in ("noise", "narrowed", "precision", "decides_in_16_bits") if not getattr(self, key)]
+        unused += [] if self.noise else ["inputs"]
         stored = {key: value for key, value in asdict(self).items() if key not in unused}
         return json.dumps({"format": 2 if self.noise else 1, **stored})
 
@@ -135,6 +168,9 @@ class Manifest:
             stored["inputs"] = [known_fields(Output, given) for given in stored.get("inputs", ())]
             stored["noise"] = [known_fields(Noise, noise) for noise in stored.get("noise", ())]
             stored["limits"] = [known_fields(Limit, limit) for limit in stored["limits"]]
+            if precision := stored.get("precision"):
+                kept = [known_fields(KeptLayer, layer) for layer in precision.get("kept", ())]
+                stored["precision"] = known_fields(Precision, precision | {"kept": kept})
             return known_fields(cls, stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"The manifest of {file} is damaged ({first_line(error)}). Export it again.") from error

@@ -61,6 +61,20 @@ class Restriction:
 
 
 @dataclass(frozen=True)
+class Int8Form:
+    """Where a runtime wants `QuantizeLinear` and `DequantizeLinear`, to fuse them with a layer."""
+
+    is_symmetric: bool = False  # int8 about zero with a float bias; else uint8 with an int32 bias
+    largest_weight: int = 63  # with 127, x86 processors without VNNI saturate their sums
+    quantises_after: tuple[str, ...] = ("conv",)  # as well as before
+    may_give_floats: bool = True  # from a cheap last layer
+
+
+_TENSORRT_INT8 = Int8Form(is_symmetric=True, largest_weight=127, quantises_after=())
+_NPU_INT8 = Int8Form(largest_weight=127, quantises_after=("conv", "matmul"), may_give_floats=False)
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     restrictions: tuple[Restriction, ...]
@@ -70,6 +84,7 @@ class Target:
     needs_softmax_rows: bool = False
     needs_tight_padding: bool = False  # none that no window of a convolution reads
     reshapes_scalars: bool = False  # where others get Squeeze and Unsqueeze
+    int8: Int8Form = Int8Form()
     has_int64: bool = True
     computes_in_float16: bool = False  # whatever type the file says
 
@@ -141,6 +156,7 @@ _TABLES = (
         passes=("legalize.limit_topk", "legalize.widen_integers"),
         max_topk=_TOPK_LIMIT,
         newest_opset=24,
+        int8=_TENSORRT_INT8,
     ),
     Target(
         "tensorrt-rtx",
@@ -152,6 +168,7 @@ _TABLES = (
         passes=("legalize.gather_rois", "legalize.reduce_scatters", "legalize.limit_topk", "legalize.widen_integers"),
         max_topk=_TOPK_LIMIT,
         newest_opset=24,
+        int8=_TENSORRT_INT8,
         needs_softmax_rows=True,
     ),
     Target(
@@ -180,6 +197,7 @@ _TABLES = (
             "legalize.divide_for_remainders",
             "legalize.use_int32",
         ),
+        int8=_NPU_INT8,
         has_int64=False,
         computes_in_float16=True,
     ),
@@ -194,6 +212,7 @@ _TABLES = (
             "legalize.reduce_scatters",
             "legalize.divide_for_remainders",
         ),
+        int8=_NPU_INT8,
         has_int64=False,
         computes_in_float16=True,
     ),

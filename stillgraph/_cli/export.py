@@ -47,6 +47,10 @@ def export(
     ] = None,
     opset: Annotated[int, Option(help="The ONNX opset, from 11 on.")] = 18,
     target: options.TargetName = None,
+    precision: Annotated[
+        str, Option(metavar="float32|float16|int8", help="Of the network; decisions stay exact.")
+    ] = "float32",
+    min_agreement: Annotated[float, Option(help="How well a float16 or int8 file must agree with eager.")] = 0.9,
     hooks: options.Hooks = None,
     providers: options.Providers = None,
     tolerance: options.Tolerance = None,
@@ -100,6 +104,8 @@ def export(
         providers=providers or ["cpu"],
         tolerance=tolerance,
         target=target,
+        precision=precision,
+        min_agreement=min_agreement,
         image=image,
         example_name=f"the example ({Path(inputs[0]).name})",
         max_paths=max_paths,

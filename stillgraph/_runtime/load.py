@@ -57,6 +57,8 @@ class LoadedModel:
                 f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."
             )
         self._manifest = self._session.manifest
+        if fault := self._session.conversion_fault:
+            warnings.warn(f"stillgraph, {self._session.path.name}: {fault}.", RuntimeWarning, stacklevel=3)
         self.input_names = list(self._session.inputs)
         self.noise_shapes = {noise.name: tuple(shape) for noise, shape in self._session.noise.items()}
         self._generator = np.random.default_rng(seed)

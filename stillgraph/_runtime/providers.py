@@ -18,6 +18,7 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Manifest
 from stillgraph._base.noise import fixed_noise
 from stillgraph._runtime.external_data import checked_data_files, entries_of, external_tensors, set_entries
+from stillgraph._runtime.low_precision import conversion_fault
 from stillgraph._runtime.onnx_files import PathLike, existing_file, metadata_of, read_model
 from stillgraph._runtime.placement import Placement, line_named_in, lines_of
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
@@ -170,6 +171,7 @@ class Session:
         self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16
         model = read_model(self.path)
         self.manifest, lines = Manifest.read(metadata_of(model), self.path), lines_of(model)
+        self.conversion_fault = conversion_fault(model, self.manifest)
         if with_sides and self.manifest and self.manifest.sides_taken:
             inner = [*inner, self.manifest.sides_taken]
         self._runtime: _InOnnxRuntime | _InToolchain

@@ -17,12 +17,13 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
+from stillgraph._runtime.low_precision import conversion_fault
 from stillgraph._runtime.onnx_files import Fault, all_nodes, metadata_of, read_model, static_faults
 from stillgraph._runtime.placement import lines_of
 from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._tools.building import ask
-from stillgraph._verification.formats import Table
+from stillgraph._verification.formats import Table, precision_lines
 
 _MOST_FAULTS = 40
 
@@ -78,6 +79,7 @@ def _manifest_lines(manifest: Manifest) -> list[str]:
         "",
         f"Manifest: {'trim ' + '; '.join(counted) if counted else 'no output is padded'}",
         *([f"Image: {manifest.image}"] if manifest.image else []),
+        *precision_lines(manifest.precision),
         *([Table("", ["limit", "capacity", "source", "note"], rows).as_text()] if rows else []),
     ]
 
@@ -119,6 +121,8 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
     ]
     if manifest := Manifest.read(metadata_of(model), path):
         lines += _manifest_lines(manifest)
+    if converted := conversion_fault(model, manifest):
+        lines += ["", f"Converted: {converted}."]
     lines += ["", f"Static: no, for {len(faults)} reasons" if faults else "Static: yes", *_listed(faults)]
     broken = target_faults(model, target) if target else []
     is_taken = not broken
@@ -132,4 +136,4 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
             answer = ask(TOOLCHAINS[target.name], path, sources)
             lines += answer.lines
             is_taken = is_taken if answer.is_whole is None else answer.is_whole
-    return Inspection(printable("\n".join(lines)), not faults and is_taken, found)
+    return Inspection(printable("\n".join(lines)), not faults and not converted and is_taken, found)

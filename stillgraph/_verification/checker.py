@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Manifest, causes
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
+from stillgraph._verification import agreement
 from stillgraph._verification.cases import Case
 from stillgraph._verification.compare import Comparison, compare
-from stillgraph._verification.report import Report, SampleResult
+from stillgraph._verification.report import Agreement, Report, SampleResult
 from stillgraph._verification.tolerance import FLOAT16_RUNTIME
 
 Observer = Callable[[Case, SampleResult, Sequence[Array]], None]
@@ -38,14 +39,29 @@ class Criteria:
 
 
 class Checker:
-    def __init__(self, path: PathLike, providers: Sequence[str], criteria: Criteria, optimise: bool = True) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        providers: Sequence[str],
+        criteria: Criteria,
+        optimise: bool = True,
+        held_out: Container[int] = (),
+    ) -> None:
+        """`held_out` has the places of the cases that the calibration of an approximate file did not see."""
         self._sessions = [Session(path, provider, optimise=optimise, with_sides=True) for provider in providers]
         manifest = self._sessions[0].manifest
         self._manifest, self._criteria = manifest, criteria
         self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
         self._report.providers = {session.provider: session.placement() for session in self._sessions}
         self._sides = np.zeros((len(manifest.branches) if manifest else 0, 2), bool)
-        self._saw_content = False
+        self._saw_content, self.conversion_fault = False, self._sessions[0].conversion_fault
+        # A tolerance that is given asks for a comparison of entries, whatever the file is.
+        self._precision = (
+            manifest.precision if manifest and criteria.tolerance is None and not criteria.strict else None
+        )
+        self._report.precision = manifest.precision.name if manifest and manifest.precision else "float32"
+        self._held_out, self._place = held_out, 0
+        self._measures: dict[str, list[agreement.Measure]] = {}
 
     @property
     def inputs(self) -> dict[str, tuple[str, Sequence[Any]]]:
@@ -57,7 +73,9 @@ class Checker:
         return (self._manifest.image or {}).get("fit") if self._manifest else None
 
     def check_all(self, cases: Iterable[Case], observe: Observer | None = None) -> Report:
-        for case in cases:
+        for place, case in enumerate(cases):
+            self._place = place
+            self._report.held_out += [case.name] if self._place in self._held_out else []
             for session in self._sessions:
                 result = SampleResult(case.name, session.provider, "pass", case.derived)
                 got = self._check(session, case, result)
@@ -86,7 +104,7 @@ class Checker:
             if case.raised or not raw[manifest.exact]:
                 _judge_flag(manifest, bool(raw[manifest.exact]), case, result)
                 return got
-        found = self._compare(session, case, got)
+        found = self._agreement(case, got, result) if self._precision else self._compare(session, case, got)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -104,6 +122,20 @@ class Checker:
     def _on_the_cpu(self) -> Session:
         """A toolchain does not tell which sides were taken."""
         return Session(self._sessions[0].path, with_sides=True)
+
+    def _agreement(self, case: Case, got: Sequence[Array], result: SampleResult) -> Comparison:
+        """A sample passes if it can be measured. The verdict is on all together, without the derived ones."""
+        assert self._manifest
+        kinds = [[(x.dtype, x.ndim) for x in arrays] for arrays in (case.outputs, got)]
+        if kinds[0] != kinds[1]:
+            return Comparison("fail", ["the file's outputs differ from eager's in number, dtype or rank"])
+        measures = agreement.pooled(agreement.measures(case, got, self._manifest))
+        result.agreement = min(measure.value for measure in measures)
+        if not case.derived:
+            which = "held out" if self._place in self._held_out else "calibration" if self._held_out else "all"
+            group = which if len(self._sessions) == 1 else f"{which}, on {result.provider}"
+            self._measures[group] = agreement.pooled([*self._measures.get(group, ()), *measures])
+        return Comparison("pass")
 
     def _compare(self, session: Session, case: Case, got: Sequence[Array]) -> Comparison:
         tolerance, strict = self._criteria.tolerance, self._criteria.strict
@@ -124,7 +156,20 @@ class Checker:
         undecided = [sample for sample in samples if sample.is_undecided and not sample.derived]
         if not failed:
             report.gaps = self._gaps()
-        if failed or undecided:
+        report.agreements = [
+            Agreement(x.outputs, x.kind, group, x.value) for group, found in self._measures.items() for x in found
+        ]
+        lowest = min(report.agreements, key=lambda found: found.value, default=None)
+        report.agreement = lowest.value if lowest else None
+        if fault := self.conversion_fault:
+            report.verdict, report.summary = "fail", fault
+        elif not failed and lowest and self._precision and lowest.value < self._precision.min_agreement:
+            report.verdict = "fail"
+            report.summary = (
+                f"in {report.precision}, {lowest.outputs} agrees with eager to {lowest.value:.3f} ({lowest.kind}), "
+                f"and the least allowed is {self._precision.min_agreement:g}"
+            )
+        elif failed or undecided:
             worst = (failed or undecided)[0]
             report.verdict = "fail" if failed else "unknown"
             more = f" (and {len(failed or undecided) - 1} more)" if len(failed or undecided) > 1 else ""
@@ -142,7 +187,12 @@ class Checker:
                 f" and {kinds[True]} on derived inputs" if kinds[True] else ""
             )
             report.verdict = "pass"
-            report.summary = f"the file equals eager in {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
+            found = (
+                f"in {report.precision} the file agrees with eager to {lowest.value:.3f}"
+                if lowest
+                else "the file equals eager"
+            )
+            report.summary = f"{found} in {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
         return report
 
     def _gaps(self) -> list[str]:

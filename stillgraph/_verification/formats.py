@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
+from stillgraph._base.manifest import Precision
 from stillgraph._base.text import printable
 from stillgraph._verification.report import Report, SampleResult
 
@@ -35,6 +36,19 @@ def error_table(report: Report) -> Table:
     return Table("Outputs", ["output", "dtype", "largest error", "passes at", "tolerance"], rows)
 
 
+def agreement_table(report: Report) -> Table:
+    rows = [[x.outputs, x.kind, x.samples, f"{x.value:.3f}"] for x in report.agreements]
+    return Table("Agreement", ["output", "measure", "samples", f"agreement in {report.precision}"], rows)
+
+
+def precision_lines(precision: Precision | None) -> list[str]:
+    if precision is None:
+        return []
+    rows = [[x.source, x.weights, x.kept_as, f"{x.bytes:,}", f"{x.macs:,}"] for x in precision.kept]
+    kept = Table("", ["kept in higher precision", "weights", "as", "more bytes", "MACs"], rows)
+    return [f"Precision: {precision}", *([kept.as_text()] if rows else [])]
+
+
 def provider_table(report: Report) -> Table:
     rows = [
         [
@@ -52,7 +66,11 @@ def tables(report: Report) -> list[Table]:
     needed = report.needed
     rows = [[x.site, str(x.capacity), str(needed[x.site]), x.source] for x in report.limits if x.is_capacity]
     capacities = Table("Capacities", ["site", "capacity", "most needed", "source"], rows)
-    return [table for table in (error_table(report), capacities, provider_table(report)) if table.rows]
+    return [
+        table
+        for table in (error_table(report), agreement_table(report), capacities, provider_table(report))
+        if table.rows
+    ]
 
 
 def sample_notes(sample: SampleResult) -> list[str]:

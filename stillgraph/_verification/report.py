@@ -48,10 +48,19 @@ class SampleResult:
     excused: list[str] = field(default_factory=list)
     outputs: list[OutputResult] = field(default_factory=list)
     needed: dict[str, int] = field(default_factory=dict)
+    agreement: float | None = None  # of an approximate file
 
     @property
     def is_undecided(self) -> bool:
         return self.status in ("unknown", "inexact")
+
+
+@dataclass
+class Agreement:
+    outputs: str
+    kind: str
+    samples: str  # which it is pooled over
+    value: float
 
 
 @dataclass
@@ -66,6 +75,10 @@ class Report:
     limits: list[Limit] = field(default_factory=list)
     providers: dict[str, Placement | None] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # about the model, whatever the verdict
+    precision: str = "float32"
+    agreement: float | None = None  # the lowest of `agreements`
+    agreements: list[Agreement] = field(default_factory=list)
+    held_out: list[str] = field(default_factory=list)  # the samples that calibration did not see
 
     @property
     def passed(self) -> bool:
@@ -141,6 +154,7 @@ class Report:
                 sample["outputs"] = [known_fields(OutputResult, output) for output in sample["outputs"]]
             stored["samples"] = [known_fields(SampleResult, sample) for sample in stored["samples"]]
             stored["limits"] = [known_fields(Limit, limit) for limit in stored["limits"]]
+            stored["agreements"] = [known_fields(Agreement, found) for found in stored.get("agreements", ())]
             stored["providers"] = {name: at and known_fields(Placement, at) for name, at in stored["providers"].items()}
             return known_fields(cls, stored)
         except (ValueError, KeyError, TypeError) as error:

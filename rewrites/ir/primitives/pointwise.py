@@ -153,3 +153,20 @@ HARDSIGMOID = _activation("hardsigmoid")
 HARDSWISH = _activation("hardswish")
 LEAKY_RELU = _activation("leaky_relu", "slope")
 ELU = _activation("elu", "alpha")
+
+QUANTIZE = _pointwise(
+    "quantize",
+    "The nearest of 256 levels, for a scale and a zero",
+    Types((FLOAT, FLOAT), INTEGER),
+    lambda x, scale, zero, lowest: ((x / scale).round() + zero).clamp(lowest, lowest + 255),
+    attrs=("zero", "lowest"),
+    is_foldable=False,
+)
+DEQUANTIZE = _pointwise(
+    "dequantize",
+    "The value of a level",
+    Types((INTEGER, FLOAT), FLOAT),
+    lambda levels, scale, zero: (levels.float() - zero) * scale,
+    attrs=("zero",),
+    is_foldable=False,
+)

@@ -1,0 +1,177 @@
+"""Makes a verified float32 program a float16 or int8 file, keeping as little in float32 as the agreement allows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stillgraph._base.errors import RefusalError, UsageError, VerificationError
+from stillgraph._base.manifest import KEY, KeptLayer, Precision
+from stillgraph._torch.samples import Input
+from stillgraph._verification.cases import Case
+from stillgraph._verification.checker import Checker, Criteria
+from stillgraph._verification.eager import eager_case
+from stillgraph._verification.report import Report
+from stillgraph.exporters.decisions import require_exact_decisions
+from stillgraph.exporters.job import Job
+from stillgraph.exporters.session import CaptureSession
+from stillgraph.exporters.to_onnx.assembly import Assembled, assemble
+from stillgraph.exporters.to_onnx.saving import Staged
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.ir.stages import Stage
+from stillgraph.rewrites.ir.verifier import verify
+from stillgraph.rewrites.legalize.precision.border import Border, Layer
+from stillgraph.rewrites.legalize.precision.conversion import Conversion, Converted, Keep
+from stillgraph.rewrites.legalize.precision.grids import without_checks_of_quantisers
+from stillgraph.rewrites.legalize.precision.to_float16 import ToFloat16
+from stillgraph.rewrites.legalize.precision.to_int8 import ToInt8
+from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
+
+ADVISED_SAMPLES = 32
+_FEWEST_TO_HOLD_OUT, _HELD_OUT_EVERY = 16, 4
+_SAMPLES_FOR_RANKING = 3
+_REMEMBERED_CASES = 32
+_MOST_KEPT = 0.5  # of the weights; with more in float32, the file is not of the precision that was asked for
+_KEPT_AS = {Keep.ARITHMETIC: "int8 weights, float32 arithmetic", Keep.ALL: "float32"}
+
+
+def require_samples(job: Job) -> None:
+    if job.precision == "int8" and all(given.is_noise for given in job.inputs):
+        raise UsageError(
+            f"int8 is calibrated on real inputs, and there are none. Pass {ADVISED_SAMPLES} or more typical ones, "
+            "as samples=... or --samples FOLDER."
+        )
+
+
+@dataclass
+class Approximated:
+    assembled: Assembled
+    path: Path
+    report: Report | None
+
+
+class Approximation:
+    def __init__(
+        self,
+        job: Job,
+        session: CaptureSession,
+        program: Program,
+        limits: Sequence[PlannedLimit],
+        names: tuple[Sequence[str], Sequence[str]],
+    ) -> None:
+        """`names` are those of the inputs and of the outputs."""
+        self._job, self._limits, self._names = job, limits, names
+        self._judged = [given for given in job.inputs if not given.is_noise] or job.inputs
+        is_enough = job.verify and len(self._judged) >= _FEWEST_TO_HOLD_OUT
+        self._held_out = range(_HELD_OUT_EVERY - 1, len(self._judged) if is_enough else 0, _HELD_OUT_EVERY)
+        seen = [given for place, given in enumerate(self._judged) if place not in self._held_out]
+        self._samples = [functools.partial(session.evaluator, given) for given in seen]
+        self._border = Border(without_checks_of_quantisers(program) if job.precision == "int8" else program)
+        if not self._border.layers:
+            raise RefusalError(
+                f"The model has no convolution, product or embedding with learned float32 weights, so nothing can be "
+                f"computed in {job.precision}. Leave out the precision."
+            )
+        job.on_stage(f"calibrate on {len(seen)} samples")
+        self._conversion: Conversion = (
+            ToInt8(self._border, self._samples, job.target)
+            if job.precision == "int8"
+            else ToFloat16(self._border, self._samples)
+        )
+        self._cases: dict[int, Case] = {}
+
+    def written(self, files: Staged) -> Approximated:
+        job, best = self._job, None
+        for kept in self._attempts():
+            job.on_stage(f"convert to {job.precision}" + (f", but for {len(kept)} layers" if kept else ""))
+            converted, assembled = self._assembled(kept)
+            path = files.write(assembled.model, job.external_data)
+            if not job.verify:
+                return Approximated(assembled, path, None)
+            checker = Checker(path, job.providers, Criteria(), held_out=self._held_out)
+            report = checker.check_all(map(self._case, range(len(self._judged))))
+            is_low = report.agreement is not None and report.agreement < job.min_agreement
+            is_faulty = checker.conversion_fault or any(sample.status == "fail" for sample in report.samples)
+            if is_faulty:
+                raise VerificationError(f"The export failed its check in {job.precision}.\n\n{report}", report)
+            if not is_low:
+                cases = map(self._case, range(min(len(self._judged), _SAMPLES_FOR_RANKING)))
+                require_exact_decisions(self._border, converted, assembled, path, cases, self._assemble_float32)
+                return Approximated(
+                    self._with_agreement(assembled, report), files.write(assembled.model, job.external_data), report
+                )
+            best = report if best is None or (report.agreement or 0) > (best.agreement or 0) else best
+        assert best
+        other = ", give more samples, or use float16" if job.precision == "int8" else ""
+        raise VerificationError(
+            f"In {job.precision} the agreement reaches {best.agreement:.3f} with up to half of the weights in float32, "
+            f"and min_agreement is {job.min_agreement:g}. Lower that{other}.\n\n{best}",
+            best,
+        )
+
+    def _case(self, place: int) -> Case:
+        given: Input = self._judged[place]
+        case = self._cases.get(place) or eager_case(self._job.model, given.name, given.load())
+        if place < _REMEMBERED_CASES:
+            self._cases[place] = case
+        return case
+
+    def _attempts(self) -> Iterator[dict[Layer, Keep]]:
+        """Each keeps twice as much as the one before, of what takes the most noise out of a layer."""
+        kept = dict(self._conversion.out_of_range)
+        yield dict(kept)
+        self._job.on_stage("find the layers that lose most")
+        gains = self._conversion.gains(self._samples[:_SAMPLES_FOR_RANKING])
+        room = _MOST_KEPT * sum(layer.size for layer in self._border.layers)
+        room -= sum(layer.size for layer, keep in kept.items() if keep is Keep.ALL)
+        steps = tried = 0
+        for layer, keep in sorted((step for step in gains if gains[step] > 0), key=lambda step: -gains[step]):
+            if keep > kept.get(layer, Keep.NOTHING) and (keep is not Keep.ALL or layer.size <= room):
+                kept[layer], steps = keep, steps + 1
+                room -= layer.size if keep is Keep.ALL else 0
+                if steps >= 2 * tried:
+                    tried = steps
+                    yield dict(kept)
+        if steps > tried:
+            yield kept
+
+    def _assembled(self, kept: Mapping[Layer, Keep]) -> tuple[Converted, Assembled]:
+        job, border = self._job, self._border
+        planner = Planner({}, [], {limit.site: limit for limit in self._limits})
+        converted = self._conversion.convert(kept, planner)
+        if job.verifies_passes:
+            verify(converted.program, Stage.LEGAL, job.target, f"the conversion to {job.precision}")
+        precision = Precision(
+            job.precision,
+            job.min_agreement,
+            calibrated_on=len(self._samples),
+            logits=[place for place, output in enumerate(border.program.outputs) if border.gives_logits(output)],
+            kept=[_described(layer, kept[layer], job.precision) for layer in border.layers if layer in kept],
+        )
+        options = dataclasses.replace(job.file_options, precision=precision, float32_program=border.program)
+        inner = list(converted.network_values.values())
+        return converted, assemble(converted.program, list(planner.limits.values()), *self._names, options, inner)
+
+    @property
+    def _assemble_float32(self) -> Callable[[Program, Sequence[str]], Assembled]:
+        options = dataclasses.replace(self._job.file_options, input_names=())
+        return lambda program, inputs: assemble(program, self._limits, inputs, self._names[1], options)
+
+    def _with_agreement(self, assembled: Assembled, report: Report) -> Assembled:
+        assert assembled.manifest.precision
+        precision = dataclasses.replace(
+            assembled.manifest.precision, agreement=report.agreement, held_out=len(self._held_out)
+        )
+        assembled.manifest = dataclasses.replace(assembled.manifest, precision=precision)
+        assembled.model.metadata_props[KEY] = assembled.manifest.to_json()
+        return assembled
+
+
+def _described(layer: Layer, keep: Keep, precision: str) -> KeptLayer:
+    call = layer.calls[0]
+    more_bytes = (3 if precision == "int8" else 2) * layer.size if keep is Keep.ALL else 0
+    weights = f"{call.op} {list(layer.weights.dims)}"
+    return KeptLayer(call.line.place if call.line.number else "", weights, _KEPT_AS[keep], more_bytes, layer.macs)

@@ -1,0 +1,147 @@
+"""Computes the layers in int8, in the form that runtimes fuse: `QuantizeLinear` and `DequantizeLinear` around each.
+
+Before: `relu(conv(x, w))`. After: `dq(q(relu(conv(dq(q(x)), dq(w8)))))`, with a scale for each channel of `w`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import torch
+
+from stillgraph._base.targets import Target
+from stillgraph.rewrites.analysis.cost import macs_of
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node, at, constant, rebuilt, remake
+from stillgraph.rewrites.ir.primitives.record import Trait
+from stillgraph.rewrites.legalize.precision import grids
+from stillgraph.rewrites.legalize.precision.border import Border, Layer
+from stillgraph.rewrites.legalize.precision.conversion import Conversion, Converted, Keep
+from stillgraph.rewrites.legalize.precision.grids import Grid
+from stillgraph.rewrites.legalize.precision.measuring import Samples, noise_shares, spans_of
+from stillgraph.rewrites.planning.limits import Planner
+
+_CHEAP_SHARE = 0.01  # of all MACs; such a last layer gives floats, since the decisions gain more than the time loses
+_LARGEST_BIAS = 2**30
+
+
+class ToInt8(Conversion):
+    def __init__(self, border: Border, samples: Samples, target: Target) -> None:
+        self._border, self._form = border, target.int8
+        self._macs = sum(layer.macs for layer in border.layers)
+        self._own = {node: found for node in border.users if (found := grids.OwnQuantiser.ending_at(node))}
+        self._before_own = {found.x for found in self._own.values()}
+        self._ends = {call: self._end_of(call) for call in border.layer_of if _reads_int8(call)}
+        measured = [x for call, end in self._ends.items() for x in (call.inputs[0], end) if x]
+        self._spans = spans_of(measured, samples)
+        self.out_of_range = {
+            border.layer_of[call]: Keep.ARITHMETIC
+            for call, end in self._ends.items()
+            if not all(self._spans[x].is_finite for x in (call.inputs[0], end) if x)
+        }
+        self._levels = functools.cache(self._levels_of)
+        self._grid = functools.cache(self._grid_of)
+
+    def _end_of(self, call: Node) -> Node | None:
+        """The tensor that is stored in 8 bits after `call`. Runtimes fuse the two, with a ReLU between them."""
+        border, end = self._border, call
+        if call.op.name not in self._form.quantises_after or call in self._before_own:
+            return None
+        if border.is_read_by_decisions(call):
+            is_cheap = self._form.may_give_floats and macs_of(call) < _CHEAP_SHARE * self._macs
+            return None if is_cheap or self._own else call
+        if len(users := border.users[call]) == 1 and users[0].op in (prims.RELU, prims.CLIP):
+            end = users[0]
+        is_before_own = end in self._before_own or (self._own and border.users[end][0] in self._before_own)
+        return None if is_before_own else end
+
+    def _grid_of(self, node: Node) -> Grid:
+        """Entries that are only moved or chosen stay on their grid."""
+        source = node
+        while source.has(Trait.MOVING) or (source.op is prims.POOL and source.attrs["kind"] == "max"):
+            source = source.inputs[0]
+        if source in self._own:
+            return self._own[source].grid
+        span = self._spans[source if source in self._ends.values() else node]
+        return Grid.covering(span, self._form.is_symmetric)
+
+    def _levels_of(self, layer: Layer, axis: int, top: int) -> tuple[Node, torch.Tensor]:
+        return grids.weights_by_channel(layer.weights.value, axis, top)
+
+    def _call(self, call: Node, inputs: list[Node], keep: Keep) -> Node:
+        layer = self._border.layer_of[call]
+        place = call.inputs.index(layer.weights)
+        if keep is Keep.ALL:
+            return remake(call, inputs, call.shape)
+        in_int8 = keep is Keep.NOTHING and call in self._ends
+        top = self._form.largest_weight if keep is Keep.NOTHING and any(map(_reads_int8, layer.calls)) else 127
+        levels, scales = self._levels(layer, _channel_axis(call, place), top)
+        if call.op is prims.GATHER:
+            rows, factors = (ops.gather(x, inputs[1], 0) for x in (levels, constant(scales)))
+            return ops.mul(ops.cast(rows, torch.float32), factors)
+        inputs = [*inputs[:place], grids.dequantized(levels, constant(scales)), *inputs[place + 1 :]]
+        if in_int8:
+            grid = self._grid(call.inputs[0])
+            inputs[0] = grid.through(inputs[0])
+            if len(inputs) > 2 and inputs[2].is_constant and not self._form.is_symmetric:
+                inputs[2] = _bias_on_grid(inputs[2], scales.flatten() * grid.scale)
+        return remake(call, inputs, call.shape)
+
+    def convert(self, kept: Mapping[Layer, Keep], planner: Planner) -> Converted:
+        border = self._border
+        in_int8 = [call for call in self._ends if border.layer_of[call] not in kept]
+        ends = {self._ends[call] for call in in_int8}
+        # What a convolution reads, a skip connection reads from the same 8 bits, so that its sum is fused too.
+        shared = {x.inputs[0] for x in in_int8 if x.op is prims.CONV} & border.network.keys() - self._own.keys()
+        new: dict[Node, Node] = {}
+        for node in border.users:
+            with at(node.line):
+                if node in border.layer_of:
+                    made = self._call(
+                        node, [new[x] for x in node.inputs], kept.get(border.layer_of[node], Keep.NOTHING)
+                    )
+                elif node in self._own and node not in border.decisions:
+                    made = self._own[node].through(new[self._own[node].x])
+                else:
+                    made = rebuilt(node, new)
+                is_shared = node in shared and not any(border.layer_of.get(x) in kept for x in border.users[node])
+                is_stored = node in ends or (is_shared and not border.is_read_by_decisions(node))
+                new[node] = self._grid(node).through(made) if is_stored else made
+        return Converted(border.program.mapped(new), {node: new[node] for node in border.network_values})
+
+    def gains(self, samples: Samples) -> dict[tuple[Layer, Keep], float]:
+        def alone(call: Node, keep: Keep) -> tuple[Node, Node]:
+            made, end = self._call(call, list(call.inputs), keep), self._ends.get(call)
+            if end and end is not call:
+                made = remake(end, [made], end.shape)
+            return end or call, self._grid(end).through(made) if end and keep is Keep.NOTHING else made
+
+        layers, steps = self._border.layers, (Keep.NOTHING, Keep.ARITHMETIC)
+        noise = noise_shares(
+            {(x, keep): [alone(call, keep) for call in x.calls] for x in layers for keep in steps}, samples
+        )
+        gains = {(x, Keep.ARITHMETIC): noise[x, Keep.NOTHING] - noise[x, Keep.ARITHMETIC] for x in layers}
+        return gains | {(x, Keep.ALL): noise[x, Keep.ARITHMETIC] for x in layers}
+
+
+def _reads_int8(call: Node) -> bool:
+    """For other layers runtimes have no such kernel, so only their weights are stored in 8 bits."""
+    if call.op is prims.CONV:
+        return not call.attrs["transposed"]
+    return call.op is prims.MATMUL and call.inputs[1].is_constant and call.inputs[1].rank == 2
+
+
+def _channel_axis(call: Node, place: int) -> int:
+    if call.op is prims.MATMUL:
+        return call.inputs[place].rank - 2 + place
+    return int(call.op is prims.CONV and call.attrs["transposed"])
+
+
+def _bias_on_grid(bias: Node, scales: torch.Tensor) -> Node:
+    """A bias that int32 cannot hold there stays a float."""
+    levels = (bias.value.double() / scales).round()
+    if not bool((levels.abs() < _LARGEST_BIAS).all()):
+        return bias
+    return grids.dequantized(constant(levels.to(torch.int32)), constant(scales))
