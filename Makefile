@@ -49,10 +49,12 @@ test-toolchains: $(READY)
 		fast-histogram onnxruntime psutil ruamel.yaml scipy tqdm || { rm -rf $@; false; }
 
 # Runs models in every toolchain, fails if one is wrong there, and writes the table of docs/targets.md.
+toolchain-table: export STILLGRAPH_LITERT_PYTHON := $(CURDIR)/.toolchains/litert/bin/python
+toolchain-table: export STILLGRAPH_RKNN_PYTHON := $(CURDIR)/.toolchains/rknn/bin/python
 toolchain-table: $(READY) .toolchains/litert .toolchains/rknn
 	$(BIN)/pip install --quiet --editable ".[qnn,tensorrt-rtx,tract,iree]"
-	STILLGRAPH_LITERT_PYTHON=$(CURDIR)/.toolchains/litert/bin/python \
-	STILLGRAPH_RKNN_PYTHON=$(CURDIR)/.toolchains/rknn/bin/python $(BIN)/python docs/toolchains.py $(ONLY)
+	$(BIN)/python docs/toolchains.py $(ONLY)
+	STILLGRAPH_TEST_RECIPES="litert iree rknn" $(BIN)/pytest -q tests/test_toolchains.py -k recipe
 
 cuda-table: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/onnxruntime-gpu onnxruntime-gpu

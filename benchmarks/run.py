@@ -16,6 +16,12 @@ def _spread(ratio: dict[str, Any]) -> str:
     return f"{ratio['median']:.2f} ({ratio['low']:.2f} to {ratio['high']:.2f})"
 
 
+def _conversion(found: dict[str, Any]) -> str:
+    if "error" in found:
+        return "fails"
+    return " / ".join(f"{x:.2f}" for x in (found["ratio"]["median"], found["size"], found["agreement"]))
+
+
 def _table(header: list[str], rows: list[list[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else ""
@@ -51,6 +57,11 @@ def tables(results: dict[str, Any]) -> str:
     ]
     scaling = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["scaling"].items()]
     loops = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["loops"].items()]
+    precisions = [
+        [name, *(_conversion(x) for kind, x in found.items() if kind != "float32")]
+        for name, found in results["precision"].items()
+    ]
+    in_int8 = [found["int8"]["ratio"]["median"] for name, found in results["precision"].items() if name != "detr"]
     boxes = [found["ours"]["ratio"]["median"] for name, found in detectors.items() if not name.startswith(_WITH_HEADS)]
     parts = [
         _table(["Model", f"{base}, ms", "Ours", "Simplified", "Eager", "Network"], latency),
@@ -60,6 +71,12 @@ def tables(results: dict[str, Any]) -> str:
         _table(["Boxes", "Ours", "Ours, first 100", "onnxruntime", "torchvision", "Ours / onnxruntime"], nms),
         _table(["Ten times the", "Export time", "Export memory", "Run memory", "Latency"], scaling),
         _table(["Ten times the", "Export time", "Nodes", "Export memory"], loops),
+        _table(
+            ["Time / size / agreement", "float16", "int8", "onnxruntime's float16", "onnxruntime's int8"], precisions
+        ),
+        f"Geometric mean of int8 over {len(in_int8)} detectors: {statistics.geometric_mean(in_int8):.2f}"
+        if in_int8
+        else "",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -91,7 +108,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "words", nargs="*", help="run only the parts whose name has one: a detector, slots, nms, scaling, loops"
+        "words",
+        nargs="*",
+        help="run only the parts whose name has one: a detector, slots, nms, scaling, loops, precision",
     )
     parser.add_argument("--provider", default="cpu")
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each detector; other parts take less")
@@ -102,6 +121,7 @@ def main() -> None:
     import detectors
     import loops
     import nms
+    import precision
     import scaling
     import zoo
 
@@ -113,6 +133,7 @@ def main() -> None:
     jobs += [("nms", count, nms.measure) for count in nms.COUNTS]
     jobs += [("scaling", None, lambda _, *rest: scaling.measure(*rest))]
     jobs += [("loops", None, lambda *given: loops.measure(given[-1]))]
+    jobs += [("precision", name, precision.measure) for name in precision.MODELS]
     results: dict[str, Any] = {
         "machine": common.machine(options.provider),
         "detectors": {},
@@ -120,6 +141,7 @@ def main() -> None:
         "nms": {},
         "scaling": {},
         "loops": {},
+        "precision": {},
     }
     for part, name, measure in jobs:
         if not options.words or any(word in f"{part} {name}" for word in options.words):

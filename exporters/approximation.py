@@ -104,7 +104,7 @@ class Approximation:
                     self._with_agreement(assembled, report), files.write(assembled.model, job.external_data), report
                 )
             best = report if best is None or (report.agreement or 0) > (best.agreement or 0) else best
-        assert best
+        assert best is not None
         other = ", give more samples, or use float16" if job.precision == "int8" else ""
         raise VerificationError(
             f"In {job.precision} the agreement reaches {best.agreement:.3f} with up to half of the weights in float32, "

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import stillgraph
+from stillgraph._tools.inspection import inspect_file
 
 DATA = Path(__file__).parent / "data"
 
@@ -30,6 +31,13 @@ def test_a_file_with_manifest_2_and_its_reference():
     noise = {"noise_0": np.float32([0.5, 0]), "noise_1": np.float32([0.5, 0.25])}
     assert run(np.float32([1, 2]), **noise)[0].tolist() == [0.75, 0.5]
     assert stillgraph.verify(DATA / "reference-1-noise.zip", DATA / "manifest-2.onnx").passed
+
+
+def test_a_file_in_int8():
+    (scores,) = stillgraph.load(DATA / "manifest-1-int8.onnx")(np.ones((1, 16), np.float32))
+    weights = np.sin(np.arange(64)).reshape(16, 4)
+    np.testing.assert_allclose(scores, weights.sum(0, keepdims=True), atol=0.05)
+    assert "Precision: int8, agreement 1.000" in inspect_file(DATA / "manifest-1-int8.onnx", None, False).text
 
 
 def test_reference_1():

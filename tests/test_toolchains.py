@@ -1,14 +1,24 @@
 """Exported files in QNN's emulator, tract and OpenVINO, and in the builder of TensorRT for RTX."""
 
+import os
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import blobs
+import numpy as np
 import onnx
 import pytest
 import torch
+import zoo
 from support import toolchains
 from torchvision.ops import batched_nms, box_iou, roi_align
 
 import stillgraph
 from stillgraph._base import targets
 from stillgraph._runtime.restrictions import target_faults
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._tools import inspection
 
 pytestmark = pytest.mark.toolchain
@@ -185,3 +195,25 @@ def test_the_table_of_tensorrt_rtx_says_what_its_builder_does(path):
         except (RuntimeError, SystemExit):
             builds = False
         assert builds == (not target_faults(model, targets.named("tensorrt-rtx"))), graph
+
+
+@pytest.mark.parametrize(
+    ("target", "precision"), [("tensorrt-rtx", "float16"), ("tensorrt-rtx", "int8"), ("qnn", "int8")]
+)
+def test_ssdlite_in_low_precision_is_taken_whole(target, precision, path):
+    model, example = zoo.build("ssdlite320_mobilenet_v3_large"), (zoo.photos()[:1],)
+    stillgraph.export(model, example, path, target=target, precision=precision, verify=False)
+    assert f"no rule is broken\nToolchain {target}: builds it whole" in inspected(path, target)
+
+
+@pytest.mark.parametrize("name", os.environ.get("STILLGRAPH_TEST_RECIPES", "qnn tensorrt-rtx tract openvino").split())
+def test_the_recipe_of_the_docs(name, tmp_path):
+    root = Path(__file__).parents[1]
+    (recipe,) = re.findall(r"```sh\n(stillgraph export.*?)```", (root / "docs" / "targets.md").read_text(), re.DOTALL)
+    np.save(tmp_path / "photo.npy", blobs.photos()[0].numpy())
+    paths = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "PYTHONPATH": str(root / "examples")}
+    steps = "\n".join(recipe.splitlines()[: 3 if TOOLCHAINS[name].runs else 2])
+    done = subprocess.run(
+        ["sh", "-c", steps], cwd=tmp_path, env=os.environ | paths | {"TOOLCHAIN": name}, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and f"Toolchain {name}: builds it" in done.stdout, done.stdout + done.stderr

@@ -60,7 +60,7 @@ class ToInt8(Conversion):
     def _grid_of(self, node: Node) -> Grid:
         """Entries that are only moved or chosen stay on their grid."""
         source = node
-        while source.has(Trait.MOVING) or (source.op is prims.POOL and source.attrs["kind"] == "max"):
+        while _only_chooses(source) and source not in self._ends.values():
             source = source.inputs[0]
         if source in self._own:
             return self._own[source].grid
@@ -131,6 +131,10 @@ def _reads_int8(call: Node) -> bool:
     if call.op is prims.CONV:
         return not call.attrs["transposed"]
     return call.op is prims.MATMUL and call.inputs[1].is_constant and call.inputs[1].rank == 2
+
+
+def _only_chooses(node: Node) -> bool:
+    return node.has(Trait.MOVING) or node.op is prims.RELU or (node.op is prims.POOL and node.attrs["kind"] == "max")
 
 
 def _channel_axis(call: Node, place: int) -> int:
