@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-lowest toolchain-table cuda-table \
-	lint fuzz fuzz-loops sweep bench docs
+	lint fuzz fuzz-loops fuzz-serving sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -73,11 +73,15 @@ lint: $(READY)
 
 PROGRAMS ?= 10000
 LOOPS ?= 5000
+SERVED ?= 2000
 fuzz: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(PROGRAMS)
 
 fuzz-loops: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 1000000 $$((1000000 + $(LOOPS)))
+
+fuzz-serving: $(READY)
+	$(BIN)/python -W ignore tests/support/fuzz/run.py 2000000 $$((2000000 + $(SERVED)))
 
 sweep: $(READY)
 	$(BIN)/python tests/support/sweep.py $(SWEEP)

@@ -16,9 +16,14 @@ import zoo
 from torchvision.ops import batched_nms
 
 import stillgraph
+from stillgraph._api import verify
+from stillgraph._base.manifest import Manifest
+from stillgraph._runtime.onnx_files import metadata_of, read_model
 from stillgraph._runtime.placement import Placement
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._runtime.toolchains.process import Built, ToolchainError
+from stillgraph._verification import agreement
+from stillgraph._verification.checker import Checker, Criteria
 
 PAGE = Path(__file__).with_name("targets.md")
 MODELS = ("post_process", "ssdlite320_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn")
@@ -33,6 +38,7 @@ ROWS = {  # the distribution, and what it runs on
 }
 NOT_TRIED = {("rknn", MODELS[2])}  # the compiler takes too long
 NOT_RUN = {("qnn", MODELS[2])}  # the emulator does
+LEAST_F1 = 0.97  # of a whole network in float16, as for a file of that precision
 
 
 def post_process(boxes, scores, labels):
@@ -73,12 +79,23 @@ def cell(toolchain, name, path):
     try:
         if not toolchain.runs or (toolchain.name, name) in NOT_RUN:
             return f"{placed(Placement.of(Built(toolchain, path).partitions))}, not run"
-        report = stillgraph.verify(model, path, samples, providers=toolchain.name, derive=False)
+        checker, measures = Checker(path, [toolchain.name], Criteria()), []
+        manifest = Manifest.read(metadata_of(read_model(path)), path)
+
+        def measure(case, result, got):
+            measures.extend(agreement.measures(case, got, manifest) if got else ())
+
+        report = verify.run(checker, model, samples, derive=False, save_reference=None, observe=measure)
     except (ToolchainError, stillgraph.StillgraphError) as error:
         print(error, flush=True)
         return "Does not build"
     print(report, flush=True)
     verdict = {"pass": "right", "fail": "wrong", "unknown": "cannot tell"}[report.verdict]
+    if not measures:
+        return "Does not run"
+    paired = min(found.value for found in agreement.pooled(measures))
+    if not report.passed and toolchain.computes_in_float16 and name != "post_process" and paired >= LEAST_F1:
+        verdict = f"F1 {paired:.3f}"
     return f"{placed(report.providers[toolchain.name])}, {verdict}"
 
 
@@ -97,7 +114,9 @@ def main(names):
         print(row, flush=True)
         page = re.sub(rf"(?m)^{re.escape(start)}\d.*$", row, PAGE.read_text(encoding="utf-8"))
         PAGE.write_text(page, encoding="utf-8")
-        is_wrong |= any(text.endswith(("wrong", "cannot tell")) for text in cells) or "Does not build" in cells[:2]
+        is_wrong |= any(text.endswith(("wrong", "cannot tell")) for text in cells) or any(
+            "Does not" in x for x in cells[:2]
+        )
     return int(is_wrong)
 
 

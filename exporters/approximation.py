@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from stillgraph._base.errors import RefusalError, UsageError, VerificationError
 from stillgraph._base.manifest import KEY, KeptLayer, Precision
-from stillgraph._torch.samples import Input
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker, Criteria
-from stillgraph._verification.eager import eager_case
 from stillgraph._verification.report import Report
+from stillgraph._verification.schedule import cases_for
 from stillgraph.exporters.decisions import require_exact_decisions
 from stillgraph.exporters.job import Job
-from stillgraph.exporters.session import CaptureSession
+from stillgraph.exporters.session import Fitted
 from stillgraph.exporters.to_onnx.assembly import Assembled, assemble
 from stillgraph.exporters.to_onnx.saving import Staged
 from stillgraph.rewrites.ir.program import Program
@@ -54,34 +53,28 @@ class Approximated:
 
 
 class Approximation:
-    def __init__(
-        self,
-        job: Job,
-        session: CaptureSession,
-        program: Program,
-        limits: Sequence[PlannedLimit],
-        names: tuple[Sequence[str], Sequence[str]],
-    ) -> None:
-        """`names` are those of the inputs and of the outputs."""
-        self._job, self._limits, self._names = job, limits, names
-        self._judged = [given for given in job.inputs if not given.is_noise] or job.inputs
+    def __init__(self, fitted: Fitted, program: Program, limits: Sequence[PlannedLimit]) -> None:
+        self._job = job = fitted.job
+        self._fitted, self._limits = fitted, limits
+        places = [at for at, given in enumerate(job.inputs) if not given.is_noise] or range(len(job.inputs))
+        self._judged = [job.inputs[at] for at in places]
         is_enough = job.verify and len(self._judged) >= _FEWEST_TO_HOLD_OUT
         self._held_out = range(_HELD_OUT_EVERY - 1, len(self._judged) if is_enough else 0, _HELD_OUT_EVERY)
-        seen = [given for place, given in enumerate(self._judged) if place not in self._held_out]
-        self._samples = [functools.partial(session.evaluator, given) for given in seen]
+        evaluators = fitted.evaluators
+        self._samples = [evaluators[at] for place, at in enumerate(places) if place not in self._held_out]
         self._border = Border(without_checks_of_quantisers(program) if job.precision == "int8" else program)
         if not self._border.layers:
             raise RefusalError(
                 f"The model has no convolution, product or embedding with learned float32 weights, so nothing can be "
                 f"computed in {job.precision}. Leave out the precision."
             )
-        job.on_stage(f"calibrate on {len(seen)} samples")
+        job.on_stage(f"calibrate on {len(self._samples)} samples")
         self._conversion: Conversion = (
             ToInt8(self._border, self._samples, job.target)
             if job.precision == "int8"
             else ToFloat16(self._border, self._samples)
         )
-        self._cases: dict[int, Case] = {}
+        self._remembered: list[Case] = []
 
     def written(self, files: Staged) -> Approximated:
         job, best = self._job, None
@@ -92,13 +85,13 @@ class Approximation:
             if not job.verify:
                 return Approximated(assembled, path, None)
             checker = Checker(path, job.providers, Criteria(), held_out=self._held_out)
-            report = checker.check_all(map(self._case, range(len(self._judged))))
+            report = checker.check_all(self._cases())
             is_low = report.agreement is not None and report.agreement < job.min_agreement
             is_faulty = checker.conversion_fault or any(sample.status == "fail" for sample in report.samples)
             if is_faulty:
                 raise VerificationError(f"The export failed its check in {job.precision}.\n\n{report}", report)
             if not is_low:
-                cases = map(self._case, range(min(len(self._judged), _SAMPLES_FOR_RANKING)))
+                cases = itertools.islice(self._cases(), _SAMPLES_FOR_RANKING)
                 require_exact_decisions(self._border, converted, assembled, path, cases, self._assemble_float32)
                 return Approximated(
                     self._with_agreement(assembled, report), files.write(assembled.model, job.external_data), report
@@ -112,12 +105,13 @@ class Approximation:
             best,
         )
 
-    def _case(self, place: int) -> Case:
-        given: Input = self._judged[place]
-        case = self._cases.get(place) or eager_case(self._job.model, given.name, given.load())
-        if place < _REMEMBERED_CASES:
-            self._cases[place] = case
-        return case
+    def _cases(self) -> Iterator[Case]:
+        yield from self._remembered[:]
+        calls = ((given.name, given.load(), False) for given in self._judged[len(self._remembered) :])
+        for case in cases_for(self._job.model, calls, self._job.variation):
+            if len(self._remembered) < _REMEMBERED_CASES:
+                self._remembered.append(case)
+            yield case
 
     def _attempts(self) -> Iterator[dict[Layer, Keep]]:
         """Each keeps twice as much as the one before, of what takes the most noise out of a layer."""
@@ -151,14 +145,16 @@ class Approximation:
             logits=[place for place, output in enumerate(border.program.outputs) if border.gives_logits(output)],
             kept=[_described(layer, kept[layer], job.precision) for layer in border.layers if layer in kept],
         )
-        options = dataclasses.replace(job.file_options, precision=precision, float32_program=border.program)
+        options = dataclasses.replace(self._fitted.file_options, precision=precision, float32_program=border.program)
         inner = list(converted.network_values.values())
-        return converted, assemble(converted.program, list(planner.limits.values()), *self._names, options, inner)
+        names = self._fitted.input_names, self._fitted.output_names
+        return converted, assemble(converted.program, list(planner.limits.values()), *names, options, inner)
 
-    @property
-    def _assemble_float32(self) -> Callable[[Program, Sequence[str]], Assembled]:
-        options = dataclasses.replace(self._job.file_options, input_names=())
-        return lambda program, inputs: assemble(program, self._limits, inputs, self._names[1], options)
+    def _assemble_float32(self, program: Program, inputs: Sequence[str]) -> Assembled:
+        """A plain file, in which the next state is one more output."""
+        options = dataclasses.replace(self._job.file_options, input_names=(), is_batched=False)
+        state = [f"/state_{place}" for place in range(len(self._fitted.ports.state))]
+        return assemble(program, self._limits, inputs, [*self._fitted.output_names, *state], options)
 
     def _with_agreement(self, assembled: Assembled, report: Report) -> Assembled:
         assert assembled.manifest.precision

@@ -43,11 +43,17 @@ def require_exact_decisions(
     )
     file, reference = Session(path, inner=names), Session(reference_path)
     for case in cases:
-        got = file.run(dict(zip(file.inputs, case.inputs, strict=True)))
-        want = reference.run(dict(zip(reference.inputs, [*case.inputs, *(got[name] for name in names)], strict=True)))
+        feed = dict(zip(file.inputs, case.inputs, strict=True))
+        got, given = file.run(feed), list(file.feeder.completed(feed).values())[: len(program.inputs)]
+        values = [*given, *(got[name].reshape(node.dims) for name, node in zip(names, fed, strict=True))]
+        want = reference.run(dict(zip(reference.inputs, values, strict=True)))
         for name, array in want.items():
             is_status = name in (assembled.manifest.exact, assembled.manifest.needed)  # the file has one more limit
-            if not is_status and not tolerance.agree(np.asarray(array), got[name], tolerance.default_for([array])):
+            if (
+                name in got
+                and not is_status
+                and not tolerance.agree(np.asarray(array), got[name], tolerance.default_for([array]))
+            ):
                 raise VerificationError(
                     f"The export failed its check. On {case.name}, {name} is not what the decisions give in float32 "
                     "on the values of the file's own network."

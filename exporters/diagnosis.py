@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from stillgraph._base.errors import first_line
 from stillgraph._base.lines import SourceLine
@@ -22,17 +17,15 @@ from stillgraph._base.refusals import Unsupported
 from stillgraph._runtime.onnx_files import read_model
 from stillgraph._runtime.providers import Session
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
-from stillgraph._torch.frames import current_line
-from stillgraph._verification import tolerance
+from stillgraph._torch.samples import Input
 from stillgraph._verification.checker import Checker
 from stillgraph._verification.compare import compare
 from stillgraph._verification.eager import eager_case
 from stillgraph._verification.report import Report
-from stillgraph.exporters.from_torch import oracle
-from stillgraph.exporters.from_torch.capture.paths import Captured
-from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph._verification.schedule import made_from
 from stillgraph.exporters.from_torch.hooks import patching, registry
-from stillgraph.exporters.session import CaptureSession
+from stillgraph.exporters.recording import Recorder, array_of, differ
+from stillgraph.exporters.session import Fitted
 from stillgraph.exporters.to_onnx import model as onnx_model
 from stillgraph.exporters.to_onnx.assembly import assemble
 from stillgraph.rewrites.ir.evaluator import Evaluator
@@ -42,54 +35,13 @@ from stillgraph.rewrites.ir.verifier import IllFormed
 from stillgraph.rewrites.manager import Step
 from stillgraph.rewrites.planning.limits import PlannedLimit
 
-_CallAtLine = tuple[SourceLine, str, int]  # a line, a torch function, and which call of it there
-
 
 @dataclass
 class Evidence:
-    session: CaptureSession
-    captured: Captured
+    fitted: Fitted
     steps: list[Step]
     limits: list[PlannedLimit]
-    fired: list[str]
-    input_names: list[str]
     folder: Path
-
-
-class _Recorder(TorchFunctionMode):
-    """Notes the result of each torch function that a model calls."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.results: dict[_CallAtLine, Any] = {}
-        self._calls: Counter[tuple[SourceLine, str]] = Counter()
-
-    def around(self, model: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(self._run, model)
-
-    def _run(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.results, self._calls = {}, Counter()
-        with self:
-            return model(*args, **kwargs)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            place = current_line(), getattr(func, "__name__", str(func))
-            self._calls[place] += 1
-            with oracle.building() if oracle.is_capturing() else contextlib.nullcontext():
-                self.results[*place, self._calls[place]] = (
-                    result.stands_for.node if isinstance(result, Traced) else result.clone()
-                )
-        return result
-
-
-def _array(tensor: torch.Tensor) -> Array:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()
-
-
-def _differ(want: Array, got: Array) -> bool:
-    return not tolerance.agree(want, got, tolerance.default_for([want]))
 
 
 def _at(what: str, line: SourceLine | None) -> str:
@@ -98,24 +50,26 @@ def _at(what: str, line: SourceLine | None) -> str:
 
 class _Diagnosis:
     def __init__(self, evidence: Evidence, report: Report, path: Path) -> None:
-        self._evidence, self._job, self._path = evidence, evidence.session.job, path
+        self._evidence, self._job, self._path = evidence, evidence.fitted.job, path
         failed = next(sample for sample in report.samples if sample.status == "fail")
         self._provider = failed.provider
-        self._place = next(place for place, given in enumerate(self._job.inputs) if given.name == failed.name)
-        self._given = self._job.inputs[self._place]
+        first = self._job.inputs[0]
+        varied = [Input.of(name, call) for name, call, _ in made_from(first.name, first.load(), self._job.variation)]
+        self._given = next(given for given in (*self._job.inputs, *varied) if given.name == failed.name)
         self._case = eager_case(self._job.model, failed.name, self._given.load())
-        self._evaluator = Evaluator(evidence.session.inputs, self._given.load().tensors, pads=True)
+        self._evaluator = evidence.fitted.evaluator(self._given.load(), pads=True)
 
     def _is_wrong(self, got: Sequence[Array]) -> bool:
         return compare(self._case, got, self._job.criteria.tolerance).status == "fail"
 
-    def _values(self, nodes: Iterable[Node]) -> dict[Node, Array]:
+    def _values(self, nodes: Iterable[Node], evaluator: Evaluator | None = None) -> dict[Node, Array]:
         nodes = list(nodes)
-        return {n: _array(value) for n, value in zip(nodes, self._evaluator(*nodes), strict=True) if value is not None}
+        values = (evaluator or self._evaluator)(*nodes)
+        return {node: array_of(value) for node, value in zip(nodes, values, strict=True) if value is not None}
 
     def hook(self) -> str | None:
         for entry in registry.registered():
-            if entry.target in self._evidence.fired and not entry.is_built_in:
+            if entry.target in self._evidence.fitted.fired and not entry.is_built_in:
                 with patching.applied([entry], lambda: True):
                     hooked = eager_case(self._job.model, "", self._given.load())
                 if bool(hooked.raised) != bool(self._case.raised) or self._is_wrong(hooked.outputs):
@@ -125,17 +79,18 @@ class _Diagnosis:
         return None
 
     def capture(self) -> str | None:
-        if self._is_right(self._evidence.captured.program):
+        if self._is_right(self._evidence.fitted.program):
             return None
-        session, in_eager, in_capture = self._evidence.session, _Recorder(), _Recorder()
+        session, in_eager, in_capture = self._evidence.fitted.session, Recorder(), Recorder()
         eager_case(in_eager.around(self._job.model), "", self._given.load())
-        session.capture(in_capture.around(self._job.model), [session.samples[self._place]], max_paths=0)
-        nodes = self._values(node for node in in_capture.results.values() if isinstance(node, Node))
+        session.capture(in_capture.around(self._job.model), [session.sample(self._given, 0)], max_paths=0)
+        captured = (node for node in in_capture.results.values() if isinstance(node, Node))
+        nodes = self._values(captured, session.evaluator(self._given, pads=True))
         found = "The fault is in the capture: the model does something else during an export, or a lowering is wrong."
         for step, want in in_eager.results.items():
             got = in_capture.results.get(step)
-            got = _array(got) if isinstance(got, torch.Tensor) else nodes.get(got) if got else None
-            if got is not None and "empty" not in step[1] and _differ(_array(want), got):
+            got = array_of(got) if isinstance(got, torch.Tensor) else nodes.get(got) if got else None
+            if got is not None and "empty" not in step[1] and differ(array_of(want), got):
                 return found + _at(f"the result of {step[1]}", step[0])
         lines = {line for line, _, _ in in_eager.results}
         other = next((line for line, _, _ in in_capture.results if line not in lines), None)
@@ -161,9 +116,9 @@ class _Diagnosis:
     def _first_departure(self, program: Program, held: Mapping[Node, Array]) -> str:
         """The first captured node whose holder in `program` has other real entries."""
         holders = program.holders or {}
-        nodes = [node for node in order(self._evidence.captured.program.roots) if holders.get(node) in held]
+        nodes = [node for node in order(self._evidence.fitted.program.roots) if holders.get(node) in held]
         for node, want in self._values(nodes).items():
-            if _differ(want, np.asarray(held[holders[node]][tuple(map(slice, want.shape))])):
+            if differ(want, np.asarray(held[holders[node]][tuple(map(slice, want.shape))])):
                 return _at(f"the result of {node.op}", node.line)
         return ""
 
@@ -197,13 +152,16 @@ class _Diagnosis:
 
     def file(self) -> str:
         evidence, plain = self._evidence, self._evidence.folder / "unsimplified.onnx"
-        static, options = evidence.steps[-1].program, dataclasses.replace(self._job.file_options, simplify=False)
-        assembled = assemble(static, evidence.limits, evidence.input_names, evidence.captured.names, options)
+        static, fitted = evidence.steps[-1].program, evidence.fitted
+        options = dataclasses.replace(fitted.file_options, simplify=False, is_batched=False)
+        assembled = assemble(static, evidence.limits, fitted.input_names, fitted.output_names, options)
         onnx_model.write(assembled.model, plain, "unsimplified.data")
         if self._fails(plain, optimise=False):
             tensors = self._tensors(plain)
             held = {node: tensors[name] for node, name in assembled.tensor_names.items() if name in tensors}
             return "The fault is in the translation to ONNX." + self._first_departure(static, held)
+        if self._job.variation.is_batched and self._provider == "cpu":
+            return "The file is right without dynamic_batch, so the fault is in the mapping over the batch."
         if self._fails(self._path, optimise=False):
             found, want, got = (
                 "the simplifier; simplify=False avoids it",
@@ -222,11 +180,13 @@ class _Diagnosis:
                 self._tensors(self._path, self._provider),
             )
         lines = {name: node.line for node, name in assembled.tensor_names.items()}
-        first = next((name for name in got if name in want and _differ(want[name], got[name])), None)
+        first = next((name for name in got if name in want and differ(want[name], got[name])), None)
         return f"The fault is in {found}." + (_at(first, lines.get(first)) if first else "")
 
 
 def diagnose(evidence: Evidence, report: Report, path: Path) -> str:
+    if evidence.fitted.ports.state:  # the search runs one call alone
+        return "The calls ran as one stream. To have a faulty step named, export without stateful."
     try:
         diagnosis = _Diagnosis(evidence, report, path)
         return diagnosis.hook() or diagnosis.capture() or diagnosis.passes() or diagnosis.file()

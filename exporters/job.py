@@ -12,6 +12,7 @@ from stillgraph._base.errors import wants_debug
 from stillgraph._base.targets import ANY_RUNTIME, Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._torch.samples import Input
+from stillgraph._torch.variation import Variation
 from stillgraph._verification.checker import Criteria
 from stillgraph.exporters.to_onnx.assembly import FileOptions
 
@@ -22,6 +23,9 @@ class Job:
     inputs: list[Input]  # the example first
     path: Path
     capacity: Mapping[str, int] = field(default_factory=dict)
+    tiers: Sequence[Mapping[str, int]] = ()  # where smaller files differ from `capacity`, the smallest first
+    is_smaller_tier: bool = False
+    variation: Variation = field(default_factory=Variation)
     opset: int = 18
     providers: Sequence[str] = ("cpu",)
     simplify: bool = True
@@ -55,4 +59,5 @@ class Job:
             self.image,
             self.simplify,
             self.drops_surplus_names,
+            is_batched=self.variation.is_batched,
         )

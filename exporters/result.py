@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stillgraph._base.manifest import Precision
@@ -46,6 +46,8 @@ class ExportResult:
     warnings: list[str]
     report: Report | None
     precision: Precision | None = None  # of an approximate file
+    state: list[str] = field(default_factory=list)  # what is carried from call to call, as the model names it
+    tiers: dict[Path, dict[str, int]] = field(default_factory=dict)  # the smaller files, with their capacities
 
     def __str__(self) -> str:
         rewritten = ", ".join(f"{kind} x{times}" for kind, times in self.rewritten.items())
@@ -54,6 +56,10 @@ class ExportResult:
             head.append(f"Rewritten: {rewritten}")
         if self.hooks:
             head.append(f"Hooks: {', '.join(self.hooks)}")
+        if self.state:
+            head.append(f"State: {', '.join(self.state)}")
+        for path, capacities in self.tiers.items():
+            head.append(f"Tier: {path.name}, with {', '.join(f'{site}={n}' for site, n in capacities.items())}")
         head += formats.precision_lines(self.precision)
         rows = [
             [

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from stillgraph._torch.samples import Input
+from stillgraph._torch.trees import Call
 from stillgraph._verification.eager import eager_case
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture.capture import Entered, capture
+from stillgraph.exporters.from_torch.capture.carrying.carrier import Carrier
 from stillgraph.exporters.from_torch.capture.paths import Captured, Sample
+from stillgraph.exporters.from_torch.capture.runs import Subject
 from stillgraph.exporters.from_torch.hooks import patching, registry
 from stillgraph.exporters.job import Job
-from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.exporters.to_onnx.assembly import FileOptions
 from stillgraph.rewrites.ir.evaluator import Evaluator
-from stillgraph.rewrites.ir.graph import Node, current, make
+from stillgraph.rewrites.ir.graph import current
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.planning import boundary
+from stillgraph.rewrites.planning.limits import EVERY_SITE, PlannedLimit
+from stillgraph.rewrites.planning.ports import Axis, Port, Ports
 
 _QUIET_SECONDS = 5.0
 _REMEMBERED_SAMPLES = 8  # the values of later ones are computed anew for each question
@@ -26,14 +37,21 @@ _REMEMBERED_SAMPLES = 8  # the values of later ones are computed anew for each q
 class CaptureSession:
     def __init__(self, job: Job) -> None:
         self.job, self.example = job, job.inputs[0].load()
-        tensors = self.example.tensors
-        self.inputs: list[Node] = [make(prims.INPUT, [], x.shape, x.dtype, place=i) for i, x in enumerate(tensors)]
-        self.samples = [self._sample(given, place) for place, given in enumerate(job.inputs)]
+        self.ports = Ports(tuple(self._port(place, x) for place, x in enumerate(self.example.tensors)))
+        self.carrier = Carrier(job.capacity) if job.variation.is_stateful else None
+        self.samples = [self.sample(given, place) for place, given in enumerate(job.inputs)]
 
-    def evaluator(self, given: Input) -> Evaluator:
-        return Evaluator(self.inputs, given.load().tensors)
+    def _port(self, place: int, tensor: torch.Tensor) -> Port:
+        names, capacities = self.job.variation.axes.get(place, {}), self.job.variation.capacities
+        shape = [Axis(names[at], capacities[names[at]]) if at in names else n for at, n in enumerate(tensor.shape)]
+        return Port(place, tensor.dtype, tuple(shape))
 
-    def _sample(self, given: Input, place: int) -> Sample:
+    def evaluator(self, given: Input, pads: bool = False) -> Evaluator:
+        """For a first call."""
+        state = self.carrier.first_call if self.carrier else None
+        return Evaluator(self.ports.inputs, self.ports.values(given.load().tensors), pads, state)
+
+    def sample(self, given: Input, place: int) -> Sample:
         evaluator = functools.partial(self.evaluator, given)
         return Sample(
             functools.cache(evaluator) if place < _REMEMBERED_SAMPLES else evaluator,
@@ -55,20 +73,80 @@ class CaptureSession:
         return on_run
 
     def capture(
-        self, model: Callable[..., Any], samples: Sequence[Sample], max_paths: int, entered: Entered = ()
+        self,
+        model: Callable[..., Any],
+        samples: Sequence[Sample],
+        max_paths: int,
+        entered: Entered = (),
+        capacity: Mapping[str, int] | None = None,
     ) -> tuple[Captured, Counter[str]]:
         """Also returns the hooks that fired."""
         space, hooks = current(), registry.registered()
         replacements = {f"the hook {entry.name}": entry.replacement for entry in hooks}
         with patching.applied(hooks, lambda: oracle.is_capturing() and current() is space) as fired:
             return capture(
-                model,
-                self.example,
-                self.inputs,
+                Subject(model, self.example, self.ports, self.carrier, self.job.variation.is_batched),
                 samples,
                 max_paths,
-                self.job.capacity,
+                capacity or self.job.capacity,
                 entered,
                 replacements,
                 self._progress(),
             ), fired
+
+    def fitted(self, job: Job, captured: Captured, fired: list[str]) -> Fitted:
+        """`job` is this session's, or that of one of its tiers."""
+        program, ports, capacities = captured.program, self.ports, dict(job.variation.capacities)
+        if self.carrier:
+            program, ports = boundary.without_unread_state(program, Ports(ports.tensors, self.carrier.state))
+        asked = {axis.name: job.capacity.get(axis.name) or job.capacity.get(EVERY_SITE) for axis in ports.state_axes}
+        proven = self.carrier.proven if self.carrier else {}
+        for axis in ports.state_axes:
+            capacities[axis.name] = min(asked[axis.name] or axis.capacity, proven.get(axis.name, axis.capacity))
+        own = ports.resized(capacities)
+        program, limits = boundary.fitted(program, ports, own, zeroes_padding=job.precision != "float32")
+        for limit in (x for x in limits if x.kind == "state"):
+            is_proven = proven.get(limit.site) == limit.capacity
+            limit.origin = "proven" if is_proven else "user" if asked[limit.site] else "default"
+        return Fitted(self, job, program, own, [*limits, *captured.loops], captured.names, fired)
+
+
+@dataclass
+class Fitted:
+    """A capture, for the inputs of one file."""
+
+    session: CaptureSession
+    job: Job
+    program: Program
+    ports: Ports
+    limits: list[PlannedLimit]  # that are settled before the passes
+    output_names: list[str]
+    fired: list[str]  # the hooks
+
+    def __post_init__(self) -> None:
+        self._states: list[Sequence[torch.Tensor]] = [()]  # before each sample
+
+    @property
+    def input_names(self) -> list[str]:
+        return self.session.example.names(self.job.model)
+
+    @property
+    def file_options(self) -> FileOptions:
+        return dataclasses.replace(self.job.file_options, ports=self.ports)
+
+    @property
+    def evaluators(self) -> list[Callable[[], Evaluator]]:
+        """One for each sample. With state, the samples are one stream."""
+        if self.ports == self.session.ports:
+            return [sample.evaluator for sample in self.session.samples]
+        return [functools.partial(self._in_stream, place) for place in range(len(self.job.inputs))]
+
+    def evaluator(self, call: Call, state: Sequence[torch.Tensor] = (), pads: bool = False) -> Evaluator:
+        return Evaluator(self.ports.inputs, self.ports.values(call.tensors, state), pads)
+
+    def _in_stream(self, place: int) -> Evaluator:
+        while self.ports.state and len(self._states) <= place:
+            following = self._in_stream(len(self._states) - 1)(*self.program.outputs[-len(self.ports.state) :])
+            known = [value for value in following if value is not None]
+            self._states.append(known if len(known) == len(following) else ())
+        return self.evaluator(self.job.inputs[place].load(), self._states[place] if self.ports.state else ())

@@ -12,7 +12,7 @@ from support.sources import FILES, ROOT, TREES
 LAYERS = """
 _base
 rewrites.ir rewrites.analysis rewrites.planning rewrites.passes
-rewrites.nms rewrites.padding rewrites.optimize rewrites.legalize rewrites
+rewrites.nms rewrites.padding rewrites.optimize rewrites.legalize rewrites.batching rewrites
 _runtime _torch _verification
 exporters.to_onnx
 exporters.from_torch exporters.from_torch.lowering exporters.from_torch.capture exporters.from_torch.hooks

@@ -32,6 +32,7 @@ class Tracing:
     resumer: Resumer
     clock: Clock
     has_replacements: bool  # some plain objects may have given way to stand-ins, so that paths can join
+    is_batched: bool = False  # the graph will be mapped over a batch
     is_building: bool = False  # our own code runs, and not the model's
     hook_notes: dict[str, Any] = field(default_factory=dict)  # from a hook, for those that fire inside it
 

@@ -10,15 +10,18 @@ import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.lines import NOWHERE, SourceLine
-from stillgraph._base.manifest import KEY, Limit, Manifest, Noise, Output, Precision
+from stillgraph._base.manifest import BATCH, KEY, Limit, Manifest, Noise, Output, Precision, StatePair
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.to_onnx import model as onnx_model
+from stillgraph.rewrites.batching.over_batch import over_batch
+from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, order
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit
+from stillgraph.rewrites.planning.ports import Port, Ports
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class FileOptions:
     drops_surplus_names: bool = False
     precision: Precision | None = None
     float32_program: Program | None = None  # before it got that precision
+    ports: Ports | None = None  # None if all inputs are the call's own
+    is_batched: bool = False
 
 
 @dataclass
@@ -51,6 +56,15 @@ def _overridden(names: Sequence[str], given: Sequence[str], kind: str, drops_sur
     return [*given, *unique_names(names, given)[len(given) :]]
 
 
+def _state_names(ports: Ports, taken: Sequence[str]) -> tuple[list[StatePair], str | None]:
+    """The last pair tells whether a call of the stream has been inexact. Then comes the name of `reset`."""
+    if not ports.state:
+        return [], None
+    *names, reset = unique_names([*(x.name for x in ports.state), "state_is_lost", "reset"], taken)
+    following = unique_names([f"{name}_next" for name in names], [*taken, *names, reset])
+    return list(map(StatePair, names, following)), reset
+
+
 def assemble(
     program: Program,
     limits: Sequence[PlannedLimit],
@@ -62,38 +76,58 @@ def assemble(
     """`inner` nodes stay in the graph under a name, for verification to ask for."""
     status = program.status
     assert status is not None
+    ports = options.ports or Ports(tuple(Port(place, x.dtype, x.dims) for place, x in enumerate(program.inputs)))
     outputs = _overridden(outputs, options.output_names, "output", options.drops_surplus_names)
     counts = unique_names(["count"] * len(status.counts), outputs)
     exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
-    results = dict(zip([*outputs, *counts, exact, needed], program.results, strict=True))
-    inputs = unique_names(_overridden(inputs, options.input_names, "input", options.drops_surplus_names), results)
+    own = [*program.outputs[: len(outputs)], *status.counts, status.exact, status.needed]
+    results = dict(zip([*outputs, *counts, exact, needed], own, strict=True))
+    tensors = unique_names(_overridden(inputs, options.input_names, "input", options.drops_surplus_names), results)
+    axes = dict(zip(ports.axes, unique_names([x.name for x in ports.axes], [*tensors, *results]), strict=True))
+    state, reset = _state_names(ports, [*tensors, *axes.values(), *results])
+    inputs = [*tensors, *axes.values(), *(pair.input for pair in state), *filter(None, [reset])]
+    if state:
+        following = [*program.outputs[len(outputs) :], ops.reshape(ops.invert(status.exact), [1])]
+        results |= dict(zip((pair.output for pair in state), following, strict=True))
     draws = sorted((x for x in order(program.roots) if x.op is prims.NOISE), key=lambda x: x.attrs["draw"])
     noise = dict(zip(unique_names(["noise"] * len(draws), [*inputs, *results]), draws, strict=True))
     manifest = Manifest(
         [
-            Output(name, [None if axis is None else counts[axis] for axis in axes])
-            for name, axes in zip(outputs, status.axes, strict=True)
+            Output(name, [None if axis is None else counts[axis] for axis in counted])
+            for name, counted in zip(outputs, status.axes, strict=False)
         ],
-        [Limit(x.site, x.capacity, x.kind, x.line.place, x.origin, x.message, x.macs) for x in limits],
+        [
+            Limit(x.site, x.capacity, x.kind, x.line.place if x.line.number else "", x.origin, x.message, x.macs)
+            for x in limits
+        ],
         exact,
         needed,
         [line.place for line in status.branches],
         sides if status.sides_taken else None,
         dataclasses.asdict(options.image) if options.image else None,
-        [Output(name, [None] * x.rank) for name, x in zip(inputs, program.inputs, strict=True)],
+        [
+            Output(name, [None if isinstance(size, int) else axes[size] for size in port.shape])
+            for name, port in zip(tensors, ports.tensors, strict=True)
+        ],
         [Noise(name, x.attrs["distribution"], x.attrs["draw"]) for name, x in noise.items()],
-        [outputs[place] for place in status.narrowed],
+        [[*outputs, *(pair.output for pair in state)][place] for place in status.narrowed],
         options.precision,
         any(x.is_float and x.dtype.itemsize == 2 for x in order((options.float32_program or program).roots)),
+        state,
+        reset,
     )
     visible, named = len(results), {node: name for name, node in results.items()}
     inner_names = {node: named.get(node) or f"/network_value_{place}" for place, node in enumerate(inner)}
     results |= {name: node for node, name in inner_names.items()}
     if status.sides_taken:
         results[sides] = status.sides_taken
-    model, tensor_names, lines = onnx_model.translate(
-        dict(zip(inputs, program.inputs, strict=True)) | noise, results, options.opset, options.target
-    )
+    fed = dict(zip(inputs, program.inputs, strict=True)) | noise
+    if options.is_batched:
+        padded = {x.name for x in manifest.outputs if any(x.counts[:1])}
+        batched = over_batch(fed, results, {*padded, needed, sides})
+        fed, results = batched.inputs, batched.results
+        manifest = dataclasses.replace(manifest, batch=BATCH, batch_added=batched.added)
+    model, tensor_names, lines = onnx_model.translate(fed, results, options.opset, options.target)
     warnings = []
     if options.simplify and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
         try:

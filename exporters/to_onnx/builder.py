@@ -14,8 +14,9 @@ from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.refusals import Unsupported
 from stillgraph._base.targets import Target
+from stillgraph.rewrites.ir import sizes
 from stillgraph.rewrites.ir.deep import Memo
-from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.graph import Node, Size
 from stillgraph.rewrites.ir.primitives.record import Primitive
 
 Translation = Callable[["Builder", Node], ir.Value]
@@ -38,6 +39,7 @@ def translates_layer(name: str) -> Callable[[Translation], Translation]:
 class Builder:
     def __init__(self, opset: int, target: Target) -> None:
         self.opset, self.target = opset, target
+        self.first_input: ir.Value | None = None
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
         self._memo = Memo()
@@ -108,6 +110,16 @@ class Builder:
 
     def ints(self, values: Sequence[int]) -> ir.Value:
         return self.literal(list(values))
+
+    def shape(self, shape: Sequence[Size]) -> ir.Value:
+        """Only its first size may be a node: a multiple of the batch."""
+        if all(isinstance(size, int) for size in shape):
+            return self.literal(list(shape))
+        self.require_opset(14, "A batch of any size")  # from there on, shape inference follows these operators
+        first = self.op("Gather", self.op("Shape", self.first_input), self.ints([0]), axis=0)
+        (rows,) = sizes.terms_of(shape[0]).values()
+        first = first if rows == 1 else self.op("Mul", first, self.ints([rows]))
+        return self.op("Concat", first, self.literal(list(shape[1:])), axis=0) if shape[1:] else first
 
     def cast(self, value: ir.Value, source: torch.dtype, target: torch.dtype) -> ir.Value:
         return value if source == target else self.op("Cast", value, to=int(from_torch_dtype(target)))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir.tensor_adapters import from_torch_dtype
 
 from stillgraph._base.lines import SourceLine
+from stillgraph._base.manifest import BATCH
 from stillgraph._base.targets import Target
 from stillgraph.exporters.to_onnx import elementwise, foreign, network, structural  # noqa: F401  (they register)
 from stillgraph.exporters.to_onnx.builder import Builder
@@ -29,7 +30,7 @@ _SKIPPED = [
 def _declared(value: ir.Value, node: Node, name: str) -> ir.Value:
     value.name, value.shape, value.type = (
         name,
-        ir.Shape(node.dims),
+        ir.Shape([size if isinstance(size, int) else BATCH for size in node.shape]),
         ir.TensorType(from_torch_dtype(node.dtype)),
     )
     return value
@@ -41,6 +42,7 @@ def translate(
     """The model, the name of each node's tensor in it, and the line of each of its own nodes, by name."""
     g = Builder(opset, target)
     g.values.update({node: _declared(ir.Value(), node, name) for name, node in inputs.items()})
+    g.first_input = g[next(iter(inputs.values()))]
     results: list[ir.Value] = []
     for name, node in outputs.items():
         value = g[node]

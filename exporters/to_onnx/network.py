@@ -34,7 +34,9 @@ def _matmul(g: Builder, node: Node) -> ir.Value:
 def _padding_read(node: Node, kernel: Sequence[int]) -> list[int]:
     """How far the last window reaches past the end of each axis."""
     a = node.attrs
-    axes = zip(node.inputs[0].dims[2:], node.dims[2:], kernel, a["stride"], a["padding"], a["dilation"], strict=True)
+    axes = zip(
+        node.inputs[0].extents[2:], node.extents[2:], kernel, a["stride"], a["padding"], a["dilation"], strict=True
+    )
     return [(made - 1) * s + d * (k - 1) + 1 - given - p for given, made, k, s, p, d in axes]
 
 
@@ -42,11 +44,11 @@ def _padding_read(node: Node, kernel: Sequence[int]) -> list[int]:
 def _conv(g: Builder, node: Node) -> ir.Value:
     a = node.attrs
     window = {"strides": list(a["stride"]), "pads": list(a["padding"]) * 2, "dilations": list(a["dilation"])}
-    window["kernel_shape"] = list(node.inputs[1].dims[2:])
+    window["kernel_shape"] = list(node.inputs[1].extents[2:])
     if a["transposed"]:
         return _applied(g, node, "ConvTranspose", group=a["groups"], output_padding=list(a["output_padding"]), **window)
     if g.target.needs_tight_padding:
-        after = _padding_read(node, node.inputs[1].dims[2:])
+        after = _padding_read(node, node.inputs[1].extents[2:])
         window["pads"] = [*a["padding"], *(max(width, 0) for width in after)]
     return _applied(g, node, "Conv", group=a["groups"], **window)
 
@@ -102,7 +104,7 @@ def _layer_norm(g: Builder, node: Node) -> ir.Value:
 
 @translates_layer("instance_norm")
 def _instance_norm(g: Builder, node: Node) -> ir.Value:
-    ones, zeros = (g.literal([value] * node.dims[1], node.dtype) for value in (1.0, 0.0))
+    ones, zeros = (g.literal([value] * node.extents[1], node.dtype) for value in (1.0, 0.0))
     return g.op("InstanceNormalization", g[node.inputs[0]], ones, zeros, epsilon=float(node.attrs["eps"]))
 
 
@@ -114,7 +116,14 @@ def _resize(g: Builder, node: Node) -> ir.Value:
         corners = "align_corners" if node.attrs["align_corners"] else "half_pixel"
         how = {"mode": "linear", "coordinate_transformation_mode": corners}
     unused = empty_floats(g) if g.opset < 13 else None
-    return g.op("Resize", g[node.inputs[0]], unused, unused, g.ints(node.dims), **how)
+    x = node.inputs[0]
+    if node.is_static:
+        return g.op("Resize", g[x], unused, unused, g.ints(node.dims), **how)
+    factors = [made / given for made, given in zip(node.extents, x.extents, strict=True)]
+    if set(factors) <= {1, 2, 4, 8}:
+        return g.op("Resize", g[x], unused, g.literal(factors, torch.float32), **how)
+    g.require_opset(18, "Resize of a batch of any size")
+    return g.op("Resize", g[x], unused, unused, g.ints(node.extents[2:]), axes=[2, 3], **how)
 
 
 @translates(prims.ROI_ALIGN)
@@ -123,7 +132,7 @@ def _roi_align(g: Builder, node: Node) -> ir.Value:
     if a["aligned"]:
         g.require_opset(16, "RoiAlign with aligned=True")
     how = {"coordinate_transformation_mode": "half_pixel" if a["aligned"] else "output_half_pixel"}
-    size = {"output_height": node.dims[2], "output_width": node.dims[3], "sampling_ratio": a["ratio"]}
+    size = {"output_height": node.extents[2], "output_width": node.extents[3], "sampling_ratio": a["ratio"]}
     return _applied(
         g,
         node,

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError
+from stillgraph._base.manifest import KEY, Manifest, Tier
 from stillgraph._base.staging import publish, require_plain_file, staging, writing
 from stillgraph._runtime.external_data import checksum_of, data_files, point_at
-from stillgraph._runtime.onnx_files import read_model
+from stillgraph._runtime.onnx_files import metadata_of, read_model
 from stillgraph.exporters.to_onnx import model as onnx_model
+from stillgraph.exporters.to_onnx.shared_weights import write_sharing
 
 
 def data_path(target: Path) -> Path:
@@ -25,11 +30,16 @@ def data_path(target: Path) -> Path:
     return target.resolve().with_name(f"{target.resolve().name}.data")
 
 
+def tier_path(target: Path, number: int) -> Path:
+    return target.resolve().with_suffix(f".tier{number}{target.resolve().suffix}")
+
+
 @dataclass
 class Staged:
     target: Path
     folder: Path
     _checksum: str | None = None  # of the weights, if they have a file of their own
+    _tiers: Sequence[Path] = ()
 
     @property
     def _graph(self) -> Path:
@@ -51,19 +61,47 @@ class Staged:
                 self._write_graph(self._graph, self._data.name)
         return self._graph
 
-    def _write_graph(self, path: Path, location: str) -> None:
+    def apart(self) -> Staged:
+        """For a file that is not published as it is."""
+        with writing(self.target):
+            return Staged(self.target, Path(tempfile.mkdtemp(dir=self.folder)))
+
+    def write_tiers(
+        self, largest: Path, manifest: Manifest, smaller: Sequence[tuple[Path, Mapping[str, int]]]
+    ) -> tuple[Path, Manifest]:
+        """The largest goes to the target, and its manifest lists the others."""
+        paths = {self.folder / tier_path(self.target, n).name: source for n, (source, _) in enumerate(smaller, 1)}
+        for path in (self._data, *paths):
+            require_plain_file(self.target.resolve().with_name(path.name))
+        with writing(self.target):
+            write_sharing({self._graph: largest, **paths}, self._data)
+            self._checksum, self._tiers = checksum_of(self._data) if self._data.stat().st_size else None, list(paths)
+            for path in (self._graph, *paths) if self._checksum else ():
+                self._write_graph(path, self._data.name, path)
+            pairs = zip(paths, smaller, strict=True)
+            tiers = [Tier(path.name, dict(capacity), checksum_of(path)) for path, (_, capacity) in pairs]
+            manifest, model = dataclasses.replace(manifest, tiers=tiers), read_model(self._graph)
+            onnx.helper.set_model_props(model, {**metadata_of(model), KEY: manifest.to_json()})
+            self._graph.write_bytes(model.SerializeToString())
+        return self._graph, manifest
+
+    def _write_graph(self, path: Path, location: str, source: Path | None = None) -> None:
         assert self._checksum
-        model = read_model(self._graph)
+        model = read_model(source or self._graph)
         point_at(model, location, self._checksum)
         path.write_bytes(model.SerializeToString())
 
     def publish(self) -> None:
         data, outdated = data_path(self.target), _own_data_files(self.target)
+        outdated |= _own_tiers(self.target)
         if self._checksum:
             if data in outdated:
                 outdated.add(self._publish_under_a_spare_name(data))
             self._publish_data(self._data, data)
             outdated.discard(data)
+        for tier in self._tiers:
+            self._publish_data(tier, data.with_name(tier.name))
+            outdated.discard(data.with_name(tier.name))
         publish(self._graph, self.target)
         for file in outdated:
             file.unlink(missing_ok=True)
@@ -96,6 +134,18 @@ def _own_data_files(path: Path) -> set[Path]:
     except UsageError:
         return set()
     return {home / location for location in locations if own.fullmatch(location)}
+
+
+def _own_tiers(path: Path) -> set[Path]:
+    """The smaller files of the model at `path`."""
+    if not tier_path(path, 1).is_file():
+        return set()
+    try:
+        manifest = Manifest.read(metadata_of(read_model(path)), path)
+    except UsageError:
+        return set()
+    tiers = {tier_path(path, n): tier.checksum for n, tier in enumerate(manifest.tiers if manifest else (), 1)}
+    return {file for file, checksum in tiers.items() if file.is_file() and checksum_of(file) == checksum}
 
 
 @contextlib.contextmanager

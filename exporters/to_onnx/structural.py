@@ -23,6 +23,10 @@ def _constant(g: Builder, node: Node) -> ir.Value:
 
 @translates(prims.IOTA)
 def _iota(g: Builder, node: Node) -> ir.Value:
+    if not node.is_static:  # shape inference does not follow a batch through Range
+        dtype = node.dtype if g.takes("CumSum", node.dtype) else torch.float32
+        ones = g.op("Expand", g.literal(1, dtype), g.shape(node.shape))
+        return g.cast(g.op("CumSum", ones, g.literal(0), exclusive=1), dtype, node.dtype)
     length = node.dims[0]
     if length <= SMALL:
         return g.tensor(torch.arange(length, dtype=node.dtype))
@@ -32,14 +36,19 @@ def _iota(g: Builder, node: Node) -> ir.Value:
 @translates(prims.EXPAND)
 def _expand(g: Builder, node: Node) -> ir.Value:
     dtype = compute_dtype(node.dtype) if node.is_float else node.dtype
-    return g.cast(g.op("Expand", g.typed(node.inputs[0], dtype), g.ints(node.dims)), dtype, node.dtype)
+    x = node.inputs[0]
+    shape = [1 if isinstance(size, Node) and size in x.shape else size for size in node.shape]
+    return g.cast(g.op("Expand", g.typed(x, dtype), g.shape(shape)), dtype, node.dtype)
 
 
 @translates(prims.RESHAPE)
 def _reshape(g: Builder, node: Node) -> ir.Value:
     x = node.inputs[0]
     if (x.shape and node.shape) or g.target.reshapes_scalars:
-        return g.op("Reshape", g[x], g.ints(node.dims))
+        keeps_batch = not x.is_static and x.shape[0] is node.shape[0]  # then runtimes still know it by its name
+        return g.op(
+            "Reshape", g[x], g.ints([0, *node.extents[1:]] if keeps_batch and node.extents[0] < 0 else node.extents)
+        )
     # onnx-tool takes a scalar for empty, and so refuses to reshape it.
     op_type, axes = "Squeeze" if x.shape else "Unsqueeze", list(range(x.rank + node.rank))
     return g.op(op_type, g[x], g.ints(axes)) if g.opset >= 13 else g.op(op_type, g[x], axes=axes)
@@ -60,26 +69,26 @@ def _moved(g: Builder, op_type: str, node: Node, *places: ir.Value, **attrs: int
 @translates(prims.SLICE)
 def _slice(g: Builder, node: Node) -> ir.Value:
     axis, start, step = node.attrs["axis"], node.attrs["start"], node.attrs["step"]
-    end = start + (node.dims[axis] - 1) * step + 1
+    end = start + (node.extents[axis] - 1) * step + 1
     return _moved(g, "Slice", node, *(g.ints([value]) for value in (start, end, axis, step)))
 
 
 def padded_by_concat(g: Builder, node: Node) -> ir.Value:
-    (x, fill), value, extents = node.inputs, g[node.inputs[0]], list(node.inputs[0].dims)
+    (x, fill), value, extents = node.inputs, g[node.inputs[0]], list(node.inputs[0].shape)
     for axis, start in enumerate(node.attrs["before"]):
-        widths = (start, node.dims[axis] - start - x.dims[axis])
+        widths = (start, node.extents[axis] - start - x.extents[axis])
         blocks = [
-            [g.op("Expand", g[fill], g.ints([*extents[:axis], n, *extents[axis + 1 :]]))] if n else [] for n in widths
+            [g.op("Expand", g[fill], g.shape([*extents[:axis], n, *extents[axis + 1 :]]))] if n else [] for n in widths
         ]
         value = g.op("Concat", *blocks[0], value, *blocks[1], axis=axis) if any(widths) else value
-        extents[axis] = node.dims[axis]
+        extents[axis] = node.shape[axis]
     return value
 
 
 @translates(prims.PAD)
 def _pad(g: Builder, node: Node) -> ir.Value:
     (x, fill), before, dtype = node.inputs, node.attrs["before"], compute_dtype(node.dtype)
-    after = [extent - start - own for extent, start, own in zip(node.dims, before, x.dims, strict=True)]
+    after = [extent - start - own for extent, start, own in zip(node.extents, before, x.extents, strict=True)]
     if not g.takes("Pad", dtype):
         return padded_by_concat(g, node)
     return g.cast(g.op("Pad", g.typed(x, dtype), g.ints([*before, *after]), g.typed(fill, dtype)), dtype, node.dtype)
@@ -171,7 +180,7 @@ def _argmax(g: Builder, node: Node) -> ir.Value:
 
 def _values_and_indices(g: Builder, node: Node) -> Sequence[ir.Value]:
     x, axis = node.inputs[0], node.attrs["axis"]
-    inputs = g.typed(x, _carrier(g, x, node)), g.ints([node.dims[axis]])
+    inputs = g.typed(x, _carrier(g, x, node)), g.ints([node.extents[axis]])
     return g.multi("TopK", inputs, 2, axis=axis, largest=int(node.attrs["largest"]), sorted=1)
 
 
@@ -188,13 +197,13 @@ def _softmax(g: Builder, node: Node) -> ir.Value:
         compute_dtype(node.dtype),
     )
     x = g.typed(node.inputs[0], dtype)
-    if node.dims[axis] == 1:  # the simplifier would make a constant of this, also where x is not finite
+    if node.extents[axis] == 1:  # the simplifier would make a constant of this, also where x is not finite
         zero = g.op("Sub", x, x)
         return g.cast(zero if node.attrs["log"] else g.op("Exp", zero), dtype, node.dtype)
     if node.rank == 1 and g.target.needs_softmax_rows:
-        row = g.op(op_type, g.op("Reshape", x, g.ints([1, *node.dims])), axis=1)
-        return g.cast(g.op("Reshape", row, g.ints(node.dims)), dtype, node.dtype)
-    if g.opset >= 13 or math.prod(node.dims[axis + 1 :]) == 1:
+        row = g.op(op_type, g.op("Reshape", x, g.ints([1, *node.extents])), axis=1)
+        return g.cast(g.op("Reshape", row, g.ints(node.extents)), dtype, node.dtype)
+    if g.opset >= 13 or math.prod(node.extents[axis + 1 :]) == 1:
         return g.cast(g.op(op_type, x, axis=axis), dtype, node.dtype)
     swap = list(range(node.rank))  # before opset 13, it runs over all axes from `axis` on
     swap[axis], swap[-1] = swap[-1], swap[axis]

@@ -18,6 +18,8 @@ def counts_in(size: Size, found: Memo) -> dict[Node, int]:
 
 
 def _find_counts(size: Node, found: Memo) -> dict[Node, int]:
+    if "given" in size.attrs:  # the size of an input, whose slots are settled
+        return {}
     if size.op in (prims.COUNT, prims.SIZE):
         return {size: sizes.high(size)}
     result: dict[Node, int] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.nn import functional as F
@@ -19,9 +19,15 @@ _ERRORS = (RuntimeError, IndexError, ValueError)
 class Evaluator:
     """Values of nodes on one sample. A node that eager could not have computed there has none."""
 
-    def __init__(self, inputs: Sequence[Node], sample: Sequence[torch.Tensor], pads: bool = False) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        sample: Sequence[torch.Tensor],
+        pads: bool = False,
+        later_inputs: Mapping[Node, torch.Tensor] | None = None,
+    ) -> None:
         """With `pads`, a list that is shorter than its slots is filled up, as passes before the padding expect."""
-        self._pads = pads
+        self._pads, self._later_inputs = pads, {} if later_inputs is None else later_inputs
         self._known: dict[Node, torch.Tensor | None] = {
             node: tensor.detach().cpu() for node, tensor in zip(inputs, sample, strict=True)
         }
@@ -55,6 +61,8 @@ class Evaluator:
     def _step(self, node: Node, values: dict[Node, torch.Tensor | None]) -> torch.Tensor | None:
         if node.is_constant:
             return node.value
+        if node.op is prims.INPUT:
+            return self._later_inputs[node]
         if node.op is prims.BRANCH:
             condition, a, b = (values[x] for x in node.inputs)
             return None if condition is None else a if condition else b

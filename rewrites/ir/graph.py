@@ -64,6 +64,11 @@ class Node:
         return self.shape  # type: ignore[return-value]
 
     @property
+    def extents(self) -> tuple[int, ...]:
+        """The shape, with -1 for a size that is a node."""
+        return tuple(size if isinstance(size, int) else -1 for size in self.shape)
+
+    @property
     def needs(self) -> tuple[Node, ...]:
         return self.inputs + tuple([size for size in self.shape if isinstance(size, Node)])
 

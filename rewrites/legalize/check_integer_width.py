@@ -1,7 +1,7 @@
 """Checks that integers stay within int32 on a runtime that computes int64 as int32.
 
 After: each sum and product with no such bound is also taken in floats, which do not wrap round. `exact` is false
-if one of those is large, and the runtime also fails to square 65,536.
+if one of those is large, and the runtime also fails to multiply 65,536 by 65,537.
 """
 
 from __future__ import annotations
@@ -79,4 +79,4 @@ def _as_float(x: Node) -> Node:
 def _wraps_round(bit: Node) -> Node:
     # By way of a float, which has no bounds that would decide the comparison.
     root = ops.mul(ops.cast(ops.add(_as_float(bit), 256), torch.int64), 256)
-    return ops.lt(ops.cast(ops.div(ops.mul(root, root), 2**28), torch.int32), 16)
+    return ops.lt(ops.cast(ops.div(ops.mul(root, ops.add(root, 1)), 2**28), torch.int32), 16)

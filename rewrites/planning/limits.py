@@ -25,7 +25,7 @@ EVERY_SITE = "*"
 @dataclass
 class PlannedLimit:
     site: str
-    kind: str  # nms, rounds, kept, mask, size, turns, check or branch
+    kind: str  # nms, rounds, kept, mask, size, turns, axis, state, check, range or branch
     line: SourceLine
     capacity: int = 0
     origin: str = "proven"  # or "user", "samples", "floor", "default"

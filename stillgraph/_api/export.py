@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file, is_positive, variation_for
 from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
 from stillgraph._base.staging import require_distinct
@@ -15,12 +16,11 @@ from stillgraph._runtime.images import ImageSpec
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import newest_opset, resolve_all
 from stillgraph._torch.sample_files import files_among
-from stillgraph._torch.samples import checked_model, example_input, sample_inputs
+from stillgraph._torch.samples import checked_model, example_input, items_of, sample_inputs
 from stillgraph._verification.checker import Criteria
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.job import Job
 from stillgraph.exporters.result import ExportResult
-from stillgraph.rewrites.planning.limits import EVERY_SITE
 
 LOWEST_OPSET = 11
 
@@ -31,7 +31,7 @@ def export(
     path: PathLike,
     kwargs: Mapping[str, Any] | None = None,
     samples: Any = (),
-    capacity: int | Mapping[str, int] | None = None,
+    capacity: int | Sequence[int] | Mapping[str, int | Sequence[int]] | None = None,
     opset: int = 18,
     providers: str | Sequence[str] = ("cpu",),
     simplify: bool = True,
@@ -41,6 +41,9 @@ def export(
     target: str | None = None,
     precision: str = "float32",
     min_agreement: float = 0.9,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    dynamic_batch: bool = False,
+    stateful: bool = False,
     max_paths: int = 512,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
@@ -55,11 +58,15 @@ def export(
         args: A tuple of example arguments. A meta tensor stands for any tensor of its shape.
         samples: More argument tuples, tensors, files or folders, to size capacities and verify on.
         capacity: Slots for all data-dependent sizes, or a mapping by site, where "*" is all others.
+            Several numbers in the place of one are tiers: a file for each, with one copy of the weights.
         providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu", "gpu", or a toolchain such as "qnn".
         tolerance: The allowed error, as a share of each value's magnitude.
         target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
         precision: "float16" or "int8" makes the network approximate, and keeps the decisions exact.
         min_agreement: How well such a file must agree with eager, from 0 to 1.
+        dynamic_axes: The axes of inputs that vary up to a capacity, as in {"ids": {1: "tokens"}}.
+        dynamic_batch: The first axis of every input is free, and each item is a call of its own.
+        stateful: What a call leaves in the model is carried to the next call.
         max_paths: How often the model may be run to capture its branches.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
         in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model, in the file and in its reference.
@@ -70,18 +77,6 @@ def export(
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "args", "path")}
     return pipeline.run(make_job(model, args, path, **given))
-
-
-def _is_positive(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
-
-
-def _capacities(capacity: Any) -> dict[str, int]:
-    by_site = {} if capacity is None else dict(capacity) if isinstance(capacity, Mapping) else {EVERY_SITE: capacity}
-    for value in by_site.values():
-        if not _is_positive(value):
-            raise UsageError(f"A capacity is a whole number above 0; got {value!r}.")
-    return {site: int(value) for site, value in by_site.items()}
 
 
 def make_job(
@@ -96,17 +91,20 @@ def make_job(
     providers: str | Sequence[str] = ("cpu",),
     tolerance: float | None = None,
     target: str | None = None,
+    dynamic_axes: Any = None,
+    dynamic_batch: bool = False,
+    stateful: bool = False,
     image: ImageSpec | None = None,
     example_name: str = "the example",
     dump: PathLike | None = None,
     **settings: Any,
 ) -> Job:
     model, newest = checked_model(model), newest_opset()
-    if not _is_positive(opset) or not LOWEST_OPSET <= opset <= newest:
+    if not is_positive(opset) or not LOWEST_OPSET <= opset <= newest:
         raise UsageError(
             f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}."
         )
-    if not _is_positive(settings.get("max_paths", 1)):
+    if not is_positive(settings.get("max_paths", 1)):
         raise UsageError(f"max_paths is a whole number above 0; got {settings['max_paths']!r}.")
     if (precision := settings.get("precision", "float32")) not in ("float32", "float16", "int8"):
         raise UsageError(f"The precision is float32, float16 or int8; got {precision!r}.")
@@ -119,13 +117,19 @@ def make_job(
     if dump is not None and Path(dump).resolve().is_relative_to(Path(path).resolve()):
         raise UsageError(f"{path} is the file to write, so the dump cannot go there. Name another folder.")
     require_distinct([path], files_among(samples))
+    largest, tiers = capacities_and_tiers(capacity)
     checked: dict[str, Any] = {
-        "capacity": _capacities(capacity),
+        "capacity": largest,
+        "tiers": tiers,
         "providers": resolve_all(providers),
         "criteria": Criteria(tolerance),
         "dump": None if dump is None else Path(dump),
         "target": targets.ANY_RUNTIME if target is None else targets.named(target),
     }
     example = example_input(model, args, kwargs, example_name)
-    others = sample_inputs(model, example.load(), samples, kwargs, image.fit if image else None)
-    return Job(model, [example, *others], Path(path), opset=opset, image=image, **checked, **settings)
+    call = example.load()
+    names = input_names_in_file(model, call, settings.get("input_names", ()))
+    variation = variation_for(model, call, names, largest, dynamic_axes, dynamic_batch, stateful)
+    inputs = items_of(example, call, variation)
+    inputs += sample_inputs(model, call, samples, kwargs, image.fit if image else None, variation)
+    return Job(model, inputs, Path(path), variation=variation, opset=opset, image=image, **checked, **settings)

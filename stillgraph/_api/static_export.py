@@ -18,10 +18,12 @@ import onnx_ir as ir
 import torch
 
 from stillgraph._api import export
+from stillgraph._api.capacities import capacities_and_tiers
+from stillgraph._api.torch_axes import DeclaredAxes
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError
 from stillgraph._torch import frames, samples
-from stillgraph._torch.trees import Call, named_tensors
+from stillgraph._torch.trees import Call
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.from_torch.hooks import patching, registry
 from stillgraph.exporters.result import ExportResult
@@ -35,9 +37,6 @@ _NO_STATIC_MEANING = {
     "keep_initializers_as_inputs": False,
     "custom_translation_table": None,
 }
-_FIXED_BATCH = (
-    "A static graph has fixed inputs. For a dynamic batch, pass static_export(batch_sizes=(1, 4)): one file each."
-)
 
 
 class _Block(contextlib.AbstractContextManager[list[ExportResult]], Protocol):
@@ -52,7 +51,7 @@ def static_export(function: Any = None, /, *, batch_sizes: Sequence[int] = (), *
     """Inside it, `torch.onnx.export` writes a static, verified file. A decorator, or a `with` block.
 
     Args:
-        batch_sizes: For an export with a dynamic first axis: writes `model.b4.onnx` and so on, one file
+        batch_sizes: In the place of one file for any batch, writes `model.b4.onnx` and so on, one file
             for each size, and the example's own size to the path itself.
         options: Those of `stillgraph.export`, such as `samples`, `capacity` and `providers`.
 
@@ -136,55 +135,10 @@ class _TorchExport:
             "input_names": given["input_names"],
             "output_names": given["output_names"],
         }
-        self._options = {**{name: value for name, value in named.items() if value}, **options}
-        self._batched = self._inputs_with_dynamic_batch()
-
-    def _inputs_with_dynamic_batch(self) -> set[int]:
-        names = [
-            *(self._given["input_names"] or ()),
-            *self._example.names(self._model)[len(self._given["input_names"] or ()) :],
-        ][: len(self._example.tensors)]
-        axes = {place: list((self._given.get("dynamic_axes") or {}).get(name, ())) for place, name in enumerate(names)}
-        for place, spec in enumerate(self._shape_specs()):
-            entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
-            axes[place] += [
-                axis
-                for axis, dim in entries
-                if not isinstance(dim, (int, type(None))) and dim != torch.export.Dim.STATIC
-            ]
-        for place, dynamic in axes.items():
-            if dynamic and (set(dynamic) != {0} or not self._batch_sizes):
-                way_out = _FIXED_BATCH if set(dynamic) == {0} else f"{_FIXED_BATCH} Export once for each other size."
-                raise UsageError(f"The input {names[place]} is declared dynamic on the axes {dynamic}. {way_out}")
-        declared = {place for place, dynamic in axes.items() if dynamic}
-        return declared or {place for place, x in enumerate(self._example.tensors) if x.dim()}
-
-    def _shape_specs(self) -> list[Any]:
-        """`dynamic_shapes` as one entry for each tensor."""
-        specs, (args, kwargs) = (
-            self._given.get("dynamic_shapes"),
-            self._example.with_tensors(self._example.tensors),
-        )
-        if not specs:
-            return []
-        if isinstance(specs, Mapping):
-            names = [
-                *list(inspect.signature(getattr(self._model, "forward", self._model)).parameters)[: len(args)],
-                *kwargs,
-            ]
-            specs = [specs.get(name) for name in names]
-
-        def flattened(value: Any, spec: Any) -> list[Any]:
-            if isinstance(value, torch.Tensor) or spec is None:
-                return [spec for _ in named_tensors(value)]
-            pairs = (
-                [(v, spec.get(k)) for k, v in value.items()]
-                if isinstance(value, Mapping)
-                else zip(value, spec, strict=False)
-            )
-            return [entry for part, own in pairs for entry in flattened(part, own)]
-
-        return flattened([*args, *kwargs.values()], specs)
+        declared = DeclaredAxes(self._model, self._example, given)
+        self._options = {name: value for name, value in named.items() if value} | dict(options)
+        self._options |= declared.options(options, bool(batch_sizes))
+        self._batched = declared.with_first_axis or {at for at, x in enumerate(self._example.tensors) if x.dim()}
 
     def _resized(self, call: Call, size: int | None) -> Call:
         """Rows are repeated or dropped to make a batch of `size`."""
@@ -223,8 +177,8 @@ class _TorchExport:
             for size in dict.fromkeys(self._batch_sizes):
                 results.append(self._export(path.with_name(f"{path.stem}.b{size}{path.suffix}"), size, external))
             return _program(path) if dynamo else None
-        if self._batch_sizes:
-            raise UsageError("batch_sizes writes several files, so torch.onnx.export needs a path.")
+        if self._batch_sizes or capacities_and_tiers(self._options["capacity"])[1]:
+            raise UsageError("batch_sizes and tiers write several files, so torch.onnx.export needs a path.")
         if target is None and not dynamo:
             raise UsageError("With dynamo=False, torch.onnx.export needs a path or a file object.")
         with tempfile.TemporaryDirectory() as folder:

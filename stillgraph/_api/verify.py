@@ -88,13 +88,16 @@ def run(
         return checked(case for case in reference.read(model) if derive or not case.derived)
 
     from stillgraph._torch.samples import as_call, checked_model, listed
+    from stillgraph._torch.variation import Variation
     from stillgraph._verification.carrying import CarriedState
-    from stillgraph._verification.eager import eager_cases
+    from stillgraph._verification.schedule import all_cases
     from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 
     plain, how, state = checked_model(model), fit or checker.fit, CarriedState()
     calls = ((name, as_call(plain, s, kwargs, checker.inputs, how)) for name, s in listed(samples))
     with export_flag(in_onnx_export):
-        report = checked(eager_cases(plain, calls, derive, state))
+        report = checked(
+            all_cases(plain, calls, Variation.of_file(checker.manifest, checker.capacities), derive, state)
+        )
     report.warnings = state.warnings
     return report

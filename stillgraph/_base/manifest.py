@@ -15,6 +15,7 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.noise import Distribution
 
 KEY = "stillgraph"
+BATCH = "batch"  # the name of the axis that a file may leave open
 FORMAT = 2  # the latest; a file has the lowest that describes it
 
 Array = NDArray[Any]
@@ -23,6 +24,7 @@ T = TypeVar("T")
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
 _COUNTED_UP_TO_CAPACITY = ("rounds", "turns")
 _HEADROOM = 2
+_ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
 RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
@@ -53,6 +55,7 @@ class Limit:
             return f"the graph cannot follow eager PyTorch at {where}: {self.message}"
         if self.kind == "branch":
             return f"the input takes a missing branch at {where}: {self.message}"
+        where = f"{where} ({self.message})" if self.kind == "state" else where
         amount = f"more than {self.capacity}" if self.kind in _COUNTED_UP_TO_CAPACITY else needed
         subject = _SUBJECTS.get(self.kind, "entries")
         return f"{where} has a capacity of {self.capacity}, and the input needs {amount} {subject}"
@@ -106,6 +109,21 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class StatePair:
+    input: str
+    output: str  # the next call's input
+
+
+@dataclass(frozen=True)
+class Tier:
+    """A file beside this one, with smaller capacities."""
+
+    file: str
+    capacity: dict[str, int]
+    checksum: str
+
+
+@dataclass(frozen=True)
 class KeptLayer:
     source: str
     weights: str
@@ -137,6 +155,8 @@ class Precision:
 
 @dataclass(frozen=True)
 class Manifest:
+    """`counts` are those of one item here. As stored, they also have an entry for an added batch axis."""
+
     outputs: list[Output]
     limits: list[Limit]
     exact: str = "exact"
@@ -149,12 +169,19 @@ class Manifest:
     narrowed: list[str] = field(default_factory=list)  # outputs that the model gives as int64, and the file as int32
     precision: Precision | None = None
     decides_in_16_bits: bool = False  # since the model does
+    state: list[StatePair] = field(default_factory=list)
+    reset: str | None = None
+    batch: str | None = None
+    batch_added: list[str] = field(default_factory=list)  # in other tensors, the batch replaces an axis of size 1
+    tiers: list[Tier] = field(default_factory=list)  # the smallest first
 
     def to_json(self) -> str:
-        unused = [key for key in ("noise", "narrowed", "precision", "decides_in_16_bits") if not getattr(self, key)]
-        unused += [] if self.noise else ["inputs"]
+        is_plain = not (self.noise or self.state or self.batch or any(any(x.counts) for x in self.inputs))
+        unused = [key for key in _ONLY_IF_USED if not getattr(self, key)] + (["inputs"] if is_plain else [])
         stored = {key: value for key, value in asdict(self).items() if key not in unused}
-        return json.dumps({"format": 2 if self.noise else 1, **stored})
+        for output in stored["outputs"]:
+            output["counts"] = [None] * (output["name"] in self.batch_added) + output["counts"]
+        return json.dumps({"format": 1 if is_plain else 2, **stored})
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:
@@ -164,6 +191,10 @@ class Manifest:
             stored = json.loads(metadata[KEY])
             if stored["format"] > FORMAT:
                 raise UsageError(f"{file} has manifest format {stored['format']}. Upgrade stillgraph to read it.")
+            for output in stored["outputs"]:
+                output["counts"] = output["counts"][output["name"] in stored.get("batch_added", ()) :]
+            stored["state"] = [known_fields(StatePair, pair) for pair in stored.get("state", ())]
+            stored["tiers"] = [known_fields(Tier, tier) for tier in stored.get("tiers", ())]
             stored["outputs"] = [known_fields(Output, output) for output in stored["outputs"]]
             stored["inputs"] = [known_fields(Output, given) for given in stored.get("inputs", ())]
             stored["noise"] = [known_fields(Noise, noise) for noise in stored.get("noise", ())]

@@ -177,7 +177,13 @@ _TABLES = (
             Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _TRACT),
             Restriction("CumSum TopK", "fails on int64 that comes from a cast", _TRACT, "int64"),
         ),
-        passes=("legalize.gather_rois", "legalize.divide_exactly", "legalize.narrow_outputs", "legalize.use_int32"),
+        passes=(
+            "legalize.gather_rois",
+            "legalize.divide_exactly",
+            "legalize.rank_in_doubles",
+            "legalize.narrow_outputs",
+            "legalize.use_int32",
+        ),
     ),
     Target(
         "qnn",

@@ -1,5 +1,6 @@
 """`stillgraph export`."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -12,14 +13,23 @@ from stillgraph._base.staging import require_distinct
 from stillgraph._cli import options
 
 
-def _capacities(given: list[str]) -> dict[str, int]:
+def _capacities(given: list[str]) -> dict[str, tuple[int, ...]]:
     by_site = {}
     for text in (part for entry in given for part in entry.split(",")):
-        site, _, number = text.rpartition("=")
-        if not number.isdecimal():
-            raise UsageError(f"--capacity is N or SITE=N, as in nms=4096; got {text!r}.")
-        by_site[site or "*"] = int(number)
+        site, _, tiers = text.rpartition("=")
+        if not all(number.isdecimal() for number in tiers.split(":")):
+            raise UsageError(f"--capacity is N or SITE=N, as in nms=4096, or for tiers nms=512:4096; got {text!r}.")
+        by_site[site or "*"] = tuple(map(int, tiers.split(":")))
     return by_site
+
+
+def _dynamic_axes(given: list[str]) -> dict[str, dict[int, str]]:
+    by_input: dict[str, dict[int, str]] = {}
+    for text in (part for entry in given for part in entry.split(",")):
+        if not (found := re.fullmatch(r"(.+):(-?\d+)=(.+)", text)):
+            raise UsageError(f"--dynamic-axes is INPUT:AXIS=NAME, as in ids:1=tokens; got {text!r}.")
+        by_input.setdefault(found[1], {})[int(found[2])] = found[3]
+    return by_input
 
 
 def export(
@@ -43,8 +53,13 @@ def export(
     ] = None,
     fit: options.Fit = None,
     capacity: Annotated[
-        list[str] | None, Option(metavar="N|SITE=N", help="Slots for all sizes, or for one site.")
+        list[str] | None, Option(metavar="N|SITE=N", help="Slots for all sizes, or for one site. N:M makes tiers.")
     ] = None,
+    dynamic_axes: Annotated[
+        list[str] | None, Option(metavar="INPUT:AXIS=NAME", help="An axis that varies, up to --capacity NAME=N.")
+    ] = None,
+    dynamic_batch: Annotated[bool, Option("--dynamic-batch", help="One file for any batch.")] = False,
+    stateful: Annotated[bool, Option("--stateful", help="Carry what a call leaves in the model to the next.")] = False,
     opset: Annotated[int, Option(help="The ONNX opset, from 11 on.")] = 18,
     target: options.TargetName = None,
     precision: Annotated[
@@ -66,6 +81,7 @@ def export(
 ) -> None:
     """Export a model as a static ONNX graph, checked against eager PyTorch."""
     started, capacities, fit = time.monotonic(), _capacities(capacity or []), options.checked_fit(fit)
+    axes = _dynamic_axes(dynamic_axes or [])
     if not inputs and not samples and not size:
         raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
     read = [*(inputs or []), *(hooks or []), weights, model.rpartition(":")[0]]
@@ -93,13 +109,16 @@ def export(
     require_distinct([saving.data_path(output)], read)
     if not inputs:
         inputs = [str(files.pop(0))] if files else ["x".join(map(str, (1, 3, *(extent or ()))))]
-    args, image = example.example_arguments(built, inputs, extent, fit)
+    args, image = example.example_arguments(built, inputs, extent, fit, dynamic_batch)
     job = make_job(
         built,
         args,
         output,
         samples=files,
         capacity=capacities,
+        dynamic_axes=axes,
+        dynamic_batch=dynamic_batch,
+        stateful=stateful,
         opset=opset,
         providers=providers or ["cpu"],
         tolerance=tolerance,

@@ -45,12 +45,16 @@ def _from_shape(text: str, usual: torch.dtype) -> torch.Tensor:
 
 
 def example_arguments(
-    model: Callable[..., Any], inputs: Sequence[str], size: tuple[int, int] | None, fit: str | None
+    model: Callable[..., Any],
+    inputs: Sequence[str],
+    size: tuple[int, int] | None,
+    fit: str | None,
+    is_batched: bool = False,
 ) -> tuple[tuple[Any, ...], ImageSpec | None]:
     """The model's arguments, and how the first photo among them was fitted."""
     weights = (w for module in modules_of(model) for w in module.parameters(recurse=False) if w.is_floating_point())
     usual, device = next((weight.dtype for weight in weights), torch.float32), samples.device_of(model)
-    layout = "CHW" if samples.takes_image_list(model) else "NCHW"
+    layout = "CHW" if samples.takes_image_list(model) and not is_batched else "NCHW"
     tensors, specs = [], []
     for text in inputs:
         path = Path(text)

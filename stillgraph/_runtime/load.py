@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
-from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
+from stillgraph._base.manifest import Array, Manifest, Noise, causes, known_fields, with_way_out
+from stillgraph._runtime.feeding import Feed
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo
-from stillgraph._runtime.onnx_files import PathLike
-from stillgraph._runtime.providers import Session
+from stillgraph._runtime.onnx_files import PathLike, metadata_of, read_model
+from stillgraph._runtime.providers import resolve
+from stillgraph._runtime.tiers import Answered, Tiers
 
 OnInexact = Literal["raise", "warn", "return"]
 
@@ -46,57 +51,124 @@ class Outputs(Sequence[Array]):
 
 
 class LoadedModel:
-    """Call it with one array for each input, by position or by name. Noise is drawn, unless it is given by name."""
+    """Call it with one array for each input, by position or by name. Noise is drawn, unless it is given by name.
+
+    A file with a dynamic batch gives a list, with the `Outputs` of each item. Calls may come from several threads.
+    """
 
     def __init__(self, path: PathLike, provider: str, on_inexact: OnInexact, seed: int | None = None) -> None:
         if on_inexact not in ("raise", "warn", "return"):
             raise UsageError(f"on_inexact is 'raise', 'warn' or 'return', not {on_inexact!r}.")
-        self._session, self._on_inexact = Session(path, provider), on_inexact
-        if self._session.manifest is None:
+        provider, manifest = resolve(provider), Manifest.read(metadata_of(read_model(path)), path)
+        if manifest is None:
             raise UsageError(
                 f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."
             )
-        self._manifest = self._session.manifest
+        self._tiers, self._manifest, self._on_inexact = Tiers(Path(path), manifest, provider), manifest, on_inexact
+        self._session = self._tiers.largest
         if fault := self._session.conversion_fault:
             warnings.warn(f"stillgraph, {self._session.path.name}: {fault}.", RuntimeWarning, stacklevel=3)
         self.input_names = list(self._session.inputs)
         self.noise_shapes = {noise.name: tuple(shape) for noise, shape in self._session.noise.items()}
-        self._generator = np.random.default_rng(seed)
-        self.capacities = {limit.site: limit.capacity for limit in self._manifest.limits if not limit.tests_runtime}
+        self.capacities = {limit.site: limit.capacity for limit in manifest.limits if not limit.tests_runtime}
+        self._generator, self._lock = np.random.default_rng(seed), threading.RLock()
+        self._states: list[Feed] = []  # of each item; none before a first call
 
     def fit(self, photo: Any) -> FittedImage:
-        """Fits a photo (a path, a PIL image or a uint8 RGB array) to the first input, as the export did."""
-        dtype, shape = next(iter(self._session.inputs.values()))
+        """Fits a photo (a path, a PIL image or a uint8 RGB array) to the first input, as the export did.
+
+        Where height and width vary, it keeps its size, or shrinks to their capacities.
+        """
+        (dtype, shape), pixels = self._session.inputs[self.input_names[0]], read_photo(photo)
+        room = self._session.feeder.padded[self.input_names[0]][1]
         stored = self._manifest.image
-        spec = known_fields(ImageSpec, stored) if stored else image_spec_for(dtype, shape, "the photo", None)
-        fitted = fit_photo(read_photo(photo), spec)
+        spec = known_fields(ImageSpec, stored) if stored else image_spec_for(dtype, room, "the photo", None)
+        if all(isinstance(size, str) for size in shape[-2:]):
+            factor = min(1, room[-2] / pixels.shape[0], room[-1] / pixels.shape[1])
+            height, width = (max(round(size * factor), 1) for size in pixels.shape[:2])
+            spec = ImageSpec(height, width, "stretch", spec.layout)
+        fitted = fit_photo(pixels, spec)
         return dataclasses.replace(fitted, array=fitted.array.astype(dtype))
+
+    def reset(self, items: Iterable[int] | None = None) -> None:
+        """The next call starts from the state at export: for all of a batch, or for those `items`."""
+        with self._lock:
+            chosen = None if items is None else set(items)
+            if chosen and self._states and not chosen <= set(range(len(self._states))):
+                raise UsageError(f"This stream has the items 0 to {len(self._states) - 1}; got {sorted(chosen)}.")
+            self._states = [] if chosen is None else [{} if at in chosen else x for at, x in enumerate(self._states)]
+
+    def stream(self) -> LoadedModel:
+        """Another caller of the same loaded file, with a state of its own."""
+        with self._lock:
+            other = copy.copy(self)
+            other._generator, other._lock, other._states = self._generator.spawn(1)[0], threading.RLock(), []
+        return other
 
     def _drawn(self, noise: Noise) -> Array:
         draw = self._generator.standard_normal if noise.distribution == "normal" else self._generator.random
         return np.asarray(draw(self.noise_shapes[noise.name], np.float32))
 
-    def __call__(self, *arrays: Any, **named: Any) -> Outputs:
-        noise = {x.name: named.pop(x.name) if x.name in named else self._drawn(x) for x in self._session.noise}
+    def _feeds(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[dict[str, Array]]:
+        noise = {name: named.pop(name) for name in self.noise_shapes if name in named}
         given = dict(zip(self.input_names, arrays, strict=False)) | named
         if len(arrays) + len(named) != len(self.input_names) or set(given) != set(self.input_names):
             got = ", ".join([f"{len(arrays)} by position", *named])
             raise UsageError(f"This model takes the inputs {', '.join(self.input_names)}; it got {got}.")
-        feed = {name: np.asarray(array) for name, array in (given | noise).items()}
-        self._session.check(feed)
-        raw, manifest = self._session.run(feed), self._manifest
-        names = [output.name for output in manifest.outputs]
-        demands = manifest.demands(raw)
+        given |= noise
+        feeds = self._items(given) if self._manifest.batch else [{name: np.asarray(x) for name, x in given.items()}]
+        for feed in feeds:
+            self._session.check(feed)
+            self._session.feeder.require_room(feed)
+        with self._lock:
+            return [{x.name: self._drawn(x) for x in self._session.noise if x.name not in noise} | f for f in feeds]
+
+    def _items(self, given: Mapping[str, Any]) -> list[dict[str, Array]]:
+        """A list in the place of an array may hold items of different sizes."""
+        lengths = {name: len(x) if isinstance(x, (list, tuple)) or np.ndim(x) else 0 for name, x in given.items()}
+        if len(set(lengths.values())) > 1 or 0 in lengths.values():
+            raise UsageError(f"All inputs need a first axis with the same number of items, above 0; got {lengths}.")
+        added = self._manifest.batch_added
+        return [
+            {name: np.asarray(x[place])[... if name in added else None] for name, x in given.items()}
+            for place in range(max(lengths.values()))
+        ]
+
+    def _in_stream(self, feeds: Sequence[Feed]) -> list[Answered]:
+        with self._lock:
+            if self._states and len(self._states) != len(feeds):
+                raise UsageError(
+                    f"This stream has the state of {len(self._states)} items, and got {len(feeds)}. "
+                    "Call reset() first, or use stream() for another one."
+                )
+            answers = self._tiers.run(
+                [{**a, **b} for a, b in zip(feeds, self._states or [{}] * len(feeds), strict=True)]
+            )
+            self._states = [self._session.feeder.state_after(answer.raw) for answer in answers]
+            return answers
+
+    def _outputs(self, answer: Answered) -> Outputs:
+        manifest = answer.manifest
+        arrays = dict(zip((output.name for output in manifest.outputs), manifest.trim(answer.raw), strict=True))
         # A test of the runtime asks nothing of the input, so it is listed only when it fails.
-        needed = {site: demand for site, demand in demands.items() if demand or site in self.capacities}
-        outputs = Outputs(dict(zip(names, manifest.trim(raw), strict=True)), bool(raw[manifest.exact]), needed)
-        if not outputs.exact and self._on_inexact != "return":
+        needed = {site: n for site, n in manifest.demands(answer.raw).items() if n or site in self.capacities}
+        return Outputs(arrays, answer.is_exact, needed)
+
+    def __call__(self, *arrays: Any, **named: Any) -> Any:
+        feeds = self._feeds(arrays, named)
+        answers = self._in_stream(feeds) if self._manifest.state else self._tiers.run(feeds)
+        inexact = [place for place, answer in enumerate(answers) if not answer.is_exact]
+        if inexact and self._on_inexact != "return":
+            manifest = answers[inexact[0]].manifest
+            demands = manifest.demands(answers[inexact[0]].raw)
             why = with_way_out("; ".join(causes(manifest.limits, demands)), manifest.limits, demands)
-            message = f"The outputs are not exact: {why}."
+            whose = f" of item {', '.join(map(str, inexact))}" if manifest.batch else ""
+            message = f"The outputs{whose} are not exact: {why}."
             if self._on_inexact == "raise":
                 raise InexactError(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return outputs
+        outputs = list(map(self._outputs, answers))
+        return outputs if self._manifest.batch else outputs[0]
 
 
 def load(

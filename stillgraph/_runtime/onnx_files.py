@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Manifest
 from stillgraph._runtime.external_data import data_files, load_weights
 
 PathLike = str | os.PathLike[str]
@@ -81,7 +82,17 @@ def fixed_shape(value: onnx.ValueInfoProto) -> list[int] | None:
     return [d.dim_value for d in tensor.shape.dim] if is_fixed else None
 
 
-def inferred(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
+def fix_batch(model: onnx.ModelProto, size: int) -> None:
+    """For a file of ours that takes any batch. Others stay as they are."""
+    manifest = Manifest.read(metadata_of(model), "this file")
+    if manifest and manifest.batch:
+        for value in (*model.graph.input, *model.graph.output):
+            for axis in value.type.tensor_type.shape.dim[:1]:
+                axis.dim_value = size
+        del model.graph.value_info[:]
+
+
+def inferred(model: onnx.ModelProto, batch: int = 1) -> dict[str, onnx.ValueInfoProto]:
     """What ONNX's own inference finds from the inputs alone. The file's shape notes are ignored."""
     graph, declared = model.graph, {value.name for value in model.graph.input}
     large = [t for t in graph.initializer if math.prod(t.dims) > _SHAPE_CONSTANT or t.data_location == t.EXTERNAL]
@@ -90,13 +101,16 @@ def inferred(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     bare = onnx.helper.make_graph(
         graph.node,
         "bare",
-        [*graph.input, *(as_inputs[name] for name in large_names - declared)],
+        graph.input,
         [],
         [tensor for tensor in graph.initializer if tensor.name not in large_names],
     )
     light = onnx.helper.make_model(
         bare, opset_imports=model.opset_import, functions=model.functions, ir_version=max(model.ir_version, 4)
     )
+    light.metadata_props.extend(model.metadata_props)
+    fix_batch(light, batch)
+    light.graph.input.extend(as_inputs[name] for name in large_names - declared)
     try:
         found = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
     except onnx.shape_inference.InferenceError as error:

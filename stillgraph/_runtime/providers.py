@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Manifest
-from stillgraph._base.noise import fixed_noise
+from stillgraph._runtime.common_work import start_at
 from stillgraph._runtime.external_data import checked_data_files, entries_of, external_tensors, set_entries
+from stillgraph._runtime.feeding import Feed, Feeder
 from stillgraph._runtime.low_precision import conversion_fault
-from stillgraph._runtime.onnx_files import PathLike, existing_file, metadata_of, read_model
+from stillgraph._runtime.onnx_files import PathLike, existing_file, fix_batch, metadata_of, read_model
 from stillgraph._runtime.placement import Placement, line_named_in, lines_of
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._runtime.toolchains.process import Built, Partition, ToolchainError
@@ -40,6 +42,7 @@ _CHAINS: dict[str, list[Any]] = {
     "tensorrt": [(_NAMES["tensorrt"], {"trt_fp16_enable": False}), _CUDA],
 }
 _GPU_BUILD = "pip install --force-reinstall --no-deps onnxruntime-gpu"
+_NONE: Mapping[str, Any] = MappingProxyType({})
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -138,6 +141,7 @@ class _InOnnxRuntime:
 class _InToolchain:
     def __init__(self, model: ModelProto, path: Path, provider: str) -> None:
         checked_data_files(model, path)
+        fix_batch(model, 1)
         stored = {tensor.name for tensor in model.graph.initializer}
         self.inputs = {value.name: _declared(value) for value in model.graph.input if value.name not in stored}
         self._outputs = [_declared(value) for value in model.graph.output]
@@ -162,10 +166,11 @@ class Session:
         inner: Sequence[str] = (),
         optimise: bool = True,
         with_sides: bool = False,
+        given: Mapping[str, object] = _NONE,
     ) -> None:
         """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken.
 
-        A toolchain gets the file as it is, and gives neither.
+        Tensors that are `given` are fed, and not computed. A toolchain gets the file as it is, and does none of that.
         """
         self.path, self.provider = existing_file(path, "an ONNX file"), resolve(provider)
         self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16
@@ -180,7 +185,7 @@ class Session:
                 self._runtime = _InToolchain(model, self.path, self.provider)
             else:
                 options = _options(self.provider, optimise)
-                source = _source(model, self.path, inner, options)
+                source = _source(model, self.path, inner, given, options)
                 del model  # it holds a copy of the weights
                 self._runtime = _InOnnxRuntime(source, options, self.provider)
         except ToolchainError as error:
@@ -194,39 +199,47 @@ class Session:
             raise LoadError(
                 f"onnxruntime cannot load {self.path.name} on {self.provider} ({first_line(error)})."
             ) from error
-        self.output_names, self._types = self._runtime.output_names, self._runtime.inputs
-        listed = self.manifest.noise if self.manifest else []
-        self.noise = {noise: self._types[noise.name][1] for noise in listed if noise.name in self._types}
-        self.inputs = {name: kind for name, kind in self._types.items() if all(name != x.name for x in listed)}
+        self.output_names, self.feeder = self._runtime.output_names, Feeder(self.manifest, self._runtime.inputs)
+        self.noise = self.feeder.noise
+        self.inputs = {name: kind for name, kind in self.feeder.inputs.items() if name not in given}
 
     def placement(self) -> Placement | None:
         partitions = self._runtime.partitions
         return Placement.of(partitions) if partitions else None
 
+    def _type_of(self, name: str) -> tuple[str, list[Any]]:
+        return self.inputs.get(name) or self.feeder.padded[name]
+
     def accepts(self, name: str, array: Array) -> bool:
-        dtype, shape = self._types[name]
+        dtype, shape = self._type_of(name)
         if str(array.dtype) != dtype or (shape and len(shape) != array.ndim):
             return False
         return all(size == given for size, given in zip(shape, array.shape, strict=False) if isinstance(size, int))
 
-    def check(self, feed: Mapping[str, Array]) -> None:
+    def check(self, feed: Feed) -> None:
         for name, array in feed.items():
             if not self.accepts(name, array):
-                dtype, shape = self._types[name]
+                dtype, shape = self._type_of(name)
                 raise UsageError(
                     f"The input {name!r} of {self.path.name} is {dtype}{shape}, "
                     f"but got {array.dtype}{list(array.shape)}."
                 )
 
-    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        """Noise that is not fed is that of verification."""
-        arrays = {name: np.asarray(array, order="C") for name, array in feed.items()}
-        for noise, shape in self.noise.items():
-            if noise.name not in arrays:
-                arrays[noise.name] = fixed_noise(noise.draw, noise.distribution, shape)
-        raw = dict(zip(self.output_names, self._runtime.run(arrays), strict=True))
+    def run(self, feed: Feed) -> dict[str, Array]:
+        """One call, and of a batch one item."""
+        return self.feeder.item(self.run_batch([feed]), 0)
+
+    def run_batch(self, feeds: Sequence[Feed], with_junk: bool = False, given: Feed = _NONE) -> dict[str, Array]:
+        """The file's own outputs. `given` has the inner tensors that it starts from."""
+        items = [self.feeder.completed(feed, with_junk) for feed in feeds]
+        if isinstance(self._runtime, _InToolchain) and len(items) > 1:
+            each = [self._runtime.run(self.feeder.stacked([item])) for item in items]
+            arrays = [np.concatenate(parts) for parts in zip(*each, strict=True)]
+        else:
+            arrays = self._runtime.run({**self.feeder.stacked(items), **given})
         narrowed = self.manifest.narrowed if self.manifest else []
-        return {name: array.astype(np.int64) if name in narrowed else array for name, array in raw.items()}
+        raw = zip(self.output_names, arrays, strict=True)
+        return {name: array.astype(np.int64) if name in narrowed else array for name, array in raw}
 
 
 def _options(provider: str, optimise: bool) -> Any:
@@ -250,10 +263,14 @@ def _dtype(onnx_type: str) -> str:
     return _DTYPES.get(name, name)
 
 
-def _source(model: ModelProto, path: Path, names: Sequence[str], options: Any) -> str | bytes:
+def _source(
+    model: ModelProto, path: Path, names: Sequence[str], given: Mapping[str, object], options: Any
+) -> str | bytes:
     """The path, or the model with `names` as further outputs and with the links to its weights resolved."""
     files = checked_data_files(model, path)
-    if not names and all(file == path.parent.resolve() / location for location, file in files.items()):
+    if given:
+        start_at(model, given)
+    if not names and not given and all(file == path.parent.resolve() / location for location, file in files.items()):
         return str(path)
     folder = Path(os.path.commonpath([file.parent for file in files.values()] or [path.parent]))
     for tensor in external_tensors(model):

@@ -18,7 +18,7 @@ from stillgraph._base.manifest import Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
 from stillgraph._runtime.low_precision import conversion_fault
-from stillgraph._runtime.onnx_files import Fault, all_nodes, metadata_of, read_model, static_faults
+from stillgraph._runtime.onnx_files import Fault, all_nodes, fix_batch, metadata_of, read_model, static_faults
 from stillgraph._runtime.placement import lines_of
 from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
@@ -40,6 +40,7 @@ def profile(path: Path) -> Profile:
     import onnx_tool
 
     model = read_model(path, weights=True)
+    fix_batch(model, 1)
     try:
         with (
             contextlib.redirect_stdout(io.StringIO()),
@@ -79,6 +80,9 @@ def _manifest_lines(manifest: Manifest) -> list[str]:
         "",
         f"Manifest: {'trim ' + '; '.join(counted) if counted else 'no output is padded'}",
         *([f"Image: {manifest.image}"] if manifest.image else []),
+        *([f"Batch: any size, on the axis {manifest.batch!r}; MACs are for one item"] if manifest.batch else []),
+        *([f"State: {', '.join(pair.input for pair in manifest.state)}"] if manifest.state else []),
+        *(f"Tier: {tier.file}, with {tier.capacity}" for tier in manifest.tiers),
         *precision_lines(manifest.precision),
         *([Table("", ["limit", "capacity", "source", "note"], rows).as_text()] if rows else []),
     ]

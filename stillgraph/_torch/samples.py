@@ -17,6 +17,7 @@ from stillgraph._torch import sample_files
 from stillgraph._torch.private import pytree
 from stillgraph._torch.state.modules import modules_of
 from stillgraph._torch.trees import Call, describe, unique_names
+from stillgraph._torch.variation import Variation
 from stillgraph.rewrites.padding.padder import MAX_TENSOR_BYTES
 
 Model = Callable[..., Any]
@@ -139,17 +140,31 @@ def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, nam
 
 
 def sample_inputs(
-    model: Model, example: Call, samples: Any, kwargs: Mapping[str, Any] | None, fit: str | None
+    model: Model, example: Call, samples: Any, kwargs: Mapping[str, Any] | None, fit: str | None, variation: Variation
 ) -> list[Input]:
     """Further inputs of an export. Each is read once here, so that a bad one fails at once."""
     names = unique_names(example.names(model))
     signature: Signature = {
-        name: (str(x.dtype).removeprefix("torch."), tuple(x.shape))
-        for name, x in zip(names, example.tensors, strict=True)
+        name: (str(x.dtype).removeprefix("torch."), variation.shape_of(place, x))
+        for place, (name, x) in enumerate(zip(names, example.tensors, strict=True))
     }
     inputs = []
     for name, sample in listed(samples):
         given = Input(name, functools.partial(as_call, model, sample, kwargs, signature, fit, example))
-        given.load().check_like(example, name)
-        inputs.append(given)
+        call = given.load()
+        call.check_like(example, name, variation.shape_of)
+        inputs += items_of(given, call, variation)
     return inputs
+
+
+def items_of(given: Input, call: Call, variation: Variation) -> list[Input]:
+    """With a dynamic batch, each item is a call of its own."""
+    variation.require_fit(call, given.name)
+    if not variation.is_batched:
+        return [given]
+
+    def item(place: int) -> Call:
+        return variation.item(given.load(), place)
+
+    names = variation.item_names(given.name, call)
+    return [Input(name, functools.partial(item, place), given.is_noise) for place, name in enumerate(names)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
+import itertools
 import re
 import types
 from collections import Counter, OrderedDict, defaultdict
@@ -22,6 +23,8 @@ from stillgraph._base.manifest import Array
 from stillgraph._torch.private import pytree
 from stillgraph._torch.state import parts
 from stillgraph._torch.state.carried import is_stand_in
+
+ShapeOf = Callable[[int, torch.Tensor], Sequence[object]]  # gets a tensor and its place in a call
 
 _OPENED: tuple[type, ...] = (object, types.SimpleNamespace, dict, OrderedDict, defaultdict, list, tuple)
 
@@ -46,7 +49,7 @@ def _is_leaf(value: Any) -> bool:
     return _is_struct(value) or is_stand_in(value)
 
 
-def _fields(value: Any) -> dict[Any, Any] | None:
+def fields_of(value: Any) -> dict[Any, Any] | None:
     """The parts of an object that pytree does not know. Modules, functions and classes have none."""
     kind = type(value)
     if _is_struct(value):
@@ -110,6 +113,15 @@ def _filled(blank: Any, like: Any, fields: dict[Any, Any]) -> Any:
     return made
 
 
+def built_like(like: Any, fields: dict[Any, Any]) -> Any:
+    return _filled(_blank_like(like), like, fields)
+
+
+def step_to(key: Any) -> str:
+    """The text that leads from an object to that one of its fields."""
+    return f".{key}" if type(key) is _Attribute else f"[{key!r}]"
+
+
 class Leaf(NamedTuple):
     value: Any
     name: str  # the nearest key or attribute
@@ -135,7 +147,7 @@ class _Tree:
             keys = [getattr(step, "key", getattr(step, "name", None)) for step in steps]
             own = next((str(key) for key in reversed(keys) if isinstance(key, str) and key), name)
             leaf = Leaf(value, own, (*path, *map(_step_text, steps, keys)))
-            fields = None if id(value) in around or parts.is_value(value) else _fields(value)
+            fields = None if id(value) in around or parts.is_value(value) else fields_of(value)
             inner = fields and cls.of(fields, own, leaf.path, (*around, id(value)), opens_all)
             is_opened = inner and (opens_all or any(isinstance(x.value, torch.Tensor) for x in inner.leaves()))
             children.append(_Object(value, inner) if inner and is_opened else leaf)
@@ -307,13 +319,14 @@ class Call:
             ),
         ]
 
-    def check_like(self, first: Call, label: str) -> None:
+    def check_like(self, first: Call, label: str, shape_of: ShapeOf) -> None:
         """A file has one shape for each input, and the first call's other arguments are part of it."""
-        ours, theirs = _outline(self), _outline(first)
+        ours, theirs = _outline(self, shape_of), _outline(first, shape_of)
         if ours != theirs:
             raise UsageError(
                 f"{label} is ({', '.join(ours)}), but the example is ({', '.join(theirs)}). "
-                "A static graph takes one shape and dtype for each tensor, and fixes all other arguments."
+                "A static graph takes one shape and dtype for each tensor, and fixes all other arguments. "
+                "For a size that varies, pass dynamic_axes or dynamic_batch."
             )
 
 
@@ -328,10 +341,10 @@ def describe(array: torch.Tensor | np.ndarray[Any, Any]) -> str:
     return f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
 
 
-def _outline(call: Call) -> list[str]:
-    plain = (int, float, str, bool, type(None))
+def _outline(call: Call, shape_of: ShapeOf) -> list[str]:
+    plain, places = (int, float, str, bool, type(None)), itertools.count()
     return [
-        describe(leaf)
+        f"{str(leaf.dtype).removeprefix('torch.')}[{', '.join(map(str, shape_of(next(places), leaf)))}]"
         if isinstance(leaf, torch.Tensor)
         else repr(leaf)
         if isinstance(leaf, plain)

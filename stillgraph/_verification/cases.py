@@ -30,6 +30,7 @@ class Case:
     inputs: list[Array]
     input_names: list[str]
     derived: bool = False
+    continues: bool = False  # the stream of the case before; else it starts from the state at export
     outputs: list[Array] = field(default_factory=list)
     output_names: list[str] = field(default_factory=list)
     tables: list[int] = field(default_factory=list)  # outputs with one number share a container

@@ -16,9 +16,11 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Manifest, causes
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
+from stillgraph._runtime.tiers import smaller_tiers
 from stillgraph._verification import agreement
 from stillgraph._verification.cases import Case
 from stillgraph._verification.compare import Comparison, compare
+from stillgraph._verification.driving import Driver
 from stillgraph._verification.report import Agreement, Report, SampleResult
 from stillgraph._verification.tolerance import FLOAT16_RUNTIME
 
@@ -50,7 +52,10 @@ class Checker:
         """`held_out` has the places of the cases that the calibration of an approximate file did not see."""
         self._sessions = [Session(path, provider, optimise=optimise, with_sides=True) for provider in providers]
         manifest = self._sessions[0].manifest
-        self._manifest, self._criteria = manifest, criteria
+        self.manifest, self._criteria = manifest, criteria
+        self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
+        tiers = [Session(file, x, optimise=optimise) for file in smaller_tiers(Path(path), manifest) for x in providers]
+        self._drivers = [Driver(session) for session in (*self._sessions, *tiers)]
         self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
         self._report.providers = {session.provider: session.placement() for session in self._sessions}
         self._sides = np.zeros((len(manifest.branches) if manifest else 0, 2), bool)
@@ -65,32 +70,46 @@ class Checker:
 
     @property
     def inputs(self) -> dict[str, tuple[str, Sequence[Any]]]:
-        return dict(self._sessions[0].inputs)
+        batch = [self.manifest.batch] if self.manifest and self.manifest.batch else []
+        return {
+            name: (kind, [*batch, *shape[len(batch) :]]) for name, (kind, shape) in self._sessions[0].inputs.items()
+        }
 
     @property
     def fit(self) -> str | None:
         """How the export fitted its photos."""
-        return (self._manifest.image or {}).get("fit") if self._manifest else None
+        return (self.manifest.image or {}).get("fit") if self.manifest else None
 
     def check_all(self, cases: Iterable[Case], observe: Observer | None = None) -> Report:
         for place, case in enumerate(cases):
             self._place = place
             self._report.held_out += [case.name] if self._place in self._held_out else []
-            for session in self._sessions:
-                result = SampleResult(case.name, session.provider, "pass", case.derived)
-                got = self._check(session, case, result)
+            for driver in self._drivers[: len(self._sessions)]:
+                result = SampleResult(case.name, driver.session.provider, "pass", case.derived)
+                got = self._check(driver, case, result)
                 self._report.samples.append(result)
                 if observe:
                     observe(case, result, got)
+            for driver in self._drivers[len(self._sessions) :]:
+                self._check_in_tier(driver, case)
         return self._conclude()
 
-    def _check(self, session: Session, case: Case, result: SampleResult) -> list[Array]:
-        feed, manifest = _feed(session, case), self._manifest
+    def _check_in_tier(self, driver: Driver, case: Case) -> None:
+        """Only what a smaller tier calls exact counts."""
+        session = driver.session
+        if driver.can_run(dict(zip(session.inputs, case.inputs, strict=True)), case.continues):
+            result = SampleResult(f"{case.name}, in {session.path.name}", session.provider, "pass", case.derived)
+            self._check(driver, case, result)
+            self._report.samples += [] if result.status == "inexact" else [result]
+
+    def _check(self, driver: Driver, case: Case, result: SampleResult) -> list[Array]:
+        session, manifest = driver.session, driver.session.manifest
+        feed = driver.fed(_feed(session, case), case.continues)
         if case.raised and not manifest:
             result.status, result.problems = "raises", [f"eager raises {case.raised}"]
             return []
         try:
-            raw = session.run(feed)
+            raw = driver.run(feed)
         except Exception as error:  # onnxruntime's errors have no common base
             result.status, result.problems = "fail", [f"the file faults: {first_line(error)}"]
             return []
@@ -113,7 +132,7 @@ class Checker:
         )
         if result.status == "pass":
             self._saw_content |= _has_content(manifest, got)
-            if manifest and manifest.sides_taken:
+            if manifest and manifest.sides_taken and session in self._sessions:
                 told = raw if manifest.sides_taken in raw else self._on_the_cpu.run(feed)
                 self._sides |= told.get(manifest.sides_taken, False)
         return got
@@ -125,11 +144,11 @@ class Checker:
 
     def _agreement(self, case: Case, got: Sequence[Array], result: SampleResult) -> Comparison:
         """A sample passes if it can be measured. The verdict is on all together, without the derived ones."""
-        assert self._manifest
+        assert self.manifest
         kinds = [[(x.dtype, x.ndim) for x in arrays] for arrays in (case.outputs, got)]
         if kinds[0] != kinds[1]:
             return Comparison("fail", ["the file's outputs differ from eager's in number, dtype or rank"])
-        measures = agreement.pooled(agreement.measures(case, got, self._manifest))
+        measures = agreement.pooled(agreement.measures(case, got, self.manifest))
         result.agreement = min(measure.value for measure in measures)
         if not case.derived:
             which = "held out" if self._place in self._held_out else "calibration" if self._held_out else "all"
@@ -201,7 +220,7 @@ class Checker:
             return [
                 "every sample gave empty outputs, which proves little" if compared else "no sample could be compared"
             ]
-        sources = self._manifest.branches if self._manifest else []
+        sources = self.manifest.branches if self.manifest else []
         return [
             f"no sample took {'one side of ' if sides.any() else ''}the branch at {source}"
             for source, sides in zip(sources, self._sides, strict=True)
@@ -236,6 +255,7 @@ def _feed(session: Session, case: Case) -> dict[str, Array]:
         )
     try:
         session.check(feed)
+        session.feeder.require_room(feed)
     except UsageError as error:
         raise UsageError(f"{case.name} does not fit. {error}") from None
     return feed

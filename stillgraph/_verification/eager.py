@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,28 +80,40 @@ def _case(model: Model, name: str, call: Call, derived: bool, state: CarriedStat
     run = functools.partial(_run, model, watcher, is_random=is_random)
     try:
         with _for_inference(model, watcher):
-            named, case.tables = result = run(call)
+            result = run(call)
             case.entered = list(watcher.heap.entered.values())
             if state is not None and (is_random or _generators(call) == before):
                 state.examine(watcher.heap, run, call, result)
     except UsageError:
         raise
     except Exception as error:
-        case.raised, case.error = f"{first_line(error)}, at {line_of(error)}", error
-        return case
-    case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
-    case.replays = functools.partial(_replays, model, call, is_random)
-    case.float16_replays = functools.partial(_replays, model, call, is_random, in_float16=True)
+        return _having_raised(case, error)
+    return _answered(case, result, functools.partial(_replays, model, call, is_random, ()))
+
+
+def _having_raised(case: Case, error: Exception) -> Case:
+    case.raised, case.error = f"{first_line(error)}, at {line_of(error)}", error
     return case
 
 
-def _replays(model: Model, call: Call, is_random: bool, in_float16: bool = False) -> Iterator[Replay]:
-    """Runs that raise, or in which no decision flipped, are no evidence."""
+def _answered(case: Case, result: tuple[list[tuple[str, Array]], list[int]], replays: Any) -> Case:
+    named, case.tables = result
+    case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
+    case.replays, case.float16_replays = replays, functools.partial(replays, in_float16=True)
+    return case
+
+
+def _replays(
+    model: Model, call: Call, is_random: bool, earlier: Sequence[Call], in_float16: bool = False
+) -> Iterator[Replay]:
+    """Runs that raise, or in which no decision flipped, are no evidence. `earlier` are the calls of its stream."""
     watcher = _watcher_for(model, call)
 
     def outputs(call: Call, mode: Any) -> list[Array] | None:
         try:
             with _for_inference(model, watcher):
+                for other in earlier:
+                    _run(model, watcher, other, mode, is_random=is_random)
                 return [array for _, array in _run(model, watcher, call, mode, is_random=is_random)[0]]
         except Exception:
             return None
@@ -158,13 +170,29 @@ DERIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def eager_cases(model: Model, samples: Iterable[tuple[str, Call]], derive: bool, state: CarriedState) -> Iterator[Case]:
-    """One case at a time, so that memory does not grow with the samples. Derived ones come last."""
-    first: Sequence[tuple[str, Call]] = ()
-    for name, call in samples:
-        first = first or [(name, call)]
-        yield eager_case(model, name, call, state=state)
-    for name, call in first:
-        if derive and any(tensor.is_floating_point() for tensor in call.tensors):
-            for kind, change in DERIVATIONS.items():
-                yield eager_case(model, f"{name}, {kind}", _changed(call, change), derived=True, state=state)
+def derived_calls(name: str, call: Call) -> Iterator[tuple[str, Call]]:
+    if any(tensor.is_floating_point() for tensor in call.tensors):
+        yield from ((f"{name}, {kind}", _changed(call, change)) for kind, change in DERIVATIONS.items())
+
+
+def stream_cases(model: Model, calls: Sequence[tuple[str, Call, bool]]) -> list[Case]:
+    """The calls one after another, from the state at export, up to the first that raises. The flag is `derived`."""
+    before = _generators(calls[0][1])
+    cases = _stream(model, calls, is_random=False)
+    return cases if _generators(calls[0][1]) == before else _stream(model, calls, is_random=True)
+
+
+def _stream(model: Model, calls: Sequence[tuple[str, Call, bool]], is_random: bool) -> list[Case]:
+    watcher, cases = _watcher_for(model, calls[0][1]), list[Case]()
+    with _for_inference(model, watcher):
+        for name, call, derived in calls:
+            earlier = [own for _, own, _ in calls[: len(cases)]]
+            cases.append(Case(name, list(map(to_array, call.tensors)), call.names(model), derived, bool(cases)))
+            try:
+                result = _run(model, watcher, call, is_random=is_random)
+            except UsageError:
+                raise
+            except Exception as error:
+                return [*cases[:-1], _having_raised(cases[-1], error)]
+            _answered(cases[-1], result, functools.partial(_replays, model, call, is_random, earlier))
+    return cases

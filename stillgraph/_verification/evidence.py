@@ -282,6 +282,8 @@ class NearDecisions(TorchDispatchMode):
                 self.flipped = {_SHIFT_NOTE: None, **self.flipped}
         if _is_rounded(boxes).any():
             threshold += _OVERLAP_FACTOR * float(self._noise(scores[0], ends_only=True))
+        elif self._margin in FLOAT16_MARGINS and float(np.float16(threshold)) != threshold:  # the runtime rounds it
+            threshold *= 1 + self._sign * FLOAT16_MARGINS[0]
         keys = self._keys(scores, ties_are_ordered=True, sorted_axis=0)
         keep = greedy_nms(boxes, keys, groups, threshold=threshold).to(result.device)
         self._note("NMS", result, keep)

@@ -38,7 +38,7 @@ def _put(archive: zipfile.ZipFile, array: Array) -> str:
 def _store(archive: zipfile.ZipFile, case: Case) -> dict[str, Any]:
     entry = {field: getattr(case, field) for field in _PLAIN_FIELDS}
     entry["inputs"], entry["outputs"] = ([_put(archive, a) for a in arrays] for arrays in (case.inputs, case.outputs))
-    entry["replays"] = []
+    entry |= {"replays": []} | ({"continues": True} if case.continues else {})
     for replay in case.replays():
         # An output that a replay left as it was is stored once.
         same = [

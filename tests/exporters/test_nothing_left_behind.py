@@ -61,8 +61,8 @@ def test_a_kill_leaves_the_earlier_file(path):
     path.write_bytes(b"earlier")
     script = f"""
 import os, signal, torch, stillgraph
-from stillgraph.exporters import pipeline
-pipeline._verify = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+from stillgraph.exporters import graphs
+graphs._verify = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 stillgraph.export(torch.sin, (torch.ones(2),), {str(path)!r})
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL

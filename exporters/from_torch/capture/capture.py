@@ -16,9 +16,9 @@ from stillgraph._torch.state import carried
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.modules import in_eval_mode
 from stillgraph._torch.state.watch import Watcher
-from stillgraph._torch.trees import Call
 from stillgraph.exporters.from_torch.capture import builtins, redirect
 from stillgraph.exporters.from_torch.capture.awareness import ExportAwareness
+from stillgraph.exporters.from_torch.capture.carrying.carrier import Widened
 from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.capture.draws import Draws, refuse_unknown_numbers
@@ -26,10 +26,9 @@ from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters.from_torch.capture.points import End
 from stillgraph.exporters.from_torch.capture.resuming.resumer import Resumption
-from stillgraph.exporters.from_torch.capture.runs import Run
+from stillgraph.exporters.from_torch.capture.runs import Run, Subject
 from stillgraph.exporters.from_torch.capture.trail import Guide, Unrepeatable
 from stillgraph.exporters.from_torch.capture.turns import LoopLimits, NeedsCapacity
-from stillgraph.rewrites.ir.graph import Node
 
 Entered = Sequence[tuple[CodeType, dict[str, Any]]]  # functions' code, each with its globals
 
@@ -40,9 +39,7 @@ _COMPUTING_LIBRARIES = set(
 
 
 def capture(
-    model: Callable[..., Any],
-    call: Call,
-    inputs: list[Node],
+    subject: Subject,
     samples: Sequence[Sample],
     max_paths: int,
     capacities: Mapping[str, int],
@@ -52,24 +49,23 @@ def capture(
 ) -> Captured:
     """`entered` is the code that an eager run entered. Rewriting it at once spares a run."""
     # Work on weights alone is done now, and stored. Inside a compiled part, torch would compile our own code too.
-    with in_eval_mode(model), without_tf32(), torch.compiler.set_stance("force_eager"):
-        heap = Heap({**call.roots(model), **hooks}, is_eager=False)
+    with in_eval_mode(subject.model), without_tf32(), torch.compiler.set_stance("force_eager"):
+        heap = Heap({**subject.call.roots(subject.model), **hooks}, is_eager=False)
         try:
             with redirect.redirecting(builtins.REWRITES, heap) as redirector:
-                runner = _Runner(model, call, inputs, heap, redirector)
+                runner = _Runner(subject, heap, redirector)
                 runner.on_run = on_run
                 runner.prepare(entered)
-                return runner.explored(samples, max_paths, LoopLimits(capacities))
+                while True:
+                    with contextlib.suppress(Widened):
+                        return runner.explored(samples, max_paths, LoopLimits(capacities))
         finally:
             heap.restore()
 
 
 class _Runner:
-    def __init__(
-        self, model: Callable[..., Any], call: Call, inputs: list[Node], heap: Heap, redirector: redirect.Redirector
-    ) -> None:
-        self._model, self._call, self._inputs = model, call, inputs
-        self._heap, self._redirector = heap, redirector
+    def __init__(self, subject: Subject, heap: Heap, redirector: redirect.Redirector) -> None:
+        self._subject, self._heap, self._redirector = subject, heap, redirector
         self._watcher, self._draws = Watcher(heap), Draws(heap)
         self._awareness = ExportAwareness(self._watcher)
         self._clock = Clock(self._awareness.on_clock)
@@ -110,7 +106,7 @@ class _Runner:
         run = Run(
             guide, self._watcher, self._draws, self._redirector, self._clock, self._resumption, self._complex_memory
         )
-        end = run.to_end(self._model, self._call, self._inputs)
+        end = run.to_end(self._subject)
         if end.error is None:
             self._note_changes(run.overwritten_storages())
         self._heap.restore()  # eager may run before the next run does
@@ -141,11 +137,11 @@ class _Runner:
 
     def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
         most_turns = functools.cache(lambda: self._most_turns(samples, loops))
-        joins, adviser = Joins.ALL, Adviser()
+        joins, adviser, inputs = Joins.ALL, Adviser(), self._subject.ports.inputs
         while True:
             objects = len(self._heap)
             try:
-                captured = Explorer(self._run, max_paths, joins, loops, adviser).explore(self._inputs, samples)
+                captured = Explorer(self._run, max_paths, joins, loops, adviser).explore(inputs, samples)
             except redirect.Restart:
                 continue
             except NeedsCapacity as needing:

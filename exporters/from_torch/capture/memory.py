@@ -158,8 +158,11 @@ class RealTensors:
         """Stand-ins for the tensors from before the run that it has given other values."""
         return [*self._rebound_from_before(), *(traced for _, traced in self._written_roots())]
 
+    def overwritten_tensors(self) -> list[torch.Tensor]:
+        return [*self._rebound_from_before(), *(real for real, _ in self._written_roots())]
+
     def overwritten_storages(self) -> list[int]:
-        return [storage_key(x) for x in (*self._rebound_from_before(), *(real for real, _ in self._written_roots()))]
+        return list(map(storage_key, self.overwritten_tensors()))
 
 
 def _may_change_unseen(tensor: torch.Tensor) -> bool:

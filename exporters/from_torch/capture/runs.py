@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from stillgraph._torch.trees import Call, Outline
 from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture import blame, entries, points, redirect
 from stillgraph.exporters.from_torch.capture.callers import Unknown
+from stillgraph.exporters.from_torch.capture.carrying.carrier import Carrier
 from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.capture.draws import Draws
@@ -38,6 +40,18 @@ from stillgraph.exporters.from_torch.capture.turns import OutOfTurns
 from stillgraph.exporters.from_torch.oracle import Oracle
 from stillgraph.exporters.from_torch.tracing import Tracing
 from stillgraph.rewrites.ir.graph import Node, at, current
+from stillgraph.rewrites.planning.ports import Ports
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is captured."""
+
+    model: Callable[..., Any]
+    call: Call
+    ports: Ports
+    carrier: Carrier | None = None  # of a stateful export
+    is_batched: bool = False
 
 
 class Run:
@@ -68,12 +82,14 @@ class Run:
             bool(self._meetings.plan),
         )
 
-    def to_end(self, model: Callable[..., Any], call: Call, inputs: list[Node]) -> End:
-        current().built = []
+    def to_end(self, subject: Subject) -> End:
+        current().built, self._tracing.is_batched, call = [], subject.is_batched, subject.call
         with tracing.activated(self._tracing), _default_dtype_kept():
-            stand_ins = [Traced.holding(x, t.device, layout_of(t)) for x, t in zip(inputs, call.tensors, strict=True)]
+            pairs = zip(subject.ports.tensors, call.tensors, strict=True)
+            with at(NOWHERE):
+                stand_ins = [Traced.holding(port.real, x.device, layout_of(x)) for port, x in pairs]
             try:
-                end = contextvars.copy_context().run(self._returned, model, *call.with_tensors(stand_ins))
+                end = contextvars.copy_context().run(self._returned, subject, *call.with_tensors(stand_ins))
             except (Exception, Unsupported) as error:
                 end = _raised(self._entries.refusal or error)
             if self._watcher.was_displaced:
@@ -97,9 +113,12 @@ class Run:
     def overwritten_storages(self) -> list[int]:
         return self._tracer.real.overwritten_storages()
 
-    def _returned(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> End:
+    def _returned(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End:
+        real, carrier = self._tracer.real, subject.carrier
+        if carrier:
+            carrier.install(real)
         with self._tracer.in_force(), self._watcher.watching():
-            returned = frames.call_model(model, args, kwargs)
+            returned = frames.call_model(subject.model, args, kwargs)
         self._entries.check()
         with oracle.building():
             outline, leaves = Outline.of(returned)
@@ -107,7 +126,8 @@ class Run:
                 raise Unsupported("The model returns a list of tensors whose length depends on the data.")
             tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             with at(NOWHERE):  # the model has returned, so the current line is the export's caller's
-                return End(Outcome([self._tracer.real.node(tensor) for tensor in tensors], {}), outline)
+                state = carrier.next_state(self._watcher.heap, real) if carrier else []
+                return End(Outcome([*map(real.node, tensors), *state], {}), outline)
 
     def _check(self) -> None:
         """Before anything of this run is kept."""

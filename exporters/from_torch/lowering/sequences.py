@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.lowering.common import Decline
 from stillgraph.exporters.from_torch.lowering.composing import is_fixed, most, places, require_all, require_finite
 from stillgraph.exporters.from_torch.lowering.registry import composes
@@ -124,8 +125,9 @@ def _recurrent(
         return output[is_real], *last
     assert x is not None
     has_projection = len(params) // (num_layers * (1 + bidirectional)) % 2
-    if is_fixed(*x.shape) and cell in (_lstm_cell, _gru_cell) and not has_projection:
-        raise Decline  # ONNX has operators for these
+    is_in_onnx = cell in (_lstm_cell, _gru_cell) and not has_projection and not tracing.required().is_batched
+    if is_fixed(*x.shape) and is_in_onnx:
+        raise Decline
     x = x.transpose(0, 1) if batch_first else x
     require_all(x.shape[0] > 0, "a recurrent layer gets no steps")
     steps = _all_steps(x.shape[0])

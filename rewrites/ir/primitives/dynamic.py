@@ -152,7 +152,7 @@ SIZE = Primitive(
     "A number from a tensor, used as a size",
     Types((INT64,), INT64),
     _of_scalars,
-    lambda shape, x: x.clamp(min=0),
+    lambda shape, x, given=None: x.clamp(min=0),
     bounds=from_inputs(lambda x: (max(x[0], 0), max(x[1], 0))),
     last_stage=Stage.WITHOUT_NMS,
 )
@@ -174,6 +174,15 @@ BRANCH = Primitive(
     lambda shape, condition, a, b: a if condition else b,
     traits=Trait.ANY_WIDTH,
     bounds=from_inputs(lambda _, a, b: bounds.union(a, b)),
+)
+TRIM = Primitive(
+    "trim",
+    "The real entries of a padded input",
+    Types((ANY,), ANY),
+    known_shape,
+    lambda shape, x: x[tuple(map(slice, shape))],
+    bounds=same_entries,
+    last_stage=Stage.WITHOUT_NMS,
 )
 WIDEN = Primitive(
     "widen",

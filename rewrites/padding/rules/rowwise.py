@@ -55,8 +55,8 @@ def _permute(p: Padder, node: Node) -> Node:
     return ops.permute(p[node.inputs[0]], node.attrs["axes"])
 
 
-@rule(prims.WIDEN)
-def _widen(p: Padder, node: Node) -> Node:
+@rule(prims.WIDEN, prims.TRIM)
+def _all_slots(p: Padder, node: Node) -> Node:
     return p[node.inputs[0]]
 
 

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from stillgraph._base.errors import UsageError
-from stillgraph._base.manifest import Array
+from stillgraph._base.manifest import Array, Manifest
+from stillgraph._runtime.onnx_files import fix_batch, metadata_of, read_model
 from stillgraph._runtime.toolchains.catalogue import Toolchain
 
 _HERE = Path(__file__).parent
@@ -41,6 +42,7 @@ class Built:
         if python is None:
             raise UsageError(f"{toolchain.variable} is {toolchain.python}, which is no program. Name a bin/python.")
         self._folder = Path(tempfile.mkdtemp(prefix="stillgraph-"))
+        path = _for_one_item(path, self._folder)
         driver = _HERE / f"for_{toolchain.name.replace('-', '_')}.py"
         with (self._folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
@@ -83,6 +85,17 @@ class Built:
     def _last_words(self) -> str:
         status, log = self._process.wait(), (self._folder / "log").read_text(errors="replace")
         return f"its process ended with the status {status}: {log[-500:]}"
+
+
+def _for_one_item(path: Path, folder: Path) -> Path:
+    """Toolchains compile for one shape, so a file that takes any batch is given a batch of 1."""
+    manifest = Manifest.read(metadata_of(read_model(path)), path)
+    if not manifest or not manifest.batch:
+        return path
+    model = read_model(path, weights=True)
+    fix_batch(model, 1)
+    (folder / "one_item.onnx").write_bytes(model.SerializeToString())
+    return folder / "one_item.onnx"
 
 
 def _end(process: subprocess.Popen[str], folder: Path) -> None:

@@ -60,5 +60,5 @@ def warning(paths: Iterable[str]) -> str:
     shown = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
     return (
         f"the model changes {shown}, which its next call reads. The file starts every call from the state at "
-        "export, so it equals only the model's first call. Pass that state as an argument, and return it"
+        "export, so it equals only the model's first call. To carry that state, export with stateful=True (--stateful)"
     )

@@ -66,6 +66,21 @@ class Heap:
     def __len__(self) -> int:
         return len(self._known)
 
+    def held_once(self, value: Any) -> list[Any]:
+        """A tuple or a tensor that only one known object holds, with those inside it of which that is true too."""
+        is_tensor = isinstance(value, torch.Tensor)
+        if not is_tensor and not isinstance(value, (tuple, list)):
+            return []
+        if value not in self:  # the items of a list
+            return [part for item in value for part in self.held_once(item)]
+        holders = (holder for holder in gc.get_referrers(value) if holder in self)
+        if isinstance(value, list) or sum(part is value for x in holders for part in gc.get_referents(x)) > 1:
+            return []
+        if not is_tensor:
+            return [value, *self.held_once(list(value))]
+        tensors = (other for other in self._known.values() if isinstance(other, torch.Tensor) and other is not value)
+        return [] if value.numel() and any(storage_key(x) == storage_key(value) for x in tensors) else [value]
+
     def enter(self, code: CodeType, variables: dict[str, Any]) -> None:
         """Records what `code` can reach through its globals."""
         self.entered[id(code)] = code, variables

@@ -9,7 +9,7 @@ from support.fuzz import run as fuzzer
 from support.graphs import given, program_of
 
 import stillgraph
-from stillgraph.exporters import pipeline
+from stillgraph.exporters import graphs
 from stillgraph.exporters.to_onnx.builder import TRANSLATIONS
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -87,14 +87,14 @@ def assert_as_declared(node, inputs, value):
 
 
 def test_records_hold_on_random_programs(path, monkeypatch):
-    run_passes, programs, seen = pipeline.run_passes, [], set()
+    run_passes, programs, seen = graphs.run_passes, [], set()
 
     def keeping(*args):
         steps = run_passes(*args)
         programs.extend(step.program for step in (steps[0], steps[-1]))
         return steps
 
-    monkeypatch.setattr(pipeline, "run_passes", keeping)
+    monkeypatch.setattr(graphs, "run_passes", keeping)
     for seed in (seed for seed in range(100) if fuzzer.family_of(seed) is not fuzzer.state):
         family = fuzzer.family_of(seed)
         sample = family.samples(seed)[0]

@@ -140,7 +140,7 @@ CONDITIONS = [
 ]
 
 
-class _Writer:
+class Writer:
     def __init__(self, seed):
         self.random, self.lines = random.Random(seed), []
 
@@ -185,7 +185,7 @@ class _Writer:
 
 
 def source(seed):
-    writer = _Writer(seed)
+    writer = Writer(seed)
     writer.add(0, "def program(x, keep, other):")
     writer.add(1, "a, b, out = x[keep], x.flip(1)[other], []")
     writer.block(1, writer.random.randint(1, 5))

@@ -19,16 +19,19 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])
 
 import torch
-from support import judge, ordinary
-from support.fuzz import loops, networks, rows, state
+from support import judge, ordinary, serving
+from support.fuzz import loops, networks, rows, served, state
 
 import stillgraph
 
 FAMILIES = [*[state] * 13, *[rows] * 6, networks]  # seed after seed
 FIRST_LOOP = 1_000_000  # programs with loops have the seeds from here on
+FIRST_SERVED = 2_000_000  # and those with varying sizes, batches and state from here
 
 
 def family_of(seed):
+    if seed >= FIRST_SERVED:
+        return served
     return loops if seed >= FIRST_LOOP else FAMILIES[seed % len(FAMILIES)]
 
 
@@ -36,6 +39,8 @@ def options_for(seed):
     r = random.Random(f"options {seed}")
     options = {"opset": r.choice([11, 13, 16, 18, 18, 18, 21]), "simplify": r.random() < 0.8}
     options["target"] = r.choice([None, None, None, "tensorrt", "webgpu", "cuda", "openvino"])
+    if seed >= FIRST_SERVED:
+        return options | served.options(seed)
     return options | ({"capacity": r.randint(2, 12)} if r.random() < 0.08 and seed < FIRST_LOOP else {})
 
 
@@ -81,6 +86,10 @@ def outcomes(family, seed, path, options):
             contextvars.copy_context().run(_export, build(), example, path, options)
     except stillgraph.StillgraphError as error:
         return ["refused", " ".join(str(error).split())]
+    if family is served:
+        serving.assert_static(path)
+        files = serving.RawFile(path), serving.LoadedFile(path)
+        return [word for file in files for word in serving.outcomes(file, build, served.steps(seed))]
     judge.assert_static(path)
     file = judge.File(path)
     return [contextvars.copy_context().run(file.outcome, build(), sample) for sample in inputs]

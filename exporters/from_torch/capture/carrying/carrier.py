@@ -1,0 +1,234 @@
+"""Puts the state into the model before each run, and takes the next one out after it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stillgraph._base.refusals import Refused
+from stillgraph._torch.state import parts
+from stillgraph._torch.state.carried import variable_of
+from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.places import NoPlace, Place, places_in
+from stillgraph._torch.state.records import geometry_of
+from stillgraph._torch.trees import unique_names
+from stillgraph.exporters.from_torch import oracle
+from stillgraph.exporters.from_torch.capture import numbers, views
+from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, NotCarriable, Outliner, StateOutline
+from stillgraph.exporters.from_torch.capture.carrying.plan import Growing, Held, Phase, StatePlan
+from stillgraph.exporters.from_torch.capture.entries import Abandoned
+from stillgraph.exporters.from_torch.capture.memory import RealTensors
+from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir.evaluator import Evaluator
+from stillgraph.rewrites.ir.graph import Node, Size, constant
+from stillgraph.rewrites.planning.limits import EVERY_SITE
+from stillgraph.rewrites.planning.ports import Axis, Carried, Port
+
+DEFAULT_CAPACITY = 1024
+_MOST_PHASES = 34  # a window of 32 items, the state at export, and one to spare
+_PHASE = Port("phase", torch.int64, (1,))
+
+
+class Widened(Abandoned):
+    """A call may begin in more states than the runs so far did."""
+
+
+@dataclass
+class _State:
+    outlines: tuple[StateOutline, ...]
+    leaves: dict[LeafKey, Held]
+
+
+class Carrier:
+    def __init__(self, capacities: Mapping[str, int]) -> None:
+        self._capacities = capacities
+        self._places: dict[Hashable, Place] = {}
+        self._written: dict[Hashable, tuple[str, torch.Tensor]] = {}  # tensors that change in place, by geometry
+        self._owned: set[int] = set()  # values at export that only their place holds, so a stand-in may replace them
+        self._left_out: dict[str, NotCarriable] = {}  # by path; nothing has been seen to read them
+        self._plan, self._first = StatePlan(), _State((), {})
+        self._axes: dict[Growing, Axis] = {}
+        self.state: tuple[Carried, ...] = ()
+        self.first_call: dict[Node, torch.Tensor] = {}  # the value of each input of the state
+
+    @property
+    def paths(self) -> set[str]:
+        return {*(x.path for x in self._places.values()), *(path for path, _ in self._written.values())}
+
+    @property
+    def proven(self) -> dict[str, int]:
+        """The capacities of the axes that no path takes as far as was assumed."""
+        return {axis.name: max(own.most, 1) for own, axis in self._axes.items() if own.most < axis.capacity}
+
+    def install(self, real: RealTensors) -> None:
+        with oracle.building():
+            *earlier, last = self._plan.phases.values() or [Phase((), [])]
+            number = ops.reshape(_PHASE.node, ())
+            phase = next((x for at, x in enumerate(earlier) if oracle.decide(sizes.equal(number, at))), last)
+            made: dict[Hashable, Any] = {key: self._stand_in(key, phase) for key in phase.leaves}
+            values = [outline.build(made) for outline in phase.outlines]
+            for place, value in zip(self._places.values(), values, strict=False):
+                place.put(value)
+            for (_, tensor), value in zip(self._written.values(), values[len(self._places) :], strict=True):
+                real.lift(tensor).stands_for.memory.replace(value.stands_for.node)
+
+    def _stand_in(self, key: LeafKey, phase: Phase) -> Any:
+        if held := phase.constants.get(key):
+            node, device, is_shared, is_in_order = held.node, held.device, held.is_shared, held.is_in_order
+        else:
+            slot = self._plan.slots[key]
+            node, device, is_shared, is_in_order = self._port(key).real, slot.device, slot.is_shared, slot.is_in_order
+            if slot.bounds:
+                node = ops.minimum(ops.maximum(node, slot.bounds[0]), slot.bounds[1])
+        if device is None:
+            return numbers.number_of(node)
+        tensor = Traced.holding(node, device, None if is_in_order else "unknown")
+        tensor.stands_for.memory.is_overlapped = is_shared
+        return tensor
+
+    def _port(self, key: LeafKey) -> Port:
+        shape = (size if isinstance(size, int) else self._axes[size] for size in self._plan.slots[key].shape)
+        return Port(f"{key[0]} of rank {key[2]}", key[1], tuple(shape))
+
+    def next_state(self, heap: Heap, real: RealTensors) -> list[Node]:
+        """One value for each of `state`."""
+        if self._has_other_places(heap, real):
+            self._start_again(heap)
+        try:
+            state = self._taken(heap, real, [place.get() for place in self._places.values()])
+            has_grown = self._plan.widen(state.outlines, state.leaves)
+            if len(self._plan.phases) > _MOST_PHASES:
+                raise NotCarriable(self._most_varied().path, f"it takes more than {_MOST_PHASES} lengths or forms")
+        except NotCarriable as problem:
+            self._leave_out(problem, heap)
+            self._start_again(heap)
+        if has_grown:
+            self._settle()
+        return list(self._outputs(state))
+
+    def _has_other_places(self, heap: Heap, real: RealTensors) -> bool:
+        known = len(self._places), len(self._written)
+        for record in (x for x in heap.changed() if type(x.value) is not parts.CACHE):
+            try:
+                found = [place for place in places_in(record) if place.path not in self._left_out]
+            except NoPlace:
+                why = f"no tensor can stand for this change of a {type(record.value).__qualname__}"
+                found, self._left_out[record.path] = [], NotCarriable(record.path, why)
+            for place in found:
+                if not place.holds_items or variable_of(place.path) in heap.read:  # else it is a log
+                    self._places.setdefault(place.key, place)
+        for tensor in real.overwritten_tensors():
+            geometry = geometry_of(tensor)
+            self._written.setdefault(geometry, (heap.storage_paths.get(geometry[0], "a tensor"), tensor))
+        for path, problem in self._left_out.items():
+            if variable_of(path) in heap.read:
+                raise Refused(problem.problem, problem.way_out)
+        return known != (len(self._places), len(self._written))
+
+    def _most_varied(self) -> Place:
+        places = list(self._places.values())
+        return places[max(range(len(places)), key=lambda at: len({outlines[at] for outlines in self._plan.phases}))]
+
+    def _leave_out(self, problem: NotCarriable, heap: Heap) -> None:
+        holders = [place for place in self._places.values() if problem.path.startswith(place.path)]
+        place = max(holders, key=lambda place: len(place.path))
+        if problem.is_from_stand_in:  # without the merging of lists, it may be a plain one
+            raise problem
+        if variable_of(place.path) in heap.read:
+            raise Refused(problem.problem, problem.way_out)
+        self._left_out[place.path] = problem
+        del self._places[place.key]
+
+    def _start_again(self, heap: Heap) -> None:
+        heap.restore()
+        initial = [place.initial for place in self._places.values()]
+        self._owned = {id(part) for value in initial for part in heap.held_once(value)}
+        self._plan, self._first = StatePlan(), self._taken(heap, RealTensors(), initial, is_first=True)
+        self._settle()
+
+    def _settle(self) -> None:
+        while self._plan.widen(self._first.outlines, self._first.leaves):
+            pass
+        growing = self._plan.growing
+        names = [f"state{at + 1 if at else ''}" for at in range(len(growing))]
+        usual = self._capacities.get(EVERY_SITE, DEFAULT_CAPACITY)
+        self._axes = {x: Axis(name, self._capacities.get(name, usual)) for x, name in zip(growing, names, strict=True)}
+        self.state = tuple(self._described())
+        self.first_call.update({x.port.node: _first_value(x) for x in self.state})
+        raise Widened
+
+    def _taken(self, heap: Heap, real: RealTensors, values: list[Any], is_first: bool = False) -> _State:
+        outliner = Outliner(lambda value: value in heap and not (is_first and id(value) in self._owned))
+        outlines = [outliner.of(x, place.path) for place, x in zip(self._places.values(), values, strict=True)]
+        apart = set(outliner.leaves)
+        for path, tensor in self._written.values():
+            outlines.append(outliner.of(Traced.holding(real.node(tensor), tensor.device), f"{path} in place"))
+        tensors = {key: real.lift(x) for key, x in outliner.leaves.items() if key[2] is not None}
+        memories = [tensor.stands_for.memory for tensor in tensors.values()]
+        leaves = {}
+        for key, value in outliner.leaves.items():
+            if key not in tensors:
+                leaves[key] = Held(numbers.value_of(numbers.stand_in_for(value)))
+                continue
+            view, is_owned = tensors[key].stands_for, is_first and id(value) in self._owned
+            if key in apart and not is_owned and view.memory.origin in self._written:
+                raise Refused(f"The model keeps {key[0]}, a view of a tensor that it writes to.", "Keep a clone().")
+            is_private = is_owned or (view.memory.is_private and not view.memory.is_read_only)
+            is_shared = not is_private or memories.count(view.memory) > 1 or bool(view.memory.living_twins())
+            is_in_order = view.chain.rank < 2 or views.is_plain(view.chain, view.memory)
+            leaves[key] = Held(view.node, value.device, is_shared, is_in_order)
+        return _State(tuple(outlines), leaves)
+
+    def _described(self) -> Iterator[Carried]:
+        slots, first = self._plan.slots, self._first.leaves
+        first = {
+            key: held for key, held in first.items() if key not in self._plan.phases[self._first.outlines].constants
+        }
+        names = unique_names([re.sub(r"\W+", "_", _plain_path(key)).removeprefix("self_").strip("_") for key in slots])
+        for name, key in zip(names, slots, strict=True):
+            (initial,) = Evaluator([], [])(first[key].node) if key in first else (None,)
+            yield Carried(name, self._port(key), initial, source=_plain_path(key))
+        for own, axis in self._axes.items():
+            source = next(_plain_path(key) for key, slot in slots.items() if own in slot.shape)
+            size = self._size_of(own, first)
+            yield Carried(axis.name, axis.count, torch.tensor([size]), axis, source)
+        if len(self._plan.phases) > 1:
+            yield Carried("phase", _PHASE, torch.tensor([0]))
+
+    def _size_of(self, axis: Growing, leaves: Mapping[LeafKey, Held]) -> Size:
+        pairs = (zip(self._plan.slots[key].shape, held.node.shape, strict=True) for key, held in leaves.items())
+        return next((size for each in pairs for known, size in each if known is axis), 0)
+
+    def _outputs(self, state: _State) -> Iterator[Node]:
+        if not self._plan.phases:
+            return
+        constants = self._plan.phases[state.outlines].constants
+        leaves = {key: held for key, held in state.leaves.items() if key not in constants}
+        for key, slot in self._plan.slots.items():
+            if key not in leaves:
+                yield ops.full([size if isinstance(size, int) else 0 for size in slot.shape], 0, key[1])
+                continue
+            node = leaves[key].node
+            if slot.bounds:
+                is_within = ops.both(ops.le(slot.bounds[0], node), ops.le(node, slot.bounds[1]))
+                oracle.require(is_within, f"{key[0]} is beyond 2**62", "range")
+            yield node
+        for axis in self._axes:
+            yield ops.reshape(sizes.node(self._size_of(axis, leaves)), [1])
+        if len(self._plan.phases) > 1:
+            yield constant(torch.tensor([list(self._plan.phases).index(state.outlines)]))
+
+
+def _plain_path(key: LeafKey) -> str:
+    return key[0].removesuffix(" in place")
+
+
+def _first_value(carried: Carried) -> torch.Tensor:
+    port, initial = carried.port, carried.initial
+    fits = initial is not None and all(size <= room for size, room in zip(initial.shape, port.dims, strict=True))
+    return port.padded(initial) if initial is not None and fits else torch.zeros(port.dims, dtype=port.dtype)

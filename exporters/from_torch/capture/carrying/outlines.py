@@ -1,0 +1,85 @@
+"""Takes a value of the state apart into its tensors and numbers, and all else, which is its outline."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from stillgraph._base.refusals import Unsupported
+from stillgraph._torch import trees
+from stillgraph._torch.state import parts
+from stillgraph._torch.state.carried import is_stand_in
+from stillgraph.exporters.from_torch.capture import numbers
+
+LeafKey = tuple[str, torch.dtype, int | None]  # its path, its dtype, and its rank unless it is a Python number
+
+
+class NotCarriable(Unsupported):
+    def __init__(self, path: str, why: str, is_from_stand_in: bool = False) -> None:
+        super().__init__(f"The model keeps {path} for its next call, and {why}.", "Keep that state in a tensor.")
+        self.path, self.is_from_stand_in = path, is_from_stand_in
+
+
+@dataclass(frozen=True)
+class StateOutline:
+    """Equal ones differ in nothing but their leaves."""
+
+    key: Hashable
+    build: Callable[[dict[Hashable, Any]], Any] = field(compare=False)  # gets the leaves, and adds what it makes
+
+
+class Outliner:
+    """For all places of one state, so that an object that two of them hold stays one."""
+
+    def __init__(self, stays: Callable[[Any], bool]) -> None:
+        """What `stays` was there before the run, and is known by its identity."""
+        self._stays = stays
+        self._seen: dict[int, tuple[Any, StateOutline | None]] = {}
+        self.leaves: dict[LeafKey, Any] = {}
+
+    def of(self, value: Any, path: str) -> StateOutline:
+        if type(value) in (bool, int, float) or numbers.is_symbolic(value):
+            if (node := numbers.node_of(value)) is None:
+                raise NotCarriable(path, "it is beyond int64")
+            return self._leaf((path, node.dtype, None), value)
+        if parts.is_value(value):
+            return StateOutline(("value", repr(value)), lambda _: value)
+        if value is parts.MISSING or self._stays(value):
+            return StateOutline(("object", id(value)), lambda _: value)
+        if id(value) in self._seen:
+            if (known := self._seen[id(value)][1]) is None:
+                raise NotCarriable(path, "it holds itself")
+            return known
+        self._seen[id(value)] = value, None
+        is_tensor = isinstance(value, torch.Tensor)
+        found = self._leaf((path, value.dtype, value.dim()), value) if is_tensor else self._container(value, path)
+        self._seen[id(value)] = value, found
+        return found
+
+    def _leaf(self, key: LeafKey, value: Any) -> StateOutline:
+        while key in self.leaves:
+            key = f"{key[0]}'", *key[1:]
+        self.leaves[key] = value
+        return StateOutline(key, lambda made: made[key])
+
+    def _container(self, value: Any, path: str) -> StateOutline:
+        is_deque = type(value) is deque
+        fields = dict(enumerate(value)) if is_deque else trees.fields_of(value)
+        if fields is None or not all(isinstance(name, str) or parts.is_value(name) for name in fields):
+            raise NotCarriable(path, f"no tensor can stand for a {type(value).__qualname__}", is_stand_in(value))
+        inner = {name: self.of(held, f"{path}{trees.step_to(name)}") for name, held in fields.items()}
+        key = path, id(type(value)), is_deque and value.maxlen, tuple(inner.items())
+
+        def assembled(held: Mapping[Any, Any]) -> Any:
+            return deque(held.values(), value.maxlen) if is_deque else trees.built_like(value, dict(held))
+
+        def build(made: dict[Hashable, Any]) -> Any:
+            if key not in made:
+                made[key] = assembled({name: outline.build(made) for name, outline in inner.items()})
+            return made[key]
+
+        return StateOutline(key, build)

@@ -1,0 +1,129 @@
+"""What is known of the states in which a call may begin. It only grows."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from stillgraph._base.refusals import Refused
+from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, StateOutline
+from stillgraph.rewrites.ir import sizes
+from stillgraph.rewrites.ir.bounds import UNBOUNDED, Range, union
+from stillgraph.rewrites.ir.graph import Node, Size
+
+_EXACT_WIDENINGS = 3  # of a number's range, so that `(i + 1) % 4` stays an index. Then it has no bound
+
+
+@dataclass(frozen=True)
+class Held:
+    """One tensor or number, as a run has left it."""
+
+    node: Node
+    device: torch.device | None = None  # None for a number
+    is_shared: bool = False  # so a write to it would have to reach another tensor too
+    is_in_order: bool = True  # in memory
+
+
+@dataclass(eq=False)
+class Growing:
+    """Axes whose sizes vary, and have been equal in every state."""
+
+    most: int = 0  # that any path gives them
+
+
+@dataclass
+class Slot:
+    """A tensor or number that differs from call to call."""
+
+    shape: list[int | Growing]
+    device: torch.device | None
+    is_shared: bool = False
+    is_in_order: bool = True
+    bounds: Range | None = None  # of an int
+    widenings: int = 0
+
+
+@dataclass
+class Phase:
+    """All states of one outline, such as those before and after `self.cache = None` gets its tensor."""
+
+    outlines: tuple[StateOutline, ...]
+    leaves: list[LeafKey]
+    constants: dict[LeafKey, Held] = field(default_factory=dict)  # the same in all of them
+
+
+class StatePlan:
+    def __init__(self) -> None:
+        self.phases: dict[tuple[StateOutline, ...], Phase] = {}
+        self.slots: dict[LeafKey, Slot] = {}
+
+    @property
+    def growing(self) -> list[Growing]:
+        return list({size: None for slot in self.slots.values() for size in slot.shape if isinstance(size, Growing)})
+
+    def widen(self, outlines: tuple[StateOutline, ...], leaves: Mapping[LeafKey, Held]) -> bool:
+        """Makes it hold that state, and tells whether it did not before."""
+        is_new = outlines not in self.phases
+        if is_new:
+            constants = {key: held for key, held in leaves.items() if _is_known(held.node)}
+            self.phases[outlines] = Phase(outlines, list(leaves), constants)
+        phase = self.phases[outlines]
+        earlier = dict(phase.constants)
+        phase.constants = {key: held for key, held in earlier.items() if leaves[key] == held}
+        has_grown = self._hold({key: held for key, held in earlier.items() if key not in phase.constants})
+        has_grown |= self._hold({key: held for key, held in leaves.items() if key not in phase.constants})
+        return is_new or has_grown or len(earlier) > len(phase.constants)
+
+    def _hold(self, leaves: Mapping[LeafKey, Held]) -> bool:
+        before = self._summary()
+        regrouped: dict[tuple[object, Size], Growing] = {}
+        for key, held in leaves.items():
+            node = held.node
+            first = [size if isinstance(size, int) else -1 for size in node.shape]
+            slot = self.slots.setdefault(key, Slot(list(first), held.device))
+            if slot.device != held.device:
+                raise Refused(f"The model moves {key[0]} to another device.", "Create it where the inputs are.")
+            slot.shape = [_joined(known, size, regrouped) for known, size in zip(slot.shape, node.shape, strict=True)]
+            slot.is_shared |= held.is_shared
+            slot.is_in_order &= held.is_in_order
+            if held.device is None and node.dtype == torch.int64:
+                _widen_range(slot, node.bounds)
+        return self._summary() != before
+
+    def _summary(self) -> Hashable:
+        places = {axis: place for place, axis in enumerate(self.growing)}
+        shapes = [[n if isinstance(n, int) else str(places[n]) for n in slot.shape] for slot in self.slots.values()]
+        return repr((shapes, [(slot.is_shared, slot.is_in_order, slot.bounds) for slot in self.slots.values()]))
+
+
+def _is_known(node: Node) -> bool:
+    """A large tensor of one value is held as an expansion."""
+    return node.is_constant or (node.is_static and len(node.inputs) == 1 and node.inputs[0].is_constant)
+
+
+def _joined(known: int | Growing, size: Size, regrouped: dict[tuple[object, Size], Growing]) -> int | Growing:
+    """Axes stay together while they were together, and have one size now."""
+    if known == size:
+        return known
+    if (known, size) not in regrouped:
+        is_free = isinstance(known, Growing) and known not in regrouped.values()
+        regrouped[known, size] = known if isinstance(known, Growing) and is_free else Growing(_most(known))
+    axis = regrouped[known, size]
+    axis.most = max(axis.most, sizes.high(size))
+    return axis
+
+
+def _most(known: int | Growing) -> int:
+    return known if isinstance(known, int) else known.most
+
+
+def _widen_range(slot: Slot, bounds: Range) -> None:
+    low, high = union(slot.bounds or bounds, bounds)
+    low, high = max(low, -UNBOUNDED), min(high, UNBOUNDED)
+    if slot.bounds and (low, high) != slot.bounds:
+        slot.widenings += 1
+        if slot.widenings > _EXACT_WIDENINGS:
+            low, high = low if low == slot.bounds[0] else -UNBOUNDED, high if high == slot.bounds[1] else UNBOUNDED
+    slot.bounds = low, high

@@ -1,0 +1,155 @@
+"""From a capture to one verified file. An export with tiers makes several."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stillgraph._base.errors import RefusalError, VerificationError
+from stillgraph._base.lines import SourceLine
+from stillgraph._base.manifest import Manifest
+from stillgraph._runtime.onnx_files import read_model, static_faults
+from stillgraph._runtime.providers import LoadError, Session
+from stillgraph._runtime.restrictions import target_faults
+from stillgraph._runtime.toolchains.process import ToolchainError
+from stillgraph._verification.carrying import CarriedState
+from stillgraph._verification.cases import Case
+from stillgraph._verification.checker import Checker
+from stillgraph._verification.report import Report
+from stillgraph._verification.schedule import cases_for, made_from
+from stillgraph.exporters.approximation import Approximation
+from stillgraph.exporters.diagnosis import Evidence, diagnose
+from stillgraph.exporters.dump import Dump
+from stillgraph.exporters.job import Job
+from stillgraph.exporters.session import Fitted
+from stillgraph.exporters.to_onnx.assembly import assemble
+from stillgraph.exporters.to_onnx.saving import Staged
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.manager import run_passes
+from stillgraph.rewrites.passes import Context
+from stillgraph.rewrites.pipeline import passes_for
+from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
+
+
+@dataclass
+class Written:
+    path: Path
+    static: Program
+    limits: list[PlannedLimit]
+    manifest: Manifest
+    nodes: int
+    warnings: list[str]
+    report: Report | None
+
+
+def write_graph(fitted: Fitted, files: Staged, example: Case, state: CarriedState) -> Written:
+    job = fitted.job
+    written = _in_float32(fitted, files, example, state)
+    if job.precision != "float32":
+        _require_exact(job, written.report)
+        made = Approximation(fitted, written.static, written.limits).written(files)
+        warnings, manifest = made.assembled.warnings, made.assembled.manifest
+        nodes = _require_static(job, made.path, warnings, made.assembled.lines)
+        written = Written(made.path, written.static, written.limits, manifest, nodes, warnings, made.report)
+    _require_exact(job, written.report)
+    if written.report is None:
+        Session(written.path)
+    return written
+
+
+def _in_float32(fitted: Fitted, files: Staged, example: Case, state: CarriedState) -> Written:
+    job = fitted.job
+    observe = Dump(job.dump).write if job.dump else None
+    real = [evaluator for evaluator, given in zip(fitted.evaluators, job.inputs, strict=True) if not given.is_noise]
+    requested = dict(job.capacity)
+    while True:
+        job.on_stage("rewrite")
+        known = {limit.site: dataclasses.replace(limit) for limit in fitted.limits}
+        context = Context(Planner(requested, real, known), job.target)
+        steps = run_passes(fitted.program, passes_for(job.target), context, job.verifies_passes, observe)
+        static, limits = steps[-1].program, list(context.planner.limits.values())
+        for site in requested.keys() - job.capacity.keys():
+            context.planner.limits[site].origin = "samples"
+        job.on_stage("translate and simplify" if job.simplify else "translate")
+        assembled = assemble(static, limits, fitted.input_names, fitted.output_names, fitted.file_options)
+        path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
+        manifest, lines = assembled.manifest, assembled.lines
+        del assembled
+        nodes = _require_static(job, path, warnings, lines)
+        report = _verify(path, example, Evidence(fitted, steps, limits, files.folder), state) if job.verify else None
+        if not (more := _more_rounds(job, limits, report)):
+            return Written(path, static, limits, manifest, nodes, warnings, report)
+        requested |= more
+
+
+def _require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[str, SourceLine]) -> int:
+    """Returns the number of nodes, and adds what the target will not take to `warnings`."""
+    model = read_model(path)
+    if faults := static_faults(model):
+        raise RefusalError(f"The graph did not come out static: {faults[0]}. Replace that operator with a hook.")
+    if job.target.restrictions and (broken := target_faults(model, job.target)):
+        line = lines.get(broken[0].node)
+        where = f", from {line.caller or line}" if line else ""
+        warnings.append(f"{len(broken)} nodes break a rule of {job.target.name}, first {broken[0]}{where}")
+    return len(model.graph.node)
+
+
+def _cases(job: Job, example: Case, state: CarriedState) -> Iterator[Case]:
+    """The samples, and then calls that vary whatever may vary."""
+    calls = ((given.name, given.load(), given.is_noise) for given in job.inputs)
+    if not job.variation.is_stateful and example.name == job.inputs[0].name:
+        next(calls)
+        yield example
+    yield from cases_for(job.model, calls, job.variation, state)
+    yield from cases_for(
+        job.model, made_from(job.inputs[0].name, job.inputs[0].load(), job.variation), job.variation, state
+    )
+
+
+def _verify(path: Path, example: Case, evidence: Evidence, state: CarriedState) -> Report:
+    job = evidence.fitted.job
+    job.on_stage("verify")
+    try:
+        checker = Checker(path, job.providers if job.precision == "float32" else ["cpu"], job.criteria)
+        report = checker.check_all(_cases(job, example, state))
+    except LoadError as error:
+        raise _not_loadable(error) from None
+    if report.verdict == "fail":
+        job.on_stage("find the cause")
+        raise VerificationError(f"The export failed its check. {diagnose(evidence, report, path)}\n\n{report}", report)
+    return report
+
+
+def _not_loadable(error: LoadError) -> RefusalError:
+    missing = re.search(r"implementation for (\w+)\((\d+)\)", str(error))
+    if missing and int(missing[2]) > Job.opset:
+        return RefusalError(
+            f"onnxruntime has no {missing[1]} of opset {missing[2]}. Use opset {int(missing[2]) - 1} or lower."
+        )
+    if missing:
+        return RefusalError(
+            f"onnxruntime has no {missing[1]} for this dtype, often float64. Compute that part in float32."
+        )
+    return RefusalError(str(error) if isinstance(error.__cause__, ToolchainError) else f"{error} Try simplify=False.")
+
+
+def _more_rounds(job: Job, limits: Sequence[PlannedLimit], report: Report | None) -> dict[str, int]:
+    """Only a run tells how many rounds NMS needs on the samples."""
+    needed = report.needed if report is not None else {}
+    return {
+        limit.site: 4 * limit.capacity
+        for limit in limits
+        if limit.kind == "rounds" and limit.site not in job.capacity and needed.get(limit.site, 0) > limit.capacity
+    }
+
+
+def _require_exact(job: Job, report: Report | None) -> None:
+    """What a smaller tier cannot hold goes to the next."""
+    if report is None or job.is_smaller_tier:
+        return
+    for sample in report.samples:
+        if sample.status == "inexact" and not sample.derived:
+            raise VerificationError(f"exact is false on {sample.name}: {report.why_inexact(sample)}.", report)

@@ -1,0 +1,51 @@
+"""Writes one file for each tier of capacities."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from stillgraph._runtime.providers import Session
+from stillgraph._torch.samples import Input
+from stillgraph._verification.carrying import CarriedState
+from stillgraph._verification.cases import Case
+from stillgraph.exporters.from_torch.capture.paths import Captured
+from stillgraph.exporters.graphs import Written, write_graph
+from stillgraph.exporters.job import Job
+from stillgraph.exporters.session import Fitted
+from stillgraph.exporters.to_onnx.saving import Staged
+from stillgraph.rewrites.planning.limits import EVERY_SITE, asked_for
+
+
+def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Case, state: CarriedState) -> Written:
+    """Each is verified by itself. The result is the largest, which lists the others."""
+    job, session, smaller = largest.job, largest.session, []
+    written = write_graph(largest, files.apart(), example, state)
+    rounds = {x.site: x.capacity for x in written.limits if x.kind == "rounds" and x.origin == "samples"}
+    for tier in job.tiers:
+        job.on_stage(f"the tier {', '.join(f'{site}={size}' for site, size in tier.items())}")
+        own, own_capture = _job_for(job, {**rounds, **tier}), captured
+        if any(asked_for(tier, loop.site, loop.line) or EVERY_SITE in tier for loop in captured.loops):
+            own_capture, _ = session.capture(job.model, session.samples, job.max_paths, example.entered, own.capacity)
+        path = write_graph(session.fitted(own, own_capture, largest.fired), files.apart(), example, state).path
+        smaller.append((path, tier))
+    written.path, written.manifest = files.write_tiers(written.path, written.manifest, smaller)
+    Session(written.path)
+    return written
+
+
+def _job_for(job: Job, tier: Mapping[str, int]) -> Job:
+    """Samples that are too large for it are cut."""
+    capacity = {**job.capacity, **tier}
+    axes = {name: capacity.get(name) or capacity[EVERY_SITE] for name in job.variation.capacities}
+    variation = dataclasses.replace(job.variation, capacities=axes)
+
+    def fitting(given: Input) -> Input:
+        if variation.fits(given.load()):
+            return given
+        return Input(f"{given.name}, cut", lambda: variation.cut(given.load()), given.is_noise)
+
+    inputs = list(map(fitting, job.inputs))
+    return dataclasses.replace(
+        job, inputs=inputs, capacity=capacity, variation=variation, is_smaller_tier=True, dump=None
+    )

@@ -1,0 +1,1 @@
+"""Maps a static graph over a batch of any size."""

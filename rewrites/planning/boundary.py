@@ -1,0 +1,96 @@
+"""Fits a captured program to the inputs of one file.
+
+After: each varying axis has that file's capacity, and is a limit. `reset` chooses the state at export, and the next
+state has the shape of the input that takes it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import torch
+
+from stillgraph._base.errors import UsageError
+from stillgraph._base.lines import NOWHERE
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir.graph import Node, constant, order, transform
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.planning.limits import PlannedLimit
+from stillgraph.rewrites.planning.ports import LOST, RESET, Axis, Carried, Port, Ports
+
+STREAM_SITE = "stream"
+_LOST = "an earlier call of this stream was not exact, so the state is not eager's. Reset it"
+
+
+def without_unread_state(program: Program, ports: Ports) -> tuple[Program, Ports]:
+    """What no output rests on, in this call or a later one, need not be carried."""
+    own = len(program.outputs) - len(ports.state)
+    following = dict(zip(ports.state, program.outputs[own:], strict=True))
+    reached: set[Node] = set()
+    todo = dataclasses.replace(program, outputs=program.outputs[:own]).roots
+    while todo:
+        reached.update(order(todo, reached))
+        todo = [value for x, value in following.items() if x.port.node in reached and value not in reached]
+    read = Ports(ports.tensors, tuple(x for x in ports.state if x.port.node in reached))
+    outputs = [*program.outputs[:own], *(following[x] for x in read.state)]
+    return dataclasses.replace(program, inputs=read.inputs, outputs=outputs), read
+
+
+def fitted(program: Program, old: Ports, new: Ports, zeroes_padding: bool) -> tuple[Program, list[PlannedLimit]]:
+    """What was captured for larger capacities holds for smaller ones too."""
+    if not new.axes and not new.state:
+        return program, []
+    given = {before.size: after.size for before, after in zip(old.axes, new.axes, strict=True)}
+    for before, after in zip(old.tensors, new.tensors, strict=True):
+        is_zeroed = zeroes_padding or not after.node.is_float  # the checks of a runtime read all slots
+        given[before.node] = _zeroed(after) if is_zeroed else after.node
+    for earlier, later in zip(old.state, new.state, strict=True):
+        given[earlier.port.node] = value = _unless_reset(later)
+        if earlier.counts and later.counts:
+            given[earlier.counts.size] = later.counts.size_for(value)
+    program = program.mapped(transform(program.roots, given=given))
+
+    own = len(program.outputs) - len(new.state)
+    following = dict(zip(new.state, program.outputs[own:], strict=True))
+    limits = [(_limit(axis, "axis"), _asked_of(axis)) for axis in new.axes]
+    limits += [(_limit(x.counts, "state", x.source), ops.reshape(n, ())) for x, n in following.items() if x.counts]
+    if new.state:
+        is_lost = ops.reshape(ops.both(LOST.node, ops.invert(RESET.node)), ())
+        limits.append((PlannedLimit(STREAM_SITE, "range", NOWHERE, message=_LOST), ops.cast(is_lost, torch.int64)))
+    outputs = [*program.outputs[:own], *(_stored(x, value) for x, value in following.items())]
+    demands = [*program.demands, *((limit.site, asked) for limit, asked in limits)]
+    return Program(new.inputs, outputs, program.failures, demands), [limit for limit, _ in limits]
+
+
+def _limit(axis: Axis, kind: str, message: str = "") -> PlannedLimit:
+    return PlannedLimit(axis.name, kind, NOWHERE, axis.capacity, "user", message)
+
+
+def _asked_of(axis: Axis) -> Node:
+    count = ops.reshape(axis.count.node, ())
+    return ops.where(ops.lt(count, 0), axis.capacity + 1, count)
+
+
+def _zeroed(port: Port) -> Node:
+    varying = [(axis, size) for axis, size in enumerate(port.shape) if isinstance(size, Axis)]
+    real = [ops.lt(ops.positions(port.node, axis), size.size) for axis, size in varying]
+    return ops.where(functools.reduce(ops.both, real), port.node, 0) if real else port.node
+
+
+def _unless_reset(carried: Carried) -> Node:
+    port, initial = carried.port, carried.initial
+    if initial is None or not math.prod(initial.shape):
+        return port.node
+    if carried.counts and int(initial) > carried.counts.capacity:
+        raise UsageError(f"{carried.source} has {int(initial)} entries at export, above capacity[{carried.name!r}].")
+    return ops.where(ops.reshape(RESET.node, ()), constant(port.padded(initial)), port.node)
+
+
+def _stored(carried: Carried, value: Node) -> Node:
+    if carried.counts:
+        return ops.minimum(value, carried.counts.capacity)
+    for axis, extent in enumerate(carried.port.dims):
+        value = ops.narrow(value, axis, 0, sizes.minimum(value.shape[axis], extent))
+    return ops.pad(value, [0] * value.rank, carried.port.dims, 0)

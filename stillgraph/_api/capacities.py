@@ -1,0 +1,91 @@
+"""Checks the options that say how much a file holds, and what varies between its calls."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stillgraph._base.errors import UsageError
+from stillgraph._torch.samples import Model, takes_image_list
+from stillgraph._torch.trees import Call, describe, unique_names
+from stillgraph._torch.variation import Variation
+from stillgraph.rewrites.planning.limits import EVERY_SITE
+
+_OWN_SITES = re.compile(r"(nms|mask|size|turns|state|check|range|branch)\d*(_kept|_rounds)?|stream|runtime.*")
+
+
+def is_positive(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def capacities_and_tiers(capacity: Any) -> tuple[dict[str, int], list[dict[str, int]]]:
+    """The largest capacity of each site, and where each smaller tier differs from that."""
+    by_site = {} if capacity is None else dict(capacity) if isinstance(capacity, Mapping) else {EVERY_SITE: capacity}
+    steps = {site: list(value) if isinstance(value, (tuple, list)) else [value] for site, value in by_site.items()}
+    for site, values in steps.items():
+        if not values or not all(map(is_positive, values)):
+            raise UsageError(f"A capacity is a whole number above 0, or several for tiers; got {by_site[site]!r}.")
+        if values != sorted(values):
+            raise UsageError(f"Tiers go from the smallest to the largest; got {by_site[site]!r}.")
+    tiered = {site: list(map(int, values)) for site, values in steps.items() if len(values) > 1}
+    if len(set(map(len, tiered.values()))) > 1:
+        raise UsageError(f"Each site has one capacity, or one for every tier; got {tiered}.")
+    rows = dict.fromkeys(zip(*tiered.values(), strict=True))
+    tiers = [dict(zip(tiered, row, strict=True)) for row in rows]
+    return {site: int(values[-1]) for site, values in steps.items()}, tiers[:-1]
+
+
+def input_names_in_file(model: Model, example: Call, given: Sequence[str]) -> list[str]:
+    own = example.names(model)
+    return [*given, *unique_names(own, given)[len(given) :]][: len(own)]
+
+
+def variation_for(
+    model: Model,
+    example: Call,
+    names: Sequence[str],
+    capacity: Mapping[str, int],
+    dynamic_axes: Any,
+    dynamic_batch: bool,
+    stateful: bool,
+) -> Variation:
+    if not isinstance(dynamic_axes or {}, Mapping):
+        raise UsageError(
+            f'dynamic_axes names inputs and their axes, as {{"ids": {{1: "tokens"}}}}; got {dynamic_axes!r}.'
+        )
+    if dynamic_batch and takes_image_list(model) and example.tensors[0].dim() == 3:
+        raise UsageError("With dynamic_batch, pass the images as one tensor [N, 3, H, W], and not as a list.")
+    axes, capacities = {}, dict[str, int]()
+    for name, declared in (dynamic_axes or {}).items():
+        if name not in names:
+            raise UsageError(f"dynamic_axes names {name!r}, and the inputs are {', '.join(names)}.")
+        place = names.index(name)
+        named = named_axes(name, example.tensors[place], declared)
+        axes[place] = {axis: own for axis, own in named.items() if axis or not dynamic_batch}
+        capacities |= {own: _capacity_of(own, name, axis, capacity) for axis, own in axes[place].items()}
+    return Variation(axes, capacities, bool(dynamic_batch), bool(stateful))
+
+
+def named_axes(name: str, tensor: torch.Tensor, declared: Any) -> dict[int, str]:
+    """As for torch, the axes may come without names."""
+    listed: list[Any] = list(declared) if isinstance(declared, (Mapping, list, tuple)) else [None]
+    if not all(isinstance(axis, int) and -tensor.dim() <= axis < tensor.dim() for axis in listed):
+        raise UsageError(f"The input {name} is {describe(tensor)}, so it has no axes {declared!r}.")
+    given = declared if isinstance(declared, Mapping) else {}
+    return {axis % tensor.dim(): given.get(axis, f"{name}_{axis % tensor.dim()}") for axis in listed}
+
+
+def _capacity_of(own: Any, name: str, axis: int, capacity: Mapping[str, int]) -> int:
+    if not isinstance(own, str) or not own.strip() or own == EVERY_SITE or _OWN_SITES.fullmatch(own):
+        raise UsageError(f"Axis {axis} of {name} cannot be named {own!r}, as sites of the model are. Choose another.")
+    if found := capacity.get(own) or capacity.get(EVERY_SITE):
+        return found
+    other = " If it is a batch that all inputs share, pass dynamic_batch=True in its place." if axis == 0 else ""
+    raise UsageError(
+        f"Axis {axis} of the input {name} varies, so it needs its largest size. "
+        f"Add capacity={{{own!r}: N}}, or --capacity {own}=N.{other}"
+    )

@@ -1,0 +1,89 @@
+"""Runs calls in the smallest tier of a file that holds them. A file without tiers is its own only one."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stillgraph._base.manifest import Array, Manifest
+from stillgraph._runtime.common_work import handed_over
+from stillgraph._runtime.external_data import checksum_of
+from stillgraph._runtime.feeding import Feed
+from stillgraph._runtime.onnx_files import read_model
+from stillgraph._runtime.providers import Session
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
+
+
+@dataclass
+class Answered:
+    manifest: Manifest  # of the tier that gave it
+    raw: dict[str, Array]
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.raw[self.manifest.exact])
+
+
+def smaller_tiers(path: Path, manifest: Manifest | None) -> list[Path]:
+    """The file itself is the largest tier and serves all inputs, so it can do without the others."""
+    found = []
+    for tier in manifest.tiers if manifest else ():
+        name = Path(tier.file).name
+        beside = (folder / name for folder in (path.resolve().parent, path.parent))
+        if file := next((x for x in beside if x.is_file() and checksum_of(x) == tier.checksum), None):
+            found.append(file)
+        else:
+            problem = f"its tier {name} is missing, or is from another export. It is not used"
+            warnings.warn(f"stillgraph, {path.name}: {problem}.", RuntimeWarning, stacklevel=2)
+    return found
+
+
+class Tiers:
+    def __init__(self, path: Path, manifest: Manifest, provider: str) -> None:
+        files = [*smaller_tiers(path, manifest), path]
+        models = [read_model(file) for file in files] if len(files) > 1 else []
+        # Where a tier takes the same inputs as the one before, a call reaches it only through that one.
+        starts = [0, *(at for at in range(1, len(files)) if models[at].graph.input != models[at - 1].graph.input)]
+        self._handed = {
+            (start, later): {} if provider in TOOLCHAINS else handed_over(models[start], models[later])
+            for start in starts
+            for later in range(start + 1, len(files))
+        }
+        self._first: dict[int, Session] = {}
+        for start in starts:
+            inner = [name for (own, _), names in self._handed.items() if own == start for name in names.values()]
+            self._first[start] = Session(files[start], provider, list(dict.fromkeys(inner)))
+        self._later = {
+            (start, later): (not names and self._first.get(later)) or Session(files[later], provider, given=names)
+            for (start, later), names in self._handed.items()
+        }
+        self.largest = self._first.get(len(files) - 1) or self._later[starts[-1], len(files) - 1]
+
+    def run(self, feeds: Sequence[Feed]) -> list[Answered]:
+        """The items of one batch. Each keeps the answer of the smallest tier that was exact for it."""
+        fitting = (at for at, session in self._first.items() if all(map(session.feeder.fits, feeds)))
+        start = next(fitting, max(self._first))
+        whole = self._first[start].run_batch(feeds)
+        answers = _answers(self._first[start], whole, len(feeds))
+        above = [(session, self._handed[key]) for key, session in self._later.items() if key[0] == start]
+        for session, names in above:
+            if any(self._is_for(session, answer) for answer in answers):
+                again = session.run_batch(feeds, given={name: whole[source] for name, source in names.items()})
+                pairs = zip(answers, _answers(session, again, len(feeds)), strict=True)
+                answers = [first if first.is_exact else second for first, second in pairs]
+        return answers
+
+    def _is_for(self, session: Session, answer: Answered) -> bool:
+        """Whether that tier is the one to try. The largest is tried whatever the cause."""
+        if answer.is_exact or session is self.largest or session.path == self.largest.path:
+            return not answer.is_exact
+        assert session.manifest
+        demands = answer.manifest.demands(answer.raw)
+        return all(demands.get(x.site, 0) <= x.capacity for x in session.manifest.limits if x.origin == "user")
+
+
+def _answers(session: Session, whole: Feed, items: int) -> list[Answered]:
+    assert session.manifest
+    return [Answered(session.manifest, session.feeder.item(whole, place)) for place in range(items)]

@@ -1,0 +1,38 @@
+"""Runs cases through a file as a service would: in a stream, among other items, and with junk in all padding."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from stillgraph._base.manifest import Array
+from stillgraph._runtime.feeding import Feed
+from stillgraph._runtime.providers import Session
+
+_NEIGHBOURS = 2
+
+
+class Driver:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._state: Feed | None = None
+        self._calls = 0
+        self._earlier: deque[Feed] = deque(maxlen=_NEIGHBOURS if session.manifest and session.manifest.batch else 0)
+
+    def can_run(self, feed: Feed, continues: bool) -> bool:
+        """A small tier leaves a stream at the first call that it cannot hold."""
+        if not self.session.feeder.fits(feed):
+            self._state = None
+            return False
+        return self._state is not None or not continues
+
+    def fed(self, feed: Feed, continues: bool) -> Feed:
+        return {**feed, **(self._state or {})} if continues else feed
+
+    def run(self, feed: Feed) -> dict[str, Array]:
+        """In a batch, the earlier cases are its neighbours, and its place among them moves."""
+        items, self._calls = list(self._earlier), self._calls + 1
+        items.insert(place := self._calls % (len(items) + 1), feed)
+        raw = self.session.feeder.item(self.session.run_batch(items, with_junk=True), place)
+        self._earlier.append(feed)
+        self._state = self.session.feeder.state_after(raw)
+        return raw
