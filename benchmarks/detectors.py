@@ -1,6 +1,7 @@
 """Our export of each detector beside torch's `dynamo=False` export, eager, and the network alone."""
 
 import copy
+import functools
 import statistics
 from pathlib import Path
 from typing import Any
@@ -102,13 +103,14 @@ def measure_slots(name: str, provider: str, seconds: float, folder: Path) -> dic
     model, photo, found = zoo.build(name), zoo.photos()[0], {}
     detect = torch.no_grad()(lambda: model([photo])[0]["scores"])
     scores = detect()
-    for threshold in (1.0, float(scores[4:6].mean())):
+    for threshold in (1.0, float(scores[4:6].mean()), float(scores[19:21].mean())):
         model.roi_heads.score_thresh = threshold
-        files = {kind: folder / f"slots{place}.onnx" for place, kind in enumerate((BASE, "100 slots", "10 slots"))}
+        files = {kind: folder / f"slots{place}.onnx" for place, kind in enumerate((BASE, "100 slots", "tiers"))}
         _export(model, provider, files["100 slots"])
-        _export(model, provider, files["10 slots"], capacity={"nms2_kept": 10})
+        _export(model, provider, files["tiers"], capacity={"nms2_kept": (10, 100)})
         common.export_with_torch(model, ([photo],), files[BASE], dynamo=False)
-        runs = {kind: common.runner(path, provider, [photo.numpy()]) for kind, path in files.items()}
+        runs = {kind: common.runner(path, provider, [photo.numpy()]) for kind, path in files.items() if kind != "tiers"}
+        runs["tiers"] = functools.partial(stillgraph.load(files["tiers"], provider=provider), photo.numpy())
         times = common.interleaved(runs, seconds / 4)
         found[f"{len(detect())} detections"] = {
             kind: common.ratio(times[kind], times[BASE]) for kind in files if kind != BASE

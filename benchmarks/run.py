@@ -51,6 +51,7 @@ def tables(results: dict[str, Any]) -> str:
         for name, found in results["slots"].items()
         for case, ratios in found.items()
     ]
+    batches = [[name, *map(_spread, found.values())] for name, found in results["batch"].items()]
     nms = [
         [count, *(f"{side['ms']:.2f}" for side in found.values()), _spread(found["ours"]["ratio"])]
         for count, found in results["nms"].items()
@@ -67,7 +68,8 @@ def tables(results: dict[str, Any]) -> str:
         _table(["Model", f"{base}, ms", "Ours", "Simplified", "Eager", "Network"], latency),
         f"Geometric mean over {len(boxes)} box detectors: {statistics.geometric_mean(boxes):.2f}" if boxes else "",
         _table(["Model", "Nodes", "File, MB", "Peak memory, MB", "Load, s", "Export, s"], costs),
-        _table(["Model", "Input", "100 slots", "10 slots"], slots),
+        _table(["Model", "Input", "100 slots", "Tiers of 10 and 100"], slots),
+        _table(["Model", "Batch of 1", "Batch of 8"], batches),
         _table(["Boxes", "Ours", "Ours, first 100", "onnxruntime", "torchvision", "Ours / onnxruntime"], nms),
         _table(["Ten times the", "Export time", "Export memory", "Run memory", "Latency"], scaling),
         _table(["Ten times the", "Export time", "Nodes", "Export memory"], loops),
@@ -110,7 +112,7 @@ def main() -> None:
     parser.add_argument(
         "words",
         nargs="*",
-        help="run only the parts whose name has one: a detector, slots, nms, scaling, loops, precision",
+        help="run only the parts whose name has one: a detector, slots, batch, nms, scaling, loops, precision",
     )
     parser.add_argument("--provider", default="cpu")
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each detector; other parts take less")
@@ -123,6 +125,7 @@ def main() -> None:
     import nms
     import precision
     import scaling
+    import serving
     import zoo
 
     from stillgraph._runtime.providers import resolve
@@ -130,6 +133,7 @@ def main() -> None:
     options.provider = resolve(options.provider)
     jobs = [("detectors", name, detectors.measure) for name in zoo.DETECTORS]
     jobs += [("slots", name, detectors.measure_slots) for name in zoo.DETECTORS if name.startswith(_WITH_HEADS)]
+    jobs += [("batch", name, serving.measure) for name in serving.MODELS]
     jobs += [("nms", count, nms.measure) for count in nms.COUNTS]
     jobs += [("scaling", None, lambda _, *rest: scaling.measure(*rest))]
     jobs += [("loops", None, lambda *given: loops.measure(given[-1]))]
@@ -138,6 +142,7 @@ def main() -> None:
         "machine": common.machine(options.provider),
         "detectors": {},
         "slots": {},
+        "batch": {},
         "nms": {},
         "scaling": {},
         "loops": {},

@@ -134,7 +134,9 @@ def _warnings(fitted: Fitted, captured: Captured, written: Written, state: Carri
 
 
 def _rewritten(captured: Program, static: Program) -> dict[str, int]:
-    kinds = Counter(_REPORTED[node.op] for node in order(captured.roots) if node.op in _REPORTED and "given" not in node.attrs)
+    kinds = Counter(
+        _REPORTED[node.op] for node in order(captured.roots) if node.op in _REPORTED and "given" not in node.attrs
+    )
     if static.status and static.status.branches:
         kinds["branches"] = len(static.status.branches)
     return dict(kinds)

@@ -8,7 +8,7 @@ import torch
 from stillgraph.exporters.from_torch.hooks import registry
 
 pytest_plugins = ["pytester"]
-pytest.register_assert_rewrite("support.judge")
+pytest.register_assert_rewrite("support.judge", "support.serving")
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The README's commands, the examples and the generated page."""
 
+import http.client
+import json
 import os
 import re
 import runpy
@@ -7,9 +9,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
+from torchvision.io import encode_png
+
+import stillgraph
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -72,6 +80,44 @@ def test_the_examples(tmp_path):
     assert "boxes (20, 4)" in run(f"python {EXAMPLES}/with_onnxruntime_alone.py", tmp_path)
     assert "1 passed" in run(f"pytest -p no:cacheprovider {EXAMPLES}/test_in_ci.py", tmp_path)
     assert re.search(r"(?s)seeded.*PASS.*MACs: 3[45],\d{3},", run(f"python {EXAMPLES}/demo.py", tmp_path))
+
+
+@pytest.mark.slow
+def test_a_trained_decoder_gives_the_tokens_of_generate(tmp_path):
+    assert "The same tokens as generate: True" in run(f"python {EXAMPLES}/decode_tokens.py", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_server_batches_requests(path):
+    import serve_detector
+    import zoo
+
+    model = zoo.build("ssdlite320_mobilenet_v3_large", side=160)
+    pixels = [(255 * photo).byte() for photo in zoo.photos(160)]
+    stillgraph.export(model, (pixels[0][None] / 255,), path, dynamic_batch=True, verify=False)
+    server = serve_detector.server_for(path, 0)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def ask(body):
+        connection = http.client.HTTPConnection(*server.server_address, timeout=60)
+        connection.request("POST", "/", body)
+        response = connection.getresponse()
+        return json.load(response) if response.status == 200 else response.status
+
+    with ThreadPoolExecutor(9) as pool:
+        refused, *answers = pool.map(ask, [b"no photo", *(encode_png(x).numpy().tobytes() for x in pixels * 2)])
+    server.shutdown()
+    assert refused == 400 and max(answer["batch"] for answer in answers) > 1
+    for answer, want in zip(answers, model([x / 255 for x in pixels]) * 2, strict=True):
+        assert answer["exact"] and answer["scores"][:5] == pytest.approx(want["scores"][:5].tolist(), abs=1e-3)
+
+
+def test_a_stream_from_onnxruntime_alone():
+    from stream_with_onnxruntime_alone import Stream
+
+    stream = Stream(ROOT / "tests" / "data" / "manifest-2-served.onnx")
+    assert stream(np.float32([[1, 2], [3, 4]]))["output"].tolist() == [3, 7]
+    assert stream(np.float32([[1], [-1]]))["output"].tolist() == [4, 6]
 
 
 @pytest.mark.slow

@@ -33,6 +33,13 @@ def test_a_file_with_manifest_2_and_its_reference():
     assert stillgraph.verify(DATA / "reference-1-noise.zip", DATA / "manifest-2.onnx").passed
 
 
+def test_a_file_with_a_varying_axis_a_batch_state_and_a_tier():
+    run = stillgraph.load(DATA / "manifest-2-served.onnx")
+    assert run.capacities == {"n": 4, "stream": 0}
+    assert [total.tolist() for (total,) in run([np.float32([1, 2]), np.float32([3])])] == [[3], [3]]
+    assert [total.tolist() for (total,) in run(np.ones((2, 4), np.float32))] == [[7], [7]]
+
+
 def test_a_file_in_int8():
     (scores,) = stillgraph.load(DATA / "manifest-1-int8.onnx")(np.ones((1, 16), np.float32))
     weights = np.sin(np.arange(64)).reshape(16, 4)

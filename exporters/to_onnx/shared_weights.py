@@ -30,6 +30,11 @@ def write_sharing(sources: Mapping[Path, Path], data: Path) -> None:
                     offsets[digest] = file.tell()
                     file.write(content)
                 value.const_value = ir.ExternalTensor(
-                    data.name, offsets[digest], len(content), tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=value.name or ""
+                    data.name,
+                    offsets[digest],
+                    len(content),
+                    tensor.dtype,
+                    shape=ir.Shape(tensor.shape.numpy()),
+                    name=value.name or "",
                 )
             ir.save(model, path, format="protobuf")

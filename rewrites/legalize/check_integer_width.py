@@ -25,7 +25,7 @@ from stillgraph.rewrites.planning.limits import PlannedLimit
 
 _MESSAGE = "the runtime computes int64 as int32, and an integer may be beyond that. Use a runtime that has int64"
 _SITE = f"{RUNTIME_SITE}_int64"
-_LARGE, _EXACT_IN_DOUBLE = 2**30, 2**52
+LARGE, _EXACT_IN_DOUBLE = 2**30, 2**52
 
 
 @graph_pass(requires=Stage.STATIC)
@@ -35,9 +35,9 @@ def check_integer_width(program: Program, context: Context) -> Program:
     line = NOWHERE
     for node in order(program.results):
         with at(node.line):
-            if node.dtype == torch.int64 and (estimate := _in_floats(node, node in outputs)):
+            if node.dtype == torch.int64 and (estimate := estimate_in_floats(node, node in outputs)):
                 line = node.line if line == NOWHERE else line
-                is_large = ops.either(is_large, reaches(estimate, LARGEST_FLOAT16 if is_float16 else _LARGE))
+                is_large = ops.either(is_large, reaches(estimate, LARGEST_FLOAT16 if is_float16 else LARGE))
                 if not context.target.has_int64 and node.op is prims.REDUCE:  # `keep_integers_exact` has left it whole
                     is_inexact = ops.either(is_inexact, reaches(estimate, _EXACT_IN_DOUBLE))
     bit = bit_from_data(order(program.results)) if is_large.bounds[1] else None
@@ -49,7 +49,7 @@ def check_integer_width(program: Program, context: Context) -> Program:
     return with_check(program, context.planner, PlannedLimit(_SITE, "range", line, message=_MESSAGE), failed)
 
 
-def _in_floats(node: Node, is_output: bool) -> Node | None:
+def estimate_in_floats(node: Node, is_output: bool) -> Node | None:
     """None for a node that only passes on what was checked before, or a stored value that stays inside."""
     if node.op in (prims.DIV, prims.MOD) and node.inputs[1].is_constant and not fits_int32(node.inputs[1]):
         return _as_float(node.inputs[1])

@@ -61,6 +61,10 @@ def asked_for(requested: Mapping[str, int], site: str, line: SourceLine) -> int 
     return requested.get(site) or next(by_line, None)
 
 
+def _described(limit: PlannedLimit) -> str:
+    return f"{limit.site} ({limit.line.place})" if limit.line.number else limit.site
+
+
 @dataclass
 class Planner:
     """`samples` are real inputs; without any, capacities come from bounds and floors alone."""
@@ -117,5 +121,5 @@ class Planner:
             if not any(names_line(name, limit.line) for limit in self.limits.values())
         ]
         if unknown:
-            known = ", ".join(f"{site} ({limit.line.place})" for site, limit in self.limits.items()) or "none"
+            known = ", ".join(map(_described, self.limits.values())) or "none"
             raise UsageError(f"No capacity is named {unknown[0]!r}. This model's sites: {known}.")

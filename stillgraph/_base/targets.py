@@ -180,10 +180,11 @@ _TABLES = (
         passes=(
             "legalize.gather_rois",
             "legalize.divide_exactly",
-            "legalize.rank_in_doubles",
+            "legalize.hold_in_int32",
             "legalize.narrow_outputs",
             "legalize.use_int32",
         ),
+        has_int64=False,
     ),
     Target(
         "qnn",

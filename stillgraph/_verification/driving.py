@@ -31,7 +31,7 @@ class Driver:
     def run(self, feed: Feed) -> dict[str, Array]:
         """In a batch, the earlier cases are its neighbours, and its place among them moves."""
         items, self._calls = list(self._earlier), self._calls + 1
-        items.insert(place := self._calls % (len(items) + 1), feed)
+        items.insert(place := (self._calls + 1) % (len(items) + 1), feed)
         raw = self.session.feeder.item(self.session.run_batch(items, with_junk=True), place)
         self._earlier.append(feed)
         self._state = self.session.feeder.state_after(raw)

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import judge
+from support import judge, serving
 from support.models import TinyDetector, images
 from torch import nn
 from torch.onnx import export as imported_by_name
@@ -120,10 +120,40 @@ def test_a_dynamic_batch_is_one_file_a_size(dynamic, path):
         assert judge.File(path.with_name(name)).outcome(Rows(), (torch.randn(size, 2), X[0])) == "exact"
 
 
+def masked_sum(ids, mask):
+    return (ids * mask).sum(1)
+
+
+BATCH, TOKENS = torch.export.Dim("batch"), torch.export.Dim("tokens", max=6)
+
+
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ({"capacity": {"tokens": 6}}, {"dynamic_axes": {name: {0: "b", 1: "tokens"} for name in ("ids", "mask", "y")}}),
+        ({"capacity": 6}, {"input_names": ["a", "b"], "dynamic_axes": {"a": [0, 1], "b": [0, -1]}}),
+        ({}, {"dynamic_shapes": [{0: BATCH, 1: TOKENS}] * 2}),
+        ({"capacity": 6}, {"dynamic_shapes": {name: [torch.export.Dim.AUTO] * 2 for name in ("ids", "mask")}}),
+    ],
+)
+def test_a_free_batch_and_a_varying_axis(options, call, path):
+    with stillgraph.static_export(**options):
+        torch.onnx.export(masked_sum, (X, X), path, **call)
+    items = [(torch.randn(1, length), torch.randn(1, length)) for length in (6, 1, 3)]
+    assert serving.outcomes(serving.RawFile(path), lambda: masked_sum, [items]) == ["exact"] * 3
+
+
+def test_a_first_axis_with_a_capacity_is_no_batch(path):
+    with stillgraph.static_export(capacity={"points": 9}):
+        torch.onnx.export(lambda x: x.mean(0), (X,), path, dynamic_axes={"x": {0: "points"}})
+    assert stillgraph.load(path)(torch.arange(10.0).view(5, 2).numpy())[0].tolist() == [4, 5]
+
+
 @pytest.mark.parametrize(
     ("options", "call", "message"),
     [
         ({"batch_sizes": (1,)}, {"dynamic_axes": {"x": [1]}}, "dynamic on the axes"),
+        ({}, {"dynamic_axes": {"x": {0: "b", 1: "n"}}}, r"static_export\(capacity=\{'n': N\}\)"),
         ({}, {"export_params": False}, "export_params"),
         ({"capacities": 3}, {}, "no option 'capacities'"),
     ],

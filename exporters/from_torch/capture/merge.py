@@ -101,12 +101,33 @@ def chosen_outcome(choose: Callable[[Node, Node], Node], a: Outcome, b: Outcome)
 class _Merger:
     def __init__(self, condition: Node, is_earlier: Callable[[Node], bool]) -> None:
         self._condition, self._is_earlier = condition, is_earlier
-        self.join = Memo().remembering(self._join)
+        memo = Memo()
+        self.join, self._on_shared = memo.remembering(self._join), memo.remembering(self._rebuilt_on_shared)
+        self._follows_layer = memo.remembering(self._has_layer_before)
+        self._shared_for: dict[tuple[Node, bool], Node] = {}  # by a node and its side, where the two are equal
 
     def _join(self, a: Node, b: Node) -> Node:
         if a is b:
             return a
-        return self._shared(a, b) if self._are_one_step(a, b) else ops.branch(self._condition, a, b)
+        if self._are_one_step(a, b):
+            return self._shared(a, b)
+        sides = [self._on_shared(x, side) if self._follows_layer(x) else x for x, side in ((a, True), (b, False))]
+        return ops.branch(self._condition, *sides)
+
+    def _is_own_value(self, x: Node) -> bool:
+        return x.is_float and bool(x.inputs) and not self._is_earlier(x)
+
+    def _has_layer_before(self, x: Node) -> bool:
+        is_layer = x.op in (prims.CONV, prims.MATMUL) and x.inputs[1].is_constant
+        return self._is_own_value(x) and (is_layer or any(map(self._follows_layer, x.inputs)))
+
+    def _rebuilt_on_shared(self, x: Node, side: bool) -> Node:
+        """Else one step that differs in each block of a network would keep a copy of all of it for each side."""
+        if (x, side) in self._shared_for or not self._is_own_value(x):
+            return self._shared_for.get((x, side), x)
+        inputs = [self._on_shared(given, side) for given in x.inputs]
+        with at(x.line):
+            return remake(x, inputs, x.shape)
 
     def _are_one_step(self, a: Node, b: Node) -> bool:
         if a.is_constant or self._is_earlier(a) or self._is_earlier(b):
@@ -124,7 +145,11 @@ class _Merger:
         return [m if m == n else self.join(sizes.node(m), sizes.node(n)) for m, n in pairs]
 
     def _shared(self, a: Node, b: Node) -> Node:
-        inputs = [self.join(x, y) for x, y in zip(a.inputs, b.inputs, strict=True)]
+        pairs = list(zip(a.inputs, b.inputs, strict=True))
+        joined = {pair: self.join(*pair) for pair in sorted(pairs, key=lambda pair: pair[0].serial)}
         shape = self._shape(a, b)
         with at(a.line):
-            return remake(a, inputs, shape)
+            result = remake(a, [joined[pair] for pair in pairs], shape)
+        if a.is_static and a.shape == b.shape:
+            self._shared_for[a, True] = self._shared_for[b, False] = result
+        return result

@@ -35,6 +35,13 @@ def while_loop(original: Function, cond_fn: Function, body_fn: Function, carried
     return tuple(carried_inputs)
 
 
+@hook("torch.nn.functional.scaled_dot_product_attention")
+def attention(original: Function, *args: Any, **options: Any) -> Any:
+    """`is_causal` often comes from a length, and torch takes only a plain bool for it."""
+    flags = {name: bool(value) for name, value in options.items() if name in ("is_causal", "enable_gqa")}
+    return original(*args, **options | flags)
+
+
 @hook("torch.overrides.has_torch_function")
 def has_torch_function(original: Function, arguments: Sequence[Any]) -> bool:
     """Hides the capture from the transformer layers, whose fast path differs from their slow one."""

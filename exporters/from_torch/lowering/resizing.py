@@ -55,8 +55,7 @@ def _nearest(x: Node, axis: int, made: Size, scale: float | None, centred: bool)
     return ops.gather(x, source, axis)
 
 
-def _cubic_weight(distance: Node, near: bool) -> Node:
-    a = -0.75
+def _cubic_weight(distance: Node, near: bool, a: float = -0.75) -> Node:
     total = scalar(0, distance.dtype)
     for coefficient in (a + 2, -(a + 3), 0, 1) if near else (a, -5 * a, 8 * a, -4 * a):
         total = ops.add(ops.mul(total, distance), coefficient)
@@ -91,13 +90,30 @@ def _weights(
     return matrix[0, 0]
 
 
-def _times(x: Node, axis: int, matrix: torch.Tensor) -> Node:
-    return ops.move_axis(ops.matmul(ops.move_axis(x, axis, x.rank - 1), constant(matrix)), x.rank - 1, axis)
+def _times(x: Node, axis: int, matrix: Node) -> Node:
+    return ops.move_axis(ops.matmul(ops.move_axis(x, axis, x.rank - 1), matrix), x.rank - 1, axis)
 
 
 def _antialiased(x: Node, axis: int, made: Size, scale: float | None, mode: str, align_corners: bool) -> Node:
-    given, made = fixed([x.shape[axis], made])
-    return _times(x, axis, _weights(given, made, scale, mode, align_corners, True, x.dtype))
+    given = x.shape[axis]
+    if isinstance(given, int) and isinstance(made, int):
+        return _times(x, axis, constant(_weights(given, made, scale, mode, align_corners, True, x.dtype)))
+    if align_corners:
+        step = _ratio(sizes.sub(given, 1), sizes.maximum(sizes.sub(made, 1), 1), None, x.dtype)
+        step = ops.where(sizes.equal(made, 1), 0, step)
+    else:
+        step = _ratio(given, made, scale, x.dtype)
+    step = ops.where(sizes.equal(given, made), 1, step)  # torch leaves such an axis as it is
+    old, new = (ops.add(ops.cast(ops.iota(size), x.dtype), 0.5) for size in (given, made))
+    offsets = ops.sub(ops.unsqueeze(old, 1), ops.unsqueeze(ops.mul(new, step), 0))
+    distance = ops.div(ops.pointwise(prims.ABS, offsets), ops.maximum(step, 1))
+    if mode == "bilinear":
+        weights = ops.maximum(ops.sub(1, distance), 0)
+    else:
+        near, far = (_cubic_weight(distance, is_near, a=-0.5) for is_near in (True, False))
+        weights = ops.where(ops.lt(distance, 1), near, ops.where(ops.lt(distance, 2), far, 0))
+    total = ops.unsqueeze(ops.reduce(weights, "sum", [0]), 0)
+    return _times(x, axis, ops.div(weights, ops.where(ops.eq(total, 0), 1, total)))
 
 
 def _resized_levels(
@@ -113,7 +129,7 @@ def _resized_levels(
     bits = next((bits for bits in range(22) if int(0.5 + float(weights.max()) * 2 ** (bits + 1)) >= 1 << 15), 22)
     whole = (weights * 2**bits + 0.5 * weights.sign()).trunc()
     dtype = torch.float32 if 256 * whole.abs().sum(0).max() + 2**bits < EXACT_IN_FLOAT else torch.float64
-    total = ops.add(_times(ops.cast(x, dtype), axis, whole.to(dtype)), 2 ** (bits - 1))
+    total = ops.add(_times(ops.cast(x, dtype), axis, constant(whole.to(dtype))), 2 ** (bits - 1))
     return ops.cast(
         ops.pointwise(prims.CLIP, ops.pointwise(prims.FLOOR, ops.mul(total, 2.0**-bits)), low=0.0, high=255.0), x.dtype
     )
@@ -155,6 +171,10 @@ def _resize(
         require(sizes.less(0, size), "a resize from or to no pixels")
     if shape == x.shape and all(factor in (None, 1) for factor in factors):
         return x
+    if antialias and not all(isinstance(size, int) for size in (*x.shape[2:], *shape[2:])):
+        keeps_rows = ops.either(sizes.equal(shape[2], 1), sizes.equal(shape[2], x.shape[2]))
+        message = "torch's result for one column with antialias depends on the layout in memory"
+        require(ops.either(sizes.less(1, shape[3]), keeps_rows), message, "range")
     if not antialias:
         try:
             return _as_one_operator(x, shape, factors, mode, align_corners)
@@ -185,7 +205,7 @@ for _names, _mode in {
 }.items():
     lowers(_names)(functools.partial(_resize, _mode, False))
 for _mode in ("bilinear", "bicubic"):
-    lowers(f"_upsample_{_mode}2d_aa", limit="Batch and channel axes only.")(functools.partial(_resize, _mode, True))
+    lowers(f"_upsample_{_mode}2d_aa")(functools.partial(_resize, _mode, True))
 
 
 @lowers("grid_sampler grid_sampler_2d")
