@@ -17,6 +17,7 @@ from stillgraph._base.refusals import Unsupported
 from stillgraph._runtime.onnx_files import read_model
 from stillgraph._runtime.providers import Session
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
+from stillgraph._torch.original import Original
 from stillgraph._torch.samples import Input
 from stillgraph._verification.checker import Checker
 from stillgraph._verification.compare import compare
@@ -81,6 +82,8 @@ class _Diagnosis:
     def capture(self) -> str | None:
         if self._is_right(self._evidence.fitted.program):
             return None
+        if isinstance(self._job.model, Original):
+            return self._reading(self._job.model)
         session, in_eager, in_capture = self._evidence.fitted.session, Recorder(), Recorder()
         eager_case(in_eager.around(self._job.model), "", self._given.load())
         session.capture(in_capture.around(self._job.model), [session.sample(self._given, 0)], max_paths=0)
@@ -95,6 +98,18 @@ class _Diagnosis:
         lines = {line for line, _, _ in in_eager.results}
         other = next((line for line, _, _ in in_capture.results if line not in lines), None)
         return found + (f" Only the capture ran\n{other.show()}" if other else "")
+
+    def _reading(self, original: Original) -> str:
+        session, found = self._evidence.fitted.session, "The fault is in the reading of the file."
+        tensors = session.capture(original, session.samples, 0)[0].tensors
+        got = self._values(tensors.values(), session.evaluator(self._given, pads=True))
+        want = original.file.inner_tensors(
+            dict(zip(original.input_names, self._case.inputs, strict=True)), list(tensors)
+        )
+        differing = (
+            name for name, node in tensors.items() if name in want and node in got and differ(want[name], got[node])
+        )
+        return found + next((_at(name, tensors[name].line) for name in differing), "")
 
     def _is_right(self, program: Program) -> bool | None:
         """None where it cannot be run on this sample."""

@@ -11,6 +11,7 @@ from typing import Any
 from stillgraph._base.errors import wants_debug
 from stillgraph._base.targets import ANY_RUNTIME, Target
 from stillgraph._runtime.images import ImageSpec
+from stillgraph._torch.original import Original
 from stillgraph._torch.samples import Input
 from stillgraph._torch.variation import Variation
 from stillgraph._verification.checker import Criteria
@@ -60,4 +61,5 @@ class Job:
             self.simplify,
             self.drops_surplus_names,
             is_batched=self.variation.is_batched,
+            metadata=self.model.file.metadata if isinstance(self.model, Original) else {},
         )

@@ -113,7 +113,7 @@ def _example(session: CaptureSession, state: CarriedState) -> Case:
 
 
 def _source_of(limit: PlannedLimit) -> str:
-    return {"axis": "an input's axis", "state": limit.message}.get(limit.kind, str(limit.line))
+    return {"axis": "an input's axis", "state": limit.message}.get(limit.kind, limit.line.node or str(limit.line))
 
 
 def _warnings(fitted: Fitted, captured: Captured, written: Written, state: CarriedState) -> list[str]:

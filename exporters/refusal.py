@@ -21,6 +21,8 @@ _WITHOUT_A_NAME = "A hook needs a function that its module names, so move this c
 def as_refusal(error: Unsupported) -> RefusalError:
     line = error.line or line_of(error)
     way_out = error.way_out or _USUAL_WAY_OUT
+    if line.node and way_out.endswith("hook."):
+        way_out = "Write that part of the file with other operators, or export the model that the file came from."
     if way_out.endswith("hook."):
         called = None if error.way_out else _called(error.called, line)
         target = next(filter(_can_be_hooked, [called or "", *_functions_around(line)]), None)

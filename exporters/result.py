@@ -67,7 +67,7 @@ class ExportResult:
                 str(c.capacity),
                 "" if c.seen is None else str(c.seen),
                 _ORIGINS[c.origin],
-                Path(c.source).name,
+                Path(c.source).name if ".py:" in c.source else c.source,
             ]
             for c in self.capacities
         ]

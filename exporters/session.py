@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from stillgraph._torch.original import Original
 from stillgraph._torch.samples import Input
 from stillgraph._torch.trees import Call
 from stillgraph._verification.eager import eager_case
+from stillgraph.exporters.from_onnx.read import read
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture.capture import Entered, capture
 from stillgraph.exporters.from_torch.capture.carrying.carrier import Carrier
@@ -81,6 +83,9 @@ class CaptureSession:
         capacity: Mapping[str, int] | None = None,
     ) -> tuple[Captured, Counter[str]]:
         """Also returns the hooks that fired."""
+        if isinstance(model, Original):
+            is_batched = self.job.variation.is_batched
+            return read(model, self.ports, samples, capacity or self.job.capacity, is_batched), Counter()
         space, hooks = current(), registry.registered()
         replacements = {f"the hook {entry.name}": entry.replacement for entry in hooks}
         with patching.applied(hooks, lambda: oracle.is_capturing() and current() is space) as fired:

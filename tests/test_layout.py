@@ -16,6 +16,7 @@ rewrites.nms rewrites.padding rewrites.optimize rewrites.legalize rewrites.batch
 _runtime _torch _verification
 exporters.to_onnx
 exporters.from_torch exporters.from_torch.lowering exporters.from_torch.capture exporters.from_torch.hooks
+exporters.from_onnx
 exporters
 _api _tools _cli
 """.split()

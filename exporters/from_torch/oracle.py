@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stillgraph._base import scoped
 from stillgraph._base.refusals import Reason, Unsupported
 from stillgraph._torch.frames import current_line
 from stillgraph._torch.private import traced_again, untraced
@@ -15,7 +17,7 @@ from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.tracing import Tracing
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, Size, as_size, at
+from stillgraph.rewrites.ir.graph import Node, Size, as_size, at, current
 
 MAX_VALUES = 256  # of a number that Python needs as a plain int: each value is a path
 
@@ -85,6 +87,16 @@ def _as_range(condition: Node) -> tuple[Node, int, int]:
 
 
 _ALREADY = contextlib.nullcontext()
+_WITHOUT_A_RUN: ContextVar[Oracle | None] = ContextVar("stillgraph oracle", default=None)
+
+
+def answering(oracle: Oracle) -> contextlib.AbstractContextManager[Oracle | None]:
+    """For lowerings that are called with no model running, as they are for an ONNX file."""
+    return scoped.value(_WITHOUT_A_RUN, oracle)
+
+
+def _oracle() -> Oracle:
+    return _WITHOUT_A_RUN.get() or tracing.required().oracle
 
 
 def is_capturing() -> bool:
@@ -123,7 +135,7 @@ def tracing_again() -> Iterator[None]:
 
 def decide(condition: Node) -> bool:
     """The side that this run takes. Another run takes the other."""
-    return tracing.required().oracle.decide(condition)
+    return _oracle().decide(condition)
 
 
 def concrete(size: Size) -> int:
@@ -143,10 +155,11 @@ def concrete(size: Size) -> int:
 
 def require(holds: Node, failure: str, kind: Literal["check", "range"] = "check") -> None:
     """Unless the scalar `holds` is true, eager raises or leaves the graph's range. The graph clears `exact` then."""
-    oracle = tracing.required().oracle
+    oracle = _oracle()
     known = oracle.known(holds)
     if known is None:
-        oracle.failures.append((Reason(kind, current_line(), failure), ops.invert(holds)))
+        line = current().line if _WITHOUT_A_RUN.get() else current_line()
+        oracle.failures.append((Reason(kind, line, failure), ops.invert(holds)))
     elif not known and kind == "range":
         raise Unsupported(f"The graph cannot follow eager here: {failure}.")
     elif not known:

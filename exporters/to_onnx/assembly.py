@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -37,6 +37,7 @@ class FileOptions:
     float32_program: Program | None = None  # before it got that precision
     ports: Ports | None = None  # None if all inputs are the call's own
     is_batched: bool = False
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of the file that it was made from
 
 
 @dataclass
@@ -54,6 +55,11 @@ def _overridden(names: Sequence[str], given: Sequence[str], kind: str, drops_sur
     if len(given) > len(names) or len(set(given)) < len(given):
         raise UsageError(f"{kind}_names must be distinct, and at most {len(names)}; got {list(given)}.")
     return [*given, *unique_names(names, given)[len(given) :]]
+
+
+def _has_few_bits(x: Node) -> bool:
+    quantises = x.op is prims.QUANTIZE or (x.op is prims.LAYER and "Quantize" in str(x.attrs["call"]))
+    return quantises or (x.is_float and x.dtype.itemsize == 2)
 
 
 def _state_names(ports: Ports, taken: Sequence[str]) -> tuple[list[StatePair], str | None]:
@@ -112,7 +118,7 @@ def assemble(
         [Noise(name, x.attrs["distribution"], x.attrs["draw"]) for name, x in noise.items()],
         [[*outputs, *(pair.output for pair in state)][place] for place in status.narrowed],
         options.precision,
-        any(x.is_float and x.dtype.itemsize == 2 for x in order((options.float32_program or program).roots)),
+        any(_has_few_bits(x) for x in order((options.float32_program or program).roots)),
         state,
         reset,
     )
@@ -140,5 +146,5 @@ def assemble(
         line = lines.get(step.name or "", NOWHERE)
         step.doc_string = None if line == NOWHERE else (line.caller or line).place
     model.metadata_props.clear()  # of the simplifier's notes
-    model.metadata_props[KEY] = manifest.to_json()
+    model.metadata_props.update({KEY: manifest.to_json(), **options.metadata})
     return Assembled(model, manifest, tensor_names, lines, warnings, inner_names)

@@ -1,4 +1,4 @@
-"""Has torch's own exporter translate one operator that we have no lowering for."""
+"""Translates an operator that we have no rule for: torch's own exporter does, or it stays as its ONNX file has it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ import onnx_ir as ir
 import torch
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph._runtime.onnx_files import works_on_sequences
 from stillgraph._torch.functions import BoundFunction
 from stillgraph.exporters.to_onnx.builder import Builder, translates_layer
+from stillgraph.exporters.to_onnx.verbatim import Verbatim
 from stillgraph.rewrites.ir.graph import Node
 
 _EXPORTER_OPSET = 18  # the lowest that it writes
@@ -70,8 +72,13 @@ def _first_opset(op_type: str, written_for: int) -> int:
 
 
 def _spliced(g: Builder, node: Node) -> list[ir.Value]:
-    opset = max(g.opset, _EXPORTER_OPSET)
-    graph = _exported(node, opset).graph
+    call, opset = node.attrs["call"], max(g.opset, _EXPORTER_OPSET)
+    if isinstance(call, Verbatim):
+        model, opset = call.in_opset([x.dims for x in node.inputs], g.opset)
+        if _first_opset(call.function, g.opset) > opset:
+            way_out = f"Export with opset {max(opset, _first_opset(call.function, g.opset) - 1)}."
+            raise Unsupported(f"This {call.function} cannot be written in opset {g.opset}.", way_out, node.line)
+    graph = (model if isinstance(call, Verbatim) else _exported(node, opset)).graph
     values = dict(zip(graph.inputs, (g[x] for x in node.inputs), strict=True))
     values |= {
         value: g.initializer(value.const_value)
@@ -81,14 +88,14 @@ def _spliced(g: Builder, node: Node) -> list[ir.Value]:
     for step in graph:
         if (
             step.domain
-            or "Sequence" in step.op_type
+            or works_on_sequences(step.op_type)
             or any(attr.type == ir.AttributeType.GRAPH for attr in step.attributes.values())
         ):
             raise Unsupported(f"The ONNX form of {node.attrs['call'].function} is not static.", line=node.line)
         g.require_opset(_first_opset(step.op_type, opset), f"This form of {step.op_type}")
         inputs = [None if value is None else values[value] for value in step.inputs]
         name = g.name(step.op_type)
-        outputs = [ir.Value(name=f"{name}:{place}") for place in range(len(step.outputs))]
+        outputs = [ir.Value(name=f"{name}:{at}" if given.name else "") for at, given in enumerate(step.outputs)]
         g.nodes.append(ir.Node("", step.op_type, inputs, step.attributes.values(), outputs=outputs, name=name))
         values |= dict(zip(step.outputs, outputs, strict=True))
     return [values[value] for value in graph.outputs]

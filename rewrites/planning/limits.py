@@ -46,6 +46,8 @@ class Slots:
 
 def names_line(name: str, line: SourceLine) -> bool:
     """Whether `name` is that line or the user's line that led there, as in "model.py:31" or "src/model.py:31"."""
+    if line.node:
+        return name in (line.node, line.place)
     file, _, number = name.rpartition(":")
     is_here = (
         bool(file)

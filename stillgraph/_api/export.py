@@ -13,26 +13,28 @@ from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
 from stillgraph._base.staging import require_distinct
 from stillgraph._runtime.images import ImageSpec
-from stillgraph._runtime.onnx_files import PathLike
+from stillgraph._runtime.onnx_files import PathLike, files_of
 from stillgraph._runtime.providers import newest_opset, resolve_all
+from stillgraph._torch.original import Original
 from stillgraph._torch.sample_files import files_among
 from stillgraph._torch.samples import checked_model, example_input, items_of, sample_inputs
 from stillgraph._verification.checker import Criteria
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.job import Job
 from stillgraph.exporters.result import ExportResult
+from stillgraph.exporters.to_onnx.saving import data_path
 
 LOWEST_OPSET = 11
 
 
 def export(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | PathLike,
     args: Any,
     path: PathLike,
     kwargs: Mapping[str, Any] | None = None,
     samples: Any = (),
     capacity: int | Sequence[int] | Mapping[str, int | Sequence[int]] | None = None,
-    opset: int = 18,
+    opset: int | None = None,
     providers: str | Sequence[str] = ("cpu",),
     simplify: bool = True,
     verify: bool = True,
@@ -54,11 +56,13 @@ def export(
     """Writes `model(*args, **kwargs)` to `path` as a static ONNX graph, checked against eager.
 
     Args:
-        model: A module or a function. Modules are exported as in eval mode, and left as they were.
+        model: A module, a function, or the path of an ONNX file. Modules are exported as in eval mode, and left as
+            they were.
         args: A tuple of example arguments. A meta tensor stands for any tensor of its shape.
         samples: More argument tuples, tensors, files or folders, to size capacities and verify on.
         capacity: Slots for all data-dependent sizes, or a mapping by site, where "*" is all others.
             Several numbers in the place of one are tiers: a file for each, with one copy of the weights.
+        opset: 18 by default, or that of an ONNX file if it is newer.
         providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu", "gpu", or a toolchain such as "qnn".
         tolerance: The allowed error, as a share of each value's magnitude.
         target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
@@ -87,7 +91,7 @@ def make_job(
     kwargs: Mapping[str, Any] | None = None,
     samples: Any = (),
     capacity: Any = None,
-    opset: int = 18,
+    opset: int | None = None,
     providers: str | Sequence[str] = ("cpu",),
     tolerance: float | None = None,
     target: str | None = None,
@@ -100,6 +104,10 @@ def make_job(
     **settings: Any,
 ) -> Job:
     model, newest = checked_model(model), newest_opset()
+    source = model.file if isinstance(model, Original) else None
+    opset = max(Job.opset, min(source.opset, newest) if source else 0) if opset is None else opset
+    if source and stateful:
+        raise UsageError("An ONNX file keeps nothing between calls: its state is among its inputs. Leave out stateful.")
     if not is_positive(opset) or not LOWEST_OPSET <= opset <= newest:
         raise UsageError(
             f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}."
@@ -116,7 +124,10 @@ def make_job(
         raise UsageError(f"dump is a folder, as a str or a Path; got {dump!r}.")
     if dump is not None and Path(dump).resolve().is_relative_to(Path(path).resolve()):
         raise UsageError(f"{path} is the file to write, so the dump cannot go there. Name another folder.")
-    require_distinct([path], files_among(samples))
+    require_distinct(
+        [path, *([data_path(Path(path))] if source else [])],
+        [*files_among(samples), *(files_of(source.path) if source else [])],
+    )
     largest, tiers = capacities_and_tiers(capacity)
     checked: dict[str, Any] = {
         "capacity": largest,

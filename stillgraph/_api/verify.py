@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def verify(
     """Compares the ONNX file at `path`, ours or anyone's, with the eager `model`.
 
     Args:
-        model: A module or a function, or the path of a saved reference, which holds its own samples.
+        model: A module or a function, or the path of an ONNX file or of a saved reference, which has its own samples.
         samples: Argument tuples, tensors, image or array files, or a folder. They are read one at a time.
         tolerance: The allowed error, as a share of each output's magnitude.
         strict: Excuse no difference, not even a swap of tied rows.
@@ -65,6 +66,12 @@ def verify(
     return report
 
 
+def is_saved_reference(path: PathLike, samples: Any) -> bool:
+    """Else it is an ONNX file. What is neither gets the error of the one that its name or the samples suggest."""
+    has_samples = not isinstance(samples, (list, tuple)) or bool(samples)
+    return zipfile.is_zipfile(path) or not (has_samples or Path(path).suffix.lower() == ".onnx")
+
+
 def run(
     checker: Checker,
     model: Callable[..., Any] | PathLike,
@@ -82,7 +89,7 @@ def run(
             cases if save_reference is None else reference.saving(cases, Path(save_reference)), observe
         )
 
-    if isinstance(model, (str, os.PathLike)):
+    if isinstance(model, (str, os.PathLike)) and is_saved_reference(model, samples):
         if not isinstance(samples, (list, tuple)) or samples:
             raise UsageError("A saved reference holds its own samples, and has no answer for others. Pass none.")
         return checked(case for case in reference.read(model) if derive or not case.derived)

@@ -14,20 +14,23 @@ class SourceLine(NamedTuple):
     caller: SourceLine | None = None  # the user's own line, when `file` belongs to an installed package
     module: str = ""
     qualified_name: str = ""  # of `function`, within its module
+    node: str = ""  # in an ONNX file, its name stands for the number, and `function` is its operator
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
+        return f"{self.file}:{self.node or self.number}"
 
     @property
     def place(self) -> str:
         """Without folders: what is passed on should not tell where it was made."""
-        return f"{os.path.basename(self.file)}:{self.number}"
+        return f"{os.path.basename(self.file)}:{self.node or self.number}"
 
     @property
     def code(self) -> str:
-        return linecache.getline(self.file, self.number).strip()
+        return self.function if self.node else linecache.getline(self.file, self.number).strip()
 
     def show(self) -> str:
+        if self.node:
+            return f"  {self.file}, in the node {self.node} ({self.function})"
         shown = f"  {self}, in {self.function}\n    {self.code}".rstrip()
         return f"{self.caller.show()}\n{shown}" if self.caller else shown
 

@@ -168,7 +168,7 @@ class Manifest:
     noise: list[Noise] = field(default_factory=list)
     narrowed: list[str] = field(default_factory=list)  # outputs that the model gives as int64, and the file as int32
     precision: Precision | None = None
-    decides_in_16_bits: bool = False  # since the model does
+    decides_in_16_bits: bool = False  # or in 8, since the model does
     state: list[StatePair] = field(default_factory=list)
     reset: str | None = None
     batch: str | None = None

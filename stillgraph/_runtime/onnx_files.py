@@ -18,6 +18,7 @@ from stillgraph._runtime.external_data import data_files, load_weights
 PathLike = str | os.PathLike[str]
 
 _DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
+_LFS_POINTER = b"version https://git-lfs"
 _SHAPE_CONSTANT = 1024  # a larger initializer cannot decide a shape
 
 
@@ -43,6 +44,11 @@ def read_model(path: PathLike, weights: bool = False) -> onnx.ModelProto:
     """With `weights`, external data is loaded too."""
     path = existing_file(path, "an ONNX file")
     try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise UsageError(
+                    f"{path} is a Git LFS pointer, and not the file itself. Fetch that with `git lfs pull`."
+                )
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if weights:
             load_weights(model, path)
@@ -74,6 +80,10 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         yield node
         for inner in subgraphs(node):
             yield from all_nodes(inner)
+
+
+def works_on_sequences(op_type: str) -> bool:
+    return "Sequence" in op_type and op_type != "ReverseSequence"
 
 
 def fixed_shape(value: onnx.ValueInfoProto) -> list[int] | None:
@@ -133,7 +143,7 @@ def static_faults(model: onnx.ModelProto) -> list[Fault]:
             reason = "its shape depends on the data"
         elif node.domain not in ("", "ai.onnx"):
             reason = f"it is in the domain {node.domain}"
-        elif "Sequence" in node.op_type:
+        elif works_on_sequences(node.op_type):
             reason = "it works on a sequence"
         elif not is_inner and fixed.issuperset(node.input) and not fixed.issuperset(node.output):
             reason = "shape inference finds no fixed shape"

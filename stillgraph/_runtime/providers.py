@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 from types import MappingProxyType
@@ -167,14 +167,17 @@ class Session:
         optimise: bool = True,
         with_sides: bool = False,
         given: Mapping[str, object] = _NONE,
+        model: ModelProto | None = None,
     ) -> None:
         """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken.
 
         Tensors that are `given` are fed, and not computed. A toolchain gets the file as it is, and does none of that.
+        A `model` is run in the place of the file, with the file's weights.
         """
         self.path, self.provider = existing_file(path, "an ONNX file"), resolve(provider)
         self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16
-        model = read_model(self.path)
+        is_other = model is not None
+        model = read_model(self.path) if model is None else ModelProto.FromString(model.SerializeToString())
         self.manifest, lines = Manifest.read(metadata_of(model), self.path), lines_of(model)
         self.conversion_fault = conversion_fault(model, self.manifest)
         if with_sides and self.manifest and self.manifest.sides_taken:
@@ -185,7 +188,7 @@ class Session:
                 self._runtime = _InToolchain(model, self.path, self.provider)
             else:
                 options = _options(self.provider, optimise)
-                source = _source(model, self.path, inner, given, options)
+                source = _source(model, self.path, inner, given, options, is_other)
                 del model  # it holds a copy of the weights
                 self._runtime = _InOnnxRuntime(source, options, self.provider)
         except ToolchainError as error:
@@ -264,13 +267,15 @@ def _dtype(onnx_type: str) -> str:
 
 
 def _source(
-    model: ModelProto, path: Path, names: Sequence[str], given: Mapping[str, object], options: Any
+    model: ModelProto, path: Path, names: Sequence[str], given: Mapping[str, object], options: Any, is_other: bool
 ) -> str | bytes:
     """The path, or the model with `names` as further outputs and with the links to its weights resolved."""
     files = checked_data_files(model, path)
     if given:
         start_at(model, given)
-    if not names and not given and all(file == path.parent.resolve() / location for location, file in files.items()):
+    if not (names or given or is_other) and all(
+        file == path.parent.resolve() / location for location, file in files.items()
+    ):
         return str(path)
     folder = Path(os.path.commonpath([file.parent for file in files.values()] or [path.parent]))
     for tensor in external_tensors(model):
@@ -282,6 +287,21 @@ def _source(
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     serialised: bytes = model.SerializeToString()
     return serialised
+
+
+def run_alone(model: bytes) -> Callable[[Sequence[Array]], list[Array]]:
+    """For a small model that has no file. Its errors are `RuntimeError`s."""
+    options = _options("cpu", optimise=False)
+    options.intra_op_num_threads = 1  # many of these may be open
+    opened = functools.cache(lambda: ort.InferenceSession(model, options, [_NAMES["cpu"]]))
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        try:
+            return list(opened().run(None, {x.name: a for x, a in zip(opened().get_inputs(), arrays, strict=True)}))
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise RuntimeError(first_line(error)) from error
+
+    return run
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._torch import sample_files
+from stillgraph._torch.original import Original
 from stillgraph._torch.private import pytree
 from stillgraph._torch.state.modules import modules_of
 from stillgraph._torch.trees import Call, describe, unique_names
@@ -36,13 +37,17 @@ class Input:
 
 
 def checked_model(model: Any) -> Callable[..., Any]:
-    """The plain model inside the wrappers of training."""
+    """The plain model inside the wrappers of training, or the ONNX file at a path."""
+    if isinstance(model, (str, os.PathLike)):
+        return Original(model)
     while isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)) or hasattr(
         model, "_orig_mod"
     ):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
     if not callable(model) or isinstance(model, type):
-        raise UsageError(f"The model must be a module or a function; got {type(model).__name__}.")
+        raise UsageError(
+            f"The model must be a module, a function or the path of an ONNX file; got {type(model).__name__}."
+        )
     plain: Callable[..., Any] = model
     return plain
 
@@ -87,7 +92,9 @@ def as_call(
 ) -> Call:
     """`inputs` tells the size for photos. A file's arrays take the places of the tensors of `like`, if given."""
     if not isinstance(sample, (Path, torch.Tensor, np.ndarray)):
-        return Call.of(sample, kwargs)
+        return (
+            Call.of(model.arguments(sample, kwargs), None) if isinstance(model, Original) else Call.of(sample, kwargs)
+        )
     if isinstance(sample, torch.Tensor):
         tensors = [sample]
     else:
@@ -114,6 +121,8 @@ def require_room(name: str, tensor: torch.Tensor) -> None:
 
 
 def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, name: str = "the example") -> Input:
+    if isinstance(model, Original):
+        args, kwargs = model.arguments(args, kwargs), None
     call = Call.of(args, kwargs)
     if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves((args, dict(kwargs or {})))):
         raise UsageError(

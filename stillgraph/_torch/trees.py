@@ -20,6 +20,7 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import Array
+from stillgraph._torch.original import Original
 from stillgraph._torch.private import pytree
 from stillgraph._torch.state import parts
 from stillgraph._torch.state.carried import is_stand_in
@@ -290,11 +291,15 @@ class Call:
 
     def names(self, model: Callable[..., Any]) -> list[str]:
         """A name for each tensor."""
+        if isinstance(model, Original):
+            return model.input_names
         names = [re.sub(r"\W", "_", leaf.name) for leaf in self._named(model) if isinstance(leaf.value, torch.Tensor)]
         return names if len(names) == len(self.tensors) else ["input"] * len(self.tensors)
 
     def roots(self, model: Callable[..., Any]) -> dict[str, Any]:
         """By name, the objects that every run shares: the model, and the arguments that hold no tensor."""
+        if isinstance(model, Original):  # it keeps nothing between calls
+            return {}
         around = {id(child.like) for child in _objects(self._tree)}
         shared = [leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor) and id(leaf) not in around]
         names = {id(leaf.value): "".join(leaf.path) for leaf in self._named(model)}

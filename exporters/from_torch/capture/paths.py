@@ -47,6 +47,7 @@ class Captured:
     loops: list[PlannedLimit]
     # What some path changes and the model reads; true where it plainly takes data from one call to the next.
     changed_state: dict[str, bool] = field(default_factory=dict)
+    tensors: dict[str, Node] = field(default_factory=dict)  # of an ONNX file, by their names there
 
 
 class Joins(enum.IntEnum):

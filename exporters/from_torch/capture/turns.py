@@ -28,6 +28,11 @@ _MOST_PLAIN_TURNS = _MOST_PLAIN_NODES = 1_000_000  # of a `while` that asks noth
 _FLOOR, _HEADROOM, _AMPLE = 32, 4, 128
 
 
+def turns_for(needed: int) -> int:
+    """The capacity of a loop in which the samples take that many turns."""
+    return min(max(_FLOOR, min(_HEADROOM * needed, max(2 * needed, _AMPLE))), MAX_TURNS)
+
+
 class NeedsCapacity(Abandoned):
     def __init__(self, line: SourceLine) -> None:
         self.line = line
@@ -115,8 +120,7 @@ class LoopLimits:
     def choose(self, line: SourceLine, seen: Mapping[SourceLine, int], has_real_samples: bool) -> None:
         """`seen` has the most turns that a sample takes."""
         limit = self._limits[line]
-        needed = seen.get(line, 0)
-        limit.capacity = min(max(_FLOOR, min(_HEADROOM * needed, max(2 * needed, _AMPLE))), MAX_TURNS)
+        limit.capacity = turns_for(seen.get(line, 0))
         limit.origin = "samples" if has_real_samples else "floor"
 
     def settled(self, demands: Mapping[SourceLine, Node]) -> list[tuple[PlannedLimit, Node]]:

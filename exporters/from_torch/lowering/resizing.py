@@ -55,7 +55,7 @@ def _nearest(x: Node, axis: int, made: Size, scale: float | None, centred: bool)
     return ops.gather(x, source, axis)
 
 
-def _cubic_weight(distance: Node, near: bool, a: float = -0.75) -> Node:
+def cubic_weight(distance: Node, near: bool, a: float = -0.75) -> Node:
     total = scalar(0, distance.dtype)
     for coefficient in (a + 2, -(a + 3), 0, 1) if near else (a, -5 * a, 8 * a, -4 * a):
         total = ops.add(ops.mul(total, distance), coefficient)
@@ -73,7 +73,7 @@ def _blended(x: Node, axis: int, made: Size, scale: float | None, align_corners:
     fraction, terms = ops.sub(source, base), []
     for offset in (-1, 0, 1, 2) if cubic else (0, 1):
         distance = ops.sub(offset, fraction) if offset > 0 else ops.sub(fraction, offset)
-        weight = _cubic_weight(distance, offset in (0, 1)) if cubic else ops.sub(1, distance)
+        weight = cubic_weight(distance, offset in (0, 1)) if cubic else ops.sub(1, distance)
         place = ops.minimum(
             ops.maximum(ops.add(ops.cast(base, torch.int64), offset), 0), sizes.node(sizes.sub(given, 1))
         )
@@ -110,7 +110,7 @@ def _antialiased(x: Node, axis: int, made: Size, scale: float | None, mode: str,
     if mode == "bilinear":
         weights = ops.maximum(ops.sub(1, distance), 0)
     else:
-        near, far = (_cubic_weight(distance, is_near, a=-0.5) for is_near in (True, False))
+        near, far = (cubic_weight(distance, is_near, a=-0.5) for is_near in (True, False))
         weights = ops.where(ops.lt(distance, 1), near, ops.where(ops.lt(distance, 2), far, 0))
     total = ops.unsqueeze(ops.reduce(weights, "sum", [0]), 0)
     return _times(x, axis, ops.div(weights, ops.where(ops.eq(total, 0), 1, total)))

@@ -268,14 +268,14 @@ def repeat(x: Node, repeats: Sequence[Size]) -> Node:
     return x
 
 
-def _triangle(x: Node, diagonal: Size, upper: bool) -> Node:
+def triangle(x: Node, diagonal: Size, upper: bool) -> Node:
     rows = ops.add(ops.positions(x, x.rank - 2), sizes.node(diagonal))
     columns = ops.positions(x, x.rank - 1)
     return ops.where(ops.le(rows, columns) if upper else ops.le(columns, rows), x, 0)
 
 
-lowers("triu")(functools.partial(_triangle, upper=True))
-lowers("tril")(functools.partial(_triangle, upper=False))
+lowers("triu")(functools.partial(triangle, upper=True))
+lowers("tril")(functools.partial(triangle, upper=False))
 
 
 @lowers("diff")
@@ -325,7 +325,7 @@ def constant_pad(x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
     return ops.pad(x, before, shape, fill)
 
 
-def _edge_pad(x: Node, padding: Sequence[Size], mode: str) -> Node:
+def edge_pad(x: Node, padding: Sequence[Size], mode: str) -> Node:
     require(sizes.less(0, x.shape[-len(padding) // 2 - 1] if mode != "circular" else 1), "there are no channels")
     for place in range(len(padding) // 2):
         axis, left, right = x.rank - 1 - place, padding[2 * place], padding[2 * place + 1]
@@ -352,6 +352,6 @@ def _edge_pad(x: Node, padding: Sequence[Size], mode: str) -> Node:
     return x
 
 
-lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda x, padding: _edge_pad(x, padding, "reflect"))
-lowers("replication_pad1d replication_pad2d replication_pad3d")(lambda x, padding: _edge_pad(x, padding, "replicate"))
-lowers("_pad_circular")(lambda x, pad: _edge_pad(x, pad, "circular"))
+lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda x, padding: edge_pad(x, padding, "reflect"))
+lowers("replication_pad1d replication_pad2d replication_pad3d")(lambda x, padding: edge_pad(x, padding, "replicate"))
+lowers("_pad_circular")(lambda x, pad: edge_pad(x, pad, "circular"))

@@ -100,7 +100,7 @@ def _pooled(
     return _require_windows(x, ops.pool(x, kind=kind, ceil_mode=ceil_mode, count_padding=count_padding, **each))
 
 
-def _max_pool(
+def max_pool(
     axes: int, x: Node, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Node:
     if not x.is_float and max(map(abs, x.bounds)) > 2**53:
@@ -124,7 +124,7 @@ def _max_pool_with_indices(
     axes: int, x: Node, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> tuple[Node, Node]:
     """Lays each window out along a last axis, and takes the first best entry of it."""
-    result = _max_pool(axes, x, kernel_size, stride, padding, dilation, ceil_mode)
+    result = max_pool(axes, x, kernel_size, stride, padding, dilation, ceil_mode)
     kernel, stride, padding, dilation = (
         _each(v, axes) for v in (kernel_size, stride or kernel_size, padding, dilation)
     )
@@ -141,7 +141,7 @@ def _max_pool_with_indices(
     return result, ops.squeeze(ops.gather_elements(ops.expand(places, entries.shape), first, x.rank), x.rank)
 
 
-def _avg_pool(
+def avg_pool(
     axes: int,
     x: Node,
     kernel_size: Ints,
@@ -225,9 +225,9 @@ def _adaptive_max_pool(axes: int, x: Node, output_size: Sequence[int]) -> tuple[
 
 
 for _axes in (1, 2, 3):
-    lowers(f"max_pool{_axes}d")(functools.partial(_max_pool, _axes))
+    lowers(f"max_pool{_axes}d")(functools.partial(max_pool, _axes))
     lowers(f"max_pool{_axes}d_with_indices")(functools.partial(_max_pool_with_indices, _axes))
-    lowers(f"avg_pool{_axes}d")(functools.partial(_avg_pool, _axes))
+    lowers(f"avg_pool{_axes}d")(functools.partial(avg_pool, _axes))
     lowers(f"adaptive_max_pool{_axes}d")(functools.partial(_adaptive_max_pool, _axes))
     _names = f"adaptive_avg_pool{_axes}d" + (f" _adaptive_avg_pool{_axes}d" if _axes > 1 else "")
     lowers(_names, limit="The output size must be fixed.")(functools.partial(_adaptive_avg_pool, _axes))

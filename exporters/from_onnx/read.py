@@ -1,0 +1,60 @@
+"""The reading of a file as a whole, which stands where the capture does for a model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from stillgraph._base.refusals import Reason, Unsupported
+from stillgraph._torch.original import Original
+from stillgraph.exporters.from_onnx import rules  # noqa: F401  (they register)
+from stillgraph.exporters.from_onnx.reader import Reader, Scope
+from stillgraph.exporters.from_onnx.turns import MoreTurns, Turns
+from stillgraph.exporters.from_onnx.values import Listed, Value
+from stillgraph.exporters.from_torch import oracle
+from stillgraph.exporters.from_torch.capture.paths import Captured, Sample
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.planning.ports import Ports
+
+
+def read(
+    original: Original, ports: Ports, samples: Sequence[Sample], capacity: Mapping[str, int], is_batched: bool
+) -> Captured:
+    turns = Turns(capacity, [sample.evaluator for sample in samples], any(sample.is_real for sample in samples))
+    model = original.file.graph_with_weights()
+    while True:
+        with contextlib.suppress(MoreTurns):
+            return _read(
+                original, model, ports, Reader(str(original.file.path), turns, original.file.noise, is_batched)
+            )
+
+
+def _read(original: Original, model: ir.Model, ports: Ports, reader: Reader) -> Captured:
+    by_name = {name: port.real for name, port in zip(original.input_names, ports.tensors, strict=True)}
+    given: dict[ir.Value, Value] = {x: by_name[x.name] for x in model.graph.inputs if x.name in by_name}
+    scope = Scope(original.file.opset, ChainMap(given))
+    with oracle.answering(reader.oracle):
+        results = reader.run_in(model.graph, scope)
+    outputs: dict[str, Node] = {}
+    for value, result in zip(model.graph.outputs, results, strict=True):
+        outputs |= _tensors_in(value.name or "", result)
+    failures: dict[Reason, Node] = {}
+    for reason, failed in reader.oracle.failures:
+        failures[reason] = ops.either(failures[reason], failed) if reason in failures else failed
+    loops = reader.turns.settled()
+    program = Program(ports.inputs, list(outputs.values()), failures, [(limit.site, asked) for limit, asked in loops])
+    tensors = {value.name or "": x for value, x in scope.values.items() if isinstance(x, Node)}
+    return Captured(program, list(outputs), [], [limit for limit, _ in loops], tensors=tensors)
+
+
+def _tensors_in(name: str, result: Value) -> dict[str, Node]:
+    if isinstance(result, Listed) and isinstance(result.length, int):
+        return {f"{name}_{place}": item for place, item in enumerate(result.items[: result.length])}
+    if isinstance(result, Node) or result is None:
+        return {name: result} if result else {}
+    raise Unsupported(f"The output {name} is a sequence whose length depends on the data, or holds no numbers.")

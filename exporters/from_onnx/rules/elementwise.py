@@ -1,0 +1,173 @@
+"""Operators that work entry by entry."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.values import DTYPES, Value, dtype_of
+from stillgraph.exporters.from_torch.lowering import arithmetic, pointwise
+from stillgraph.exporters.from_torch.lowering.common import Decline, broadcast, is_nan
+from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node, make
+from stillgraph.rewrites.ir.primitives.record import Primitive
+
+_ONE_PRIMITIVE = """
+Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish Log Neg Not Reciprocal Relu Round Sigmoid
+Sign Sin Sinh Sqrt Tan Tanh And Or Xor Add Sub Mul
+""".split()
+_OTHER_NAMES = {
+    "Equal": prims.EQ,
+    "Less": prims.LT,
+    "LessOrEqual": prims.LE,
+    "BitwiseAnd": prims.BITWISE_AND,
+    "BitwiseOr": prims.BITWISE_OR,
+    "BitwiseXor": prims.BITWISE_XOR,
+}
+
+
+def _applied(op: Primitive, step: Step) -> Node:
+    return ops.pointwise(op, *broadcast(*step.tensors))
+
+
+def _folding(combine: Callable[[Node, Node], Node], step: Step) -> Node:
+    return functools.reduce(lambda a, b: combine(*broadcast(a, b)), step.tensors)
+
+
+_BY_NAME = {op.name: op for op in prims.ALL}
+for _name, _op in ({name: _BY_NAME[name.lower()] for name in _ONE_PRIMITIVE} | _OTHER_NAMES).items():
+    reads(_name)(functools.partial(_applied, _op))
+for _name, _combine in {"Min": ops.minimum, "Max": ops.maximum, "Sum": ops.add}.items():
+    reads(_name)(functools.partial(_folding, _combine))
+reads("Mean")(lambda step: ops.div(_folding(ops.add, step), len(step.inputs)))
+reads("Greater")(lambda step: ops.lt(*broadcast(step[1], step[0])))
+reads("GreaterOrEqual")(lambda step: ops.le(*broadcast(step[1], step[0])))
+reads("Not")(lambda step: ops.invert(step[0]))
+reads("BitwiseNot")(lambda step: ops.sub(-1, step[0]))
+reads("IsNaN")(lambda step: is_nan(step[0]))
+reads("Where")(lambda step: ops.where(*broadcast(*step.tensors)))
+reads("Identity")(lambda step: step.inputs[0])
+reads("CastLike")(lambda step: ops.cast(step[0], step[1].dtype))
+reads("LeakyRelu")(lambda step: pointwise.leaky_relu(step[0], step.attr("alpha")))
+reads("Elu")(lambda step: pointwise.elu(step[0], step.attr("alpha"), 1, 1))
+reads("Gelu")(lambda step: pointwise.gelu(step[0], step.attr("approximate")))
+
+
+@reads("Cast")
+def cast(step: Step) -> Node:
+    return ops.cast(step[0], dtype_of(step.attr("to")))
+
+
+@reads("Div")
+def div(step: Step) -> Node:
+    a, b = broadcast(*step.tensors)
+    if not a.is_float and b.bounds[0] <= 0 <= b.bounds[1]:
+        arithmetic.require_nonzero(b)
+    return ops.div(a, b)
+
+
+@reads("Mod")
+def mod(step: Step) -> Node:
+    a, b = broadcast(*step.tensors)
+    if not a.is_float and b.bounds[0] <= 0 <= b.bounds[1]:
+        arithmetic.require_nonzero(b)
+    return (arithmetic.fmod if step.attr("fmod") else arithmetic.remainder)(a, b)
+
+
+@reads("Pow")
+def power(step: Step) -> Node:
+    base, exponent = step.tensors
+    if exponent.is_constant and not exponent.shape and exponent.value.item() in (2, 3):
+        return arithmetic.whole_power(base, int(exponent.value.item()))
+    dtype = base.dtype if base.is_float else torch.float64  # as onnxruntime computes it
+    return ops.cast(ops.pointwise(prims.POW, *(ops.cast(x, dtype) for x in broadcast(base, exponent))), base.dtype)
+
+
+@reads("Clip")
+def clip(step: Step) -> Node:
+    bounds = [step.attr(name) if step.version < 11 else step.scalar(at) for at, name in enumerate(("min", "max"), 1)]
+    low, high = (x.value.item() if isinstance(x, Node) and x.is_constant else x for x in bounds)
+    return pointwise.clamp(step[0], low, high)
+
+
+@reads("HardSigmoid")
+def hard_sigmoid(step: Step) -> Node:
+    slope, shift = step.attr("alpha"), step.attr("beta")
+    if (torch.tensor(slope), shift) == (torch.tensor(1 / 6), 0.5):
+        return ops.pointwise(prims.HARDSIGMOID, step[0])
+    return pointwise.clamp(ops.add(ops.mul(step[0], slope), shift), 0.0, 1.0)
+
+
+@reads("PRelu")
+def prelu(step: Step) -> Node:
+    x, slope = broadcast(*step.tensors)
+    return ops.where(ops.lt(x, 0), ops.mul(x, slope), x)
+
+
+@reads("Softplus")
+def softplus(step: Step) -> Node:
+    """ONNX's definition overflows, and runtimes do not."""
+    if step[0].is_static and not step.reader.is_batched:
+        raise Decline
+    small = ops.pointwise(prims.EXP, ops.pointwise(prims.NEG, ops.pointwise(prims.ABS, step[0])))
+    return ops.add(ops.maximum(step[0], 0), ops.pointwise(prims.LOG, ops.add(small, 1)))
+
+
+@reads("IsInf")
+def is_infinite(step: Step) -> Node:
+    signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if step.attr(name)]
+    found = (ops.eq(step[0], sign * torch.inf) for sign in signs)
+    return functools.reduce(ops.either, found, ops.full(step[0].shape, False, torch.bool))
+
+
+@reads("Dropout")
+def dropout(step: Step) -> list[Value]:
+    ratio, is_training = step.scalar(1), step.scalar(2)
+    if is_training is not None:
+        drops = is_training if ratio is None else ops.both(is_training, ops.lt(0, ratio))
+        require(ops.invert(drops), "this dropout is in training mode", "range")
+    return [step[0], ops.full(step[0].shape, 1, torch.bool if step.version >= 10 else step[0].dtype)]
+
+
+def _grid(step: Step) -> tuple[Node, Node | None]:
+    """The scale and the zero, ready to broadcast."""
+    if step.attr("block_size") or step.attr("precision") or step[1].dtype != torch.float32:
+        raise Decline
+    scale, zero = (
+        x and (ops.reshape(x, ()) if x.dims in ((), (1,)) else ops.along(x, step.axis(default=1), step[0].rank))
+        for x in (step[1], step.optional(2))
+    )
+    assert scale is not None
+    return scale, zero
+
+
+def _is_fixed_grid(scale: Node, zero: Node | None) -> bool:
+    return scale.is_constant and (zero is None or zero.bounds[0] == zero.bounds[1])
+
+
+@reads("QuantizeLinear")
+def quantize(step: Step) -> Node:
+    x, (scale, zero) = step[0], _grid(step)
+    dtype = zero.dtype if zero else DTYPES.get(step.attr("output_dtype") or 2)
+    if dtype not in (torch.uint8, torch.int8) or x.dtype != torch.float32:
+        raise Decline
+    lowest = torch.iinfo(dtype).min
+    if _is_fixed_grid(scale, zero) and not scale.shape:
+        return make(prims.QUANTIZE, [x, scale], x.shape, dtype, zero=zero.bounds[0] if zero else 0, lowest=lowest)
+    level = ops.add(ops.pointwise(prims.ROUND, ops.div(x, scale)), ops.cast(zero, x.dtype) if zero else 0)
+    return ops.cast(pointwise.clamp(level, lowest, lowest + 255), dtype)
+
+
+@reads("DequantizeLinear")
+def dequantize(step: Step) -> Node:
+    levels, (scale, zero) = step[0], _grid(step)
+    if step.attr("output_dtype"):
+        raise Decline
+    if _is_fixed_grid(scale, zero) and levels.dtype != torch.int16:
+        return make(prims.DEQUANTIZE, [levels, scale], levels.shape, scale.dtype, zero=zero.bounds[0] if zero else 0)
+    return ops.mul(ops.sub(ops.cast(levels, scale.dtype), ops.cast(zero, scale.dtype) if zero else 0), scale)

@@ -1,0 +1,192 @@
+"""Products, convolutions, pools and norms."""
+
+from __future__ import annotations
+
+import functools
+import string
+
+import torch
+
+from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.values import Value
+from stillgraph.exporters.from_torch.lowering import layers, linear, resizing, shapes, vision, windows
+from stillgraph.exporters.from_torch.lowering.common import Decline, broadcast, checked_index, expand_to, fixed
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir.graph import Node, Size
+
+reads("MatMul")(lambda step: linear.product(step[0], step[1]))
+
+
+@reads("Gemm")
+def gemm(step: Step) -> Node:
+    a, b = (shapes.transpose(step[at]) if step.attr(f"trans{name}") else step[at] for at, name in enumerate("AB"))
+    result, shift = ops.mul(linear.product(a, b), step.attr("alpha")), step.optional(2)
+    if shift is None or not step.attr("beta"):
+        return result
+    return ops.add(*broadcast(result, ops.mul(shift, step.attr("beta"))))
+
+
+@reads("MatMulInteger")
+def integer_product(step: Step) -> Node:
+    if all(x.is_static for x in step.tensors[:2]) and not step.reader.is_batched:
+        raise Decline
+    a, b = (ops.cast(step[at], torch.int32) for at in (0, 1))
+    zeros = [zero and ops.cast(zero, torch.int32) for zero in (step.optional(2), step.optional(3))]
+    if zeros[0] and zeros[0].shape not in ((), (1,)):
+        raise Decline
+    return linear.product(ops.sub(a, zeros[0] or 0), ops.sub(b, zeros[1] or 0))
+
+
+def _labels(step: Step) -> tuple[list[str], str]:
+    """Those of each input and of the result, with letters of their own in the place of an ellipsis."""
+    given, arrow, result = step.attr("equation").replace(" ", "").partition("->")
+    spare, terms = "".join(c for c in string.ascii_letters if c not in given), given.split(",")
+    widths = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, step.tensors, strict=True)]
+    result = result if arrow else "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    inputs = [term.replace("...", spare[max(widths) - n : max(widths)]) for term, n in zip(terms, widths, strict=True)]
+    return inputs, result.replace("...", spare[: max(widths)])
+
+
+def _arranged(x: Node, labels: str, groups: list[str]) -> Node:
+    """With one axis for each group of labels, and summed over the others."""
+    x = ops.reduce(x, "sum", [at for at, label in enumerate(labels) if label not in "".join(groups)])
+    labels = "".join(label for label in labels if label in "".join(groups))
+    shape = [sizes.product(x.shape[labels.index(label)] for label in group) for group in groups]
+    return ops.reshape(ops.permute(x, map(labels.index, "".join(groups))), shape)
+
+
+@reads("Einsum")
+def einsum(step: Step) -> Node:
+    terms, wanted = _labels(step)
+    pairs = [pair for term, x in zip(terms, step.tensors, strict=True) for pair in zip(term, x.shape, strict=True)]
+    extents = dict(sorted(pairs, key=lambda pair: pair[1] != 1))
+    is_plain = all(x.is_static for x in step.tensors) and not step.reader.is_batched
+    if is_plain or any(len(set(term)) < len(term) for term in terms):
+        raise Decline
+    (x, labels), *others = (
+        (expand_to(x, [extents[c] for c in term]), term) for x, term in zip(step.tensors, terms, strict=True)
+    )
+    for place, (y, own) in enumerate(others, 2):
+        later = wanted + "".join(terms[place:])
+        shared, summed = ("".join(c for c in labels if c in own and (c in later) == stays) for stays in (True, False))
+        left, right = ("".join(c for c in a if c not in b and c in later) for a, b in ((labels, own), (own, labels)))
+        x = ops.matmul(_arranged(x, labels, [shared, left, summed]), _arranged(y, own, [shared, summed, right]))
+        labels = shared + left + right
+        x = ops.reshape(x, [extents[label] for label in labels])
+    return _arranged(x, labels, list(wanted))
+
+
+class _Window:
+    def __init__(self, step: Step, kernel: tuple[int, ...]) -> None:
+        axes, mode = len(kernel), step.attr("auto_pad")
+        self.kernel, self.stride, self.dilation = (
+            kernel,
+            *(step.attr(n) or [1] * axes for n in ("strides", "dilations")),
+        )
+        pads = step.attr("pads") if mode == "NOTSET" and step.attr("pads") else [0] * 2 * axes
+        self.sides: list[tuple[Size, Size]] = list(zip(pads[:axes], pads[axes:], strict=True))
+        for axis, size in enumerate(step[0].shape[2:] if mode.startswith("SAME") else ()):
+            if self.dilation[axis] != 1 or step.op == "ConvTranspose":
+                raise Decline
+            covered = sizes.add(sizes.mod(sizes.sub(size, 1), self.stride[axis]), 1)
+            total = sizes.maximum(sizes.sub(kernel[axis], covered), 0)
+            half = sizes.floor_div(total, 2)
+            self.sides[axis] = (half, sizes.sub(total, half))[:: 1 if mode == "SAME_UPPER" else -1]  # type: ignore[assignment]
+
+    @property
+    def is_even(self) -> bool:
+        return all(isinstance(left, int) and left == right for left, right in self.sides)
+
+    @property
+    def padding(self) -> tuple[int, ...]:
+        return fixed(left for left, _ in self.sides)
+
+    def padded(self, x: Node, fill: float) -> Node:
+        return shapes.constant_pad(x, [side for pair in reversed(self.sides) for side in pair], fill)
+
+
+@reads("Conv")
+def conv(step: Step) -> Node:
+    window = _Window(step, fixed(step[1].shape[2:]))
+    x, padding = (step[0], window.padding) if window.is_even else (window.padded(step[0], 0), (0,))
+    return windows.convolution(
+        x, step[1], step.optional(2), window.stride, padding, window.dilation, step.attr("group")
+    )
+
+
+@reads("ConvTranspose")
+def transposed_conv(step: Step) -> Node:
+    window = _Window(step, fixed(step[1].shape[2:]))
+    if step.attr("output_shape"):
+        raise Decline
+    settings = window.dilation, step.attr("group"), True, step.attr("output_padding") or 0
+    padding = window.padding if window.is_even else 0
+    whole = windows.convolution(step[0], step[1], step.optional(2), window.stride, padding, *settings)
+    cuts = [sizes.mul(side, -1) for pair in reversed(window.sides) for side in pair]
+    return whole if window.is_even else shapes.constant_pad(whole, cuts)
+
+
+@reads("MaxPool AveragePool")
+def pool(step: Step) -> Node:
+    x, window, rounds_up = step[0], _Window(step, tuple(step.attr("kernel_shape"))), bool(step.attr("ceil_mode"))
+    is_as_in_torch = window.is_even and all(2 * p <= k for p, k in zip(window.padding, window.kernel, strict=True))
+    is_max, counts_padding = step.op == "MaxPool", bool(step.attr("count_include_pad"))
+    is_plain = x.is_static and not step.reader.is_batched
+    if step.wants(1) or not x.is_float or x.rank > 5 or (not is_max and set(window.dilation) != {1}):
+        raise Decline
+    if (is_plain and (rounds_up or not is_as_in_torch)) or (rounds_up and not is_as_in_torch):
+        raise Decline
+    given, padding = x, window.padding if is_as_in_torch else 0
+    x = x if is_as_in_torch else window.padded(x, -torch.inf if is_max else 0)
+    if is_max:
+        return windows.max_pool(x.rank - 2, x, window.kernel, window.stride, padding, window.dilation, rounds_up)
+    mean = functools.partial(windows.avg_pool, x.rank - 2)
+    settings = window.kernel, window.stride, padding, rounds_up, counts_padding
+    if is_as_in_torch or counts_padding:
+        return mean(x, *settings)
+    return ops.div(
+        mean(x, *settings), mean(window.padded(ops.full((1, 1, *given.shape[2:]), 1, x.dtype), 0), *settings)
+    )
+
+
+@reads("BatchNormalization")
+def batch_norm(step: Step) -> Node:
+    if step.attr("training_mode") or step.wants(1) or not step.attr("spatial", 1):
+        raise Decline
+    x, scale, shift, mean, variance = step.tensors
+    return layers.batch_norm(x, scale, shift, mean, variance, False, step.attr("epsilon"))
+
+
+@reads("InstanceNormalization")
+def instance_norm(step: Step) -> Node:
+    return layers.group_norm(step[0], fixed(step[0].shape[1:2])[0], step[1], step[2], step.attr("epsilon"))
+
+
+@reads("LayerNormalization")
+def layer_norm(step: Step) -> list[Value]:
+    x, scale, shift = step[0], step[1], step.optional(2)
+    shape = x.shape[step.axis() :]
+    if step.wants(1) or step.wants(2) or any(given and given.shape != shape for given in (scale, shift)):
+        raise Decline
+    return [layers.layer_norm(x, shape, scale, shift, step.attr("epsilon"))]
+
+
+@reads("RoiAlign")
+def roi_align(step: Step) -> Node:
+    x, boxes, images = step.tensors
+    if step.attr("mode") != "avg" or not x.is_static:
+        raise Decline
+    numbers = ops.unsqueeze(ops.cast(checked_index(images, x.shape[0], wraps=False), boxes.dtype), 1)
+    numbers = ops.full(numbers.shape, 0, boxes.dtype) if x.shape[0] == 1 else numbers
+    is_aligned = step.attr("coordinate_transformation_mode") == "half_pixel"
+    settings = (step.attr(name) for name in ("spatial_scale", "output_height", "output_width", "sampling_ratio"))
+    return vision.roi_align(x, shapes.cat([numbers, boxes], 1), *settings, is_aligned)  # type: ignore[call-arg]
+
+
+@reads("GridSample")
+def grid_sample(step: Step) -> Node:
+    if step[0].is_static and step[1].is_static and not step.reader.is_batched:
+        raise Decline
+    mode = ["linear", "nearest", "cubic"].index(step.attr("mode").removeprefix("bi"))
+    padding = ["zeros", "border", "reflection"].index(step.attr("padding_mode"))
+    return resizing.grid_sample(step[0], step[1], mode, padding, bool(step.attr("align_corners")))

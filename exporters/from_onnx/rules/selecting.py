@@ -1,0 +1,94 @@
+"""Operators whose result has as many entries as the data decides."""
+
+from __future__ import annotations
+
+import torch
+
+from stillgraph._base.refusals import Unsupported
+from stillgraph.exporters.from_onnx.rules.shapes import column
+from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.values import Value
+from stillgraph.exporters.from_torch.lowering import indexing, ordering
+from stillgraph.exporters.from_torch.lowering.common import with_size
+from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir.graph import Node, Size
+
+
+@reads("NonZero")
+def nonzero(step: Step) -> Node:
+    mask = ops.cast(step[0] if step[0].shape else ops.flatten(step[0]), torch.bool)
+    coordinates = indexing.nonzero_numpy(mask)
+    step.reader.masks[tuple(coordinates)] = mask
+    return ops.stack(coordinates, 0)
+
+
+@reads("Compress")
+def compress(step: Step) -> Node:
+    x, axis = (ops.flatten(step[0]), 0) if step.attr("axis") is None else (step[0], step.axis())
+    mask = ops.narrow(step[1], 0, 0, sizes.minimum(step[1].shape[0], x.shape[axis]))
+    return ops.gather(x, ops.nonzero(mask), axis)
+
+
+@reads("TopK")
+def topk(step: Step) -> list[Value]:
+    """Of equal entries, ONNX takes the earlier first."""
+    x, axis, (k,) = step[0], step.axis(), step.sizes(1, "k") or ()
+    require(ops.both(sizes.less_equal(0, k), sizes.less_equal(k, x.shape[axis])), "k is out of range in TopK")
+    k = k if isinstance(k, int) else sizes.minimum(sizes.maximum(k, 0), x.shape[axis])
+    places = ops.topk(x, k, axis, bool(step.attr("largest", 1)), stable=True)
+    return [ops.gather_elements(x, places, axis), places]
+
+
+@reads("Unique")
+def unique(step: Step) -> list[Value]:
+    x, axis = (ops.flatten(step[0]), 0) if step.attr("axis") is None else (step[0], step.axis())
+    values, inverse, counts = ordering.unique(x, True, True, True, axis)
+    places = ops.iota(x.shape[axis])
+    first = ops.scatter(ops.expand(sizes.node(x.shape[axis]), counts.shape), inverse, places, 0, "min")
+    if not step.attr("sorted"):
+        order = ops.topk(first, first.shape[0], 0, largest=False)
+        values, first, counts = (
+            ops.gather(values, order, axis),
+            ops.gather(first, order, 0),
+            ops.gather(counts, order, 0),
+        )
+        inverse = ops.gather(ops.scatter(order, order, ops.iota(order.shape[0]), 0), inverse, 0)
+    return [values, first, inverse, counts]
+
+
+def _corners(boxes: Node, has_centres: bool) -> Node:
+    """ONNX takes any two opposite corners."""
+    first, second = ops.narrow(boxes, 1, 0, 2), ops.narrow(boxes, 1, 2, 2)
+    if has_centres:
+        half = ops.mul(ops.maximum(second, 0), 0.5)
+        return ops.concat([ops.sub(first, half), ops.add(first, half)], 1)
+    return ops.concat([ops.minimum(first, second), ops.maximum(first, second)], 1)
+
+
+def _survivors(boxes: Node, scores: Node, least: Node | None, threshold: float, most: Size) -> Node:
+    passed = ops.nonzero(ops.lt(least, scores)) if least else ops.iota(scores.shape[0])
+    kept = ops.nms(ops.gather(boxes, passed, 0), ops.gather(scores, passed, 0), None, threshold)
+    return ops.gather(passed, ops.narrow(kept, 0, 0, sizes.minimum(kept.shape[0], most)), 0)
+
+
+@reads("NonMaxSuppression")
+def suppress(step: Step) -> Node:
+    """Rows of an image, a class and a box, in the order of images, then of classes, then of scores."""
+    boxes, scores, overlap = step[0], step[1], step.scalar(3)
+    overlap = overlap and step.reader.folded(overlap)
+    images, classes = scores.shape[:2]
+    if (overlap and not overlap.is_constant) or not (isinstance(images, int) and isinstance(classes, int)):
+        raise Unsupported(
+            "This NMS has a threshold of overlap, or a number of images or classes, that depends on the data.",
+            "Store the threshold in the file, as an initializer.",
+        )
+    scores = with_size(scores, 2, boxes.shape[1], "NMS gets different numbers of boxes and scores")
+    most, threshold = sizes.maximum((step.sizes(2) or [0])[0], 0), float(overlap.value) if overlap else 0.0
+    rows = [ops.full((0, 3), 0, torch.int64)]
+    for image in range(images):
+        corners = _corners(column(boxes, 0, image), bool(step.attr("center_point_box")))
+        for kind in range(classes):
+            kept = _survivors(corners, column(column(scores, 0, image), 0, kind), step.scalar(4), threshold, most)
+            rows.append(ops.stack([*(ops.full(kept.shape, n, torch.int64) for n in (image, kind)), kept], 1))
+    return ops.concat(rows, 0)
