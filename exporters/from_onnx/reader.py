@@ -47,6 +47,7 @@ class Reader:
         self.entries, self.oracle = Entries(), Oracle(_refuse_fork, lambda: None)
         self.conditions: list[Node] = []  # all hold where the step at hand counts
         self.masks: dict[tuple[Node, ...], Node] = {}  # by the coordinates of their true entries
+        self.first_copies: dict[object, SourceLine] = {}
         self._stored: dict[ir.Value, Value] = {}
         self._lines: dict[ir.Node, SourceLine] = {}
         self._from_data: set[Node] = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from stillgraph._base.errors import RefusalError, UsageError, first_line
 from stillgraph._base.manifest import KEY, Array
 from stillgraph._base.noise import fixed_noise
+from stillgraph._runtime import shaking
 from stillgraph._runtime.draws import lift_draws
 from stillgraph._runtime.external_data import checked_data_files
 from stillgraph._runtime.onnx_files import PathLike, all_nodes, metadata_of, read_model, subgraphs
@@ -50,16 +52,29 @@ class SourceFile:
             if isinstance(tensor, ir.ExternalTensor):
                 file = self._data_files[str(tensor.location)]
                 tensor.base_dir = file.parent if file.name == str(tensor.location) else self.path.resolve().parent
+        for _ in self.noise:
+            model.graph.outputs.pop()
         model.graph.sort()
         return model
 
-    def run(self, feed: Mapping[str, Array]) -> dict[str, Any]:
+    @functools.cached_property
+    def _shaken(self) -> Session:
+        return Session(self.path, model=shaking.shaken(self._model))
+
+    def run(self, feed: Mapping[str, Array], margin: float = 0.0, seed: int = 0) -> dict[str, Any]:
+        """With a `margin`, the decisions within it of their threshold are made at random."""
+        if not margin or self.opset < shaking.FIRST_OPSET:
+            return self._run(self._session, feed)
+        settings = {shaking.MARGIN: np.array(margin, np.float32), shaking.SEED: np.array(seed, np.float32)}
+        return self._run(self._shaken, {**feed, **settings})
+
+    def _run(self, session: Session, feed: Mapping[str, Array]) -> dict[str, Any]:
         """A draw's shape may rest on the earlier draws, so each takes a run to learn it."""
         given = {**feed, **{draw.name: np.zeros((), np.float32) for draw in self.noise}}
-        raw = self._session.run(given)
+        raw = session.run(given)
         for draw in self.noise:
             given[draw.name] = fixed_noise(draw.draw, draw.distribution, raw[f"{draw.name}_shape"].tolist())
-            raw = self._session.run(given)
+            raw = session.run(given)
         return {name: raw[name] for name in self.output_names}
 
     def inner_tensors(self, feed: Mapping[str, Array], names: list[str]) -> dict[str, Any]:

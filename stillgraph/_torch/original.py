@@ -32,10 +32,10 @@ class Original:
             for name in self.input_names
         )
 
-    def __call__(self, *tensors: torch.Tensor) -> dict[str, Any]:
+    def __call__(self, *tensors: torch.Tensor, margin: float = 0.0, seed: int = 0) -> dict[str, Any]:
         feed = {name: tensor.cpu().numpy() for name, tensor in zip(self.input_names, tensors, strict=True)}
         try:
-            raw = self.file.run(feed)
+            raw = self.file.run(feed, margin, seed)
         except Exception as error:  # onnxruntime's errors have no common base
             raise RuntimeError(first_line(error)) from error
         return {name: _as_tensors(name, value) for name, value in raw.items()}

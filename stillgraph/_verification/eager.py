@@ -14,6 +14,7 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array
 from stillgraph._torch import draws
 from stillgraph._torch.frames import call_model, line_of
+from stillgraph._torch.original import Original
 from stillgraph._torch.precision import without_tf32
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.modules import in_eval_mode
@@ -119,6 +120,9 @@ def _replays(
             return None
 
     def near(seed: int, margin: float) -> Iterator[Replay]:
+        if isinstance(model, Original):
+            yield from _shaken(model, call, seed, margin)
+            return
         for sign in (1, -1):
             mode = NearDecisions(margin, seed, sign)
             if (arrays := outputs(call, mode)) is not None and mode.flipped:
@@ -146,6 +150,13 @@ def _replays(
         noise = RoundingNoise(seed)
         if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:
             yield Replay(arrays, 0.0)
+
+
+def _shaken(original: Original, call: Call, seed: int, margin: float) -> Iterator[Replay]:
+    for signed in (margin, -margin):
+        with contextlib.suppress(RuntimeError):
+            result = original(*call.tensors, margin=signed, seed=seed)
+            yield Replay([to_array(x) for _, x in named_tensors(result)], margin, ["a comparison, a rank or NMS"])
 
 
 def _uniform(x: torch.Tensor, seed: int) -> torch.Tensor:

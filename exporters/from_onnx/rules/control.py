@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 
 from stillgraph._base.refusals import Refused, Unsupported
+from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.rules.sequences import joined
 from stillgraph.exporters.from_onnx.step import Step, reads
 from stillgraph.exporters.from_onnx.values import Value, chosen, dtype_of
@@ -22,6 +23,11 @@ from stillgraph.rewrites.ir.bounds import UNBOUNDED
 from stillgraph.rewrites.ir.graph import Node, Size, current, scalar
 
 _MOST_NODES, _MOST_PLAIN_TURNS = 1_000_000, 20_000
+
+
+def _either(condition: Node, a: Value, b: Value) -> Value:
+    plain = idioms.empty_anyway(condition, a, b) if isinstance(a, Node) and isinstance(b, Node) else None
+    return plain or chosen(condition, a, b)
 
 
 @reads("If")
@@ -36,7 +42,7 @@ def either_side(step: Step) -> list[Value]:
             raise Unsupported("Neither side of this If can be read.")
         return only
     if [x.rank for x in first if isinstance(x, Node)] == [x.rank for x in second if isinstance(x, Node)]:
-        return [chosen(condition, a, b) for a, b in zip(first, second, strict=True)]
+        return [_either(condition, a, b) for a, b in zip(first, second, strict=True)]
     takes_first = reader.turns.is_reached([*reader.conditions, condition])
     if takes_first and reader.turns.is_reached([*reader.conditions, ops.invert(condition)]):
         raise Unsupported("The samples take both sides of this If, whose results differ in their number of axes.")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.step import Step, reads
 from stillgraph.exporters.from_onnx.values import DTYPES, Value, dtype_of
 from stillgraph.exporters.from_torch.lowering import arithmetic, pointwise
@@ -36,7 +37,8 @@ def _applied(op: Primitive, step: Step) -> Node:
 
 
 def _folding(combine: Callable[[Node, Node], Node], step: Step) -> Node:
-    return functools.reduce(lambda a, b: combine(*broadcast(a, b)), step.tensors)
+    result = functools.reduce(lambda a, b: combine(*broadcast(a, b)), step.tensors)
+    return idioms.as_clip(result) or result
 
 
 _BY_NAME = {op.name: op for op in prims.ALL}

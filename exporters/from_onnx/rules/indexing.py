@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.rules.shapes import column
 from stillgraph.exporters.from_onnx.step import Step, reads
 from stillgraph.exporters.from_torch.lowering import indexing
@@ -33,6 +34,8 @@ def gather_elements(step: Step) -> Node:
 @reads("ScatterElements Scatter")
 def scatter_elements(step: Step) -> Node:
     index, kind = checked_index(step[1], step[0].shape[step.axis()]), _COMBINING[step.attr("reduction", "none")]
+    if kind is None and not step.axis() and (pooled := idioms.pooled_by_level(*step.tensors)):
+        return pooled
     return indexing.scatter(step[0], step.axis(), index, step[2], reduce=kind)
 
 

@@ -10,7 +10,14 @@ import torch
 from stillgraph.exporters.from_onnx.step import Step, reads
 from stillgraph.exporters.from_onnx.values import Value
 from stillgraph.exporters.from_torch.lowering import layers, linear, resizing, shapes, vision, windows
-from stillgraph.exporters.from_torch.lowering.common import Decline, broadcast, checked_index, expand_to, fixed
+from stillgraph.exporters.from_torch.lowering.common import (
+    Decline,
+    broadcast,
+    checked_index,
+    expand_to,
+    fixed,
+    with_size,
+)
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size
 
@@ -176,11 +183,13 @@ def roi_align(step: Step) -> Node:
     x, boxes, images = step.tensors
     if step.attr("mode") != "avg" or not x.is_static:
         raise Decline
-    numbers = ops.unsqueeze(ops.cast(checked_index(images, x.shape[0], wraps=False), boxes.dtype), 1)
-    numbers = ops.full(numbers.shape, 0, boxes.dtype) if x.shape[0] == 1 else numbers
+    images = checked_index(with_size(images, 0, boxes.shape[0], "sizes do not match"), x.shape[0], wraps=False)
+    images = ops.full(images.shape, 0, torch.int64) if x.shape[0] == 1 else images
     is_aligned = step.attr("coordinate_transformation_mode") == "half_pixel"
-    settings = (step.attr(name) for name in ("spatial_scale", "output_height", "output_width", "sampling_ratio"))
-    return vision.roi_align(x, shapes.cat([numbers, boxes], 1), *settings, is_aligned)  # type: ignore[call-arg]
+    bins = step.attr("output_height"), step.attr("output_width")
+    return vision.pooled_boxes(
+        x, boxes, images, bins, step.attr("spatial_scale"), step.attr("sampling_ratio"), is_aligned
+    )
 
 
 @reads("GridSample")

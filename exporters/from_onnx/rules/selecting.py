@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.rules.shapes import column
 from stillgraph.exporters.from_onnx.step import Step, reads
 from stillgraph.exporters.from_onnx.values import Value
@@ -12,13 +15,15 @@ from stillgraph.exporters.from_torch.lowering import indexing, ordering
 from stillgraph.exporters.from_torch.lowering.common import with_size
 from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
-from stillgraph.rewrites.ir.graph import Node, Size
+from stillgraph.rewrites.ir.graph import Node, Size, at, current
 
 
 @reads("NonZero")
 def nonzero(step: Step) -> Node:
-    mask = ops.cast(step[0] if step[0].shape else ops.flatten(step[0]), torch.bool)
-    coordinates = indexing.nonzero_numpy(mask)
+    """The copies of an unrolled loop differ in the number that ends their name, and are one site."""
+    mask, line = ops.cast(step[0] if step[0].shape else ops.flatten(step[0]), torch.bool), current().line
+    with at(step.reader.first_copies.setdefault((re.sub(r"_\d+$", "", line.node), mask.shape, mask.op), line)):
+        coordinates = indexing.nonzero_numpy(mask)
     step.reader.masks[tuple(coordinates)] = mask
     return ops.stack(coordinates, 0)
 
@@ -66,9 +71,13 @@ def _corners(boxes: Node, has_centres: bool) -> Node:
     return ops.concat([ops.minimum(first, second), ops.maximum(first, second)], 1)
 
 
-def _survivors(boxes: Node, scores: Node, least: Node | None, threshold: float, most: Size) -> Node:
+def _survivors(
+    boxes: Node, scores: Node, groups: Node | None, least: Node | None, threshold: float, most: Size
+) -> Node:
     passed = ops.nonzero(ops.lt(least, scores)) if least else ops.iota(scores.shape[0])
-    kept = ops.nms(ops.gather(boxes, passed, 0), ops.gather(scores, passed, 0), None, threshold)
+    kept = ops.nms(
+        ops.gather(boxes, passed, 0), ops.gather(scores, passed, 0), groups and ops.gather(groups, passed, 0), threshold
+    )
     return ops.gather(passed, ops.narrow(kept, 0, 0, sizes.minimum(kept.shape[0], most)), 0)
 
 
@@ -87,8 +96,12 @@ def suppress(step: Step) -> Node:
     most, threshold = sizes.maximum((step.sizes(2) or [0])[0], 0), float(overlap.value) if overlap else 0.0
     rows = [ops.full((0, 3), 0, torch.int64)]
     for image in range(images):
-        corners = _corners(column(boxes, 0, image), bool(step.attr("center_point_box")))
+        own, has_centres = column(boxes, 0, image), bool(step.attr("center_point_box"))
+        own, groups = (not has_centres and idioms.boxes_and_classes(own)) or (own, None)
+        corners = _corners(own, has_centres)
         for kind in range(classes):
-            kept = _survivors(corners, column(column(scores, 0, image), 0, kind), step.scalar(4), threshold, most)
+            kept = _survivors(
+                corners, column(column(scores, 0, image), 0, kind), groups, step.scalar(4), threshold, most
+            )
             rows.append(ops.stack([*(ops.full(kept.shape, n, torch.int64) for n in (image, kind)), kept], 1))
     return ops.concat(rows, 0)

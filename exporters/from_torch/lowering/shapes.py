@@ -26,6 +26,7 @@ from stillgraph.exporters.from_torch.lowering.registry import composes, lowers
 from stillgraph.exporters.from_torch.oracle import concrete, decide, require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.bounds import UNBOUNDED
 from stillgraph.rewrites.ir.graph import Node, Size, as_size
 
 _FEW_PIECES = "Each number of pieces is a path."
@@ -120,6 +121,8 @@ def _span(length: Size, start: Size | None, end: Size | None, step: int) -> tupl
         covered = sizes.minimum(length, -start) if last == length else sizes.minimum(covered, -start)
     elif start and end is not None and sizes.low(start) >= 0 and sizes.low(end) >= 0:
         covered = sizes.minimum(covered, sizes.maximum(sizes.sub(end, start), 0))
+    if sizes.high(covered) >= UNBOUNDED:  # so that the length's capacity bounds it
+        covered = as_size(ops.minimum(sizes.node(covered), sizes.node(length)))
     return sizes.minimum(first, sizes.high(length)), sizes.floor_div(sizes.add(covered, step - 1), step)
 
 

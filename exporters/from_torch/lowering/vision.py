@@ -63,16 +63,20 @@ def roi_align(
     aligned: bool,
 ) -> Node:
     images, boxes = _images_and_boxes(x, rois)
-    scale, ratio = plain(spatial_scale), max(sampling_ratio, 0)
+    return pooled_boxes(x, boxes, images, (pooled_height, pooled_width), plain(spatial_scale), sampling_ratio, aligned)
+
+
+def pooled_boxes(
+    x: Node, boxes: Node, images: Node, bins: tuple[int, int], scale: float, sampling_ratio: int, aligned: bool
+) -> Node:
+    ratio = max(sampling_ratio, 0)
     features, boxes = ops.cast(x, widened(x.dtype)), ops.cast(boxes, widened(x.dtype))
     _require_sound_boxes(boxes, ops.farthest_box(features, scale, ratio))
     if aligned and not ratio:
         sides = ops.sub(*(ops.mul(ops.narrow(boxes, 1, first, 2), scale) for first in (2, 0)))
-        samples = ops.pointwise(
-            prims.CEIL, ops.div(sides, constant(torch.tensor([pooled_width, pooled_height], dtype=boxes.dtype)))
-        )
+        samples = ops.pointwise(prims.CEIL, ops.div(sides, constant(torch.tensor(bins[::-1], dtype=boxes.dtype))))
         require(ops.invert(ops.any_of(ops.lt(ops.reduce(samples, "prod", [1]), 0))), "a box is inverted along one axis")
-    pooled = ops.roi_align(features, boxes, images, (pooled_height, pooled_width), scale, ratio, aligned)
+    pooled = ops.roi_align(features, boxes, images, bins, scale, ratio, aligned)
     return ops.cast(pooled, x.dtype)
 
 
