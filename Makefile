@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-lowest toolchain-table cuda-table \
-	lint fuzz fuzz-loops fuzz-serving sweep bench docs
+	lint fuzz fuzz-loops fuzz-serving fuzz-files sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -74,6 +74,7 @@ lint: $(READY)
 PROGRAMS ?= 10000
 LOOPS ?= 5000
 SERVED ?= 2000
+FILES ?= 1000
 fuzz: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(PROGRAMS)
 
@@ -82,6 +83,9 @@ fuzz-loops: $(READY)
 
 fuzz-serving: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 2000000 $$((2000000 + $(SERVED)))
+
+fuzz-files: $(READY)
+	$(BIN)/python -W ignore tests/support/fuzz/run.py 3000000 $$((3000000 + $(FILES)))
 
 sweep: $(READY)
 	$(BIN)/python tests/support/sweep.py $(SWEEP)

@@ -11,10 +11,13 @@ import onnx
 import onnxsim
 import torch
 import zoo
+from torchvision.models.detection import KeypointRCNN, MaskRCNN
 
 import stillgraph
+from stillgraph._runtime.onnx_files import read_model, static_faults
 
-BASE = "dynamo=False"
+BASE, FROM_FILE = "dynamo=False", "from the file"
+CLOSE = (BASE, "ours", FROM_FILE)  # within a few percent of each other on some models, so they get most of the turns
 
 
 class Network(torch.nn.Module):
@@ -45,13 +48,19 @@ def _export(model: Any, provider: str, path: Path, **options: Any) -> None:
 def _files(
     model: Any, photo: torch.Tensor, batch: torch.Tensor, provider: str, folder: Path
 ) -> tuple[dict[str, Path], dict[str, float]]:
-    files = {name: folder / f"{place}.onnx" for place, name in enumerate(("ours", BASE, "simplified", "network"))}
+    files = {
+        name: folder / f"{place}.onnx" for place, name in enumerate(("ours", BASE, "simplified", "network", FROM_FILE))
+    }
     exports = {
         "ours": lambda: _export(model, provider, files["ours"]),
         BASE: lambda: common.export_with_torch(model, ([photo],), files[BASE], dynamo=False),
         "simplified": lambda: onnx.save(onnxsim.simplify(onnx.load(files[BASE]))[0], files["simplified"]),
         "network": lambda: common.export_with_torch(Network(model).eval(), (batch,), files["network"], dynamo=True),
     }
+    if isinstance(model, (MaskRCNN, KeypointRCNN)):
+        del files[FROM_FILE]  # their traced loops over the detections take minutes
+    else:
+        exports[FROM_FILE] = lambda: stillgraph.export(files[BASE], (photo,), files[FROM_FILE])
     seconds = {}
     for name, export in exports.items():
         try:
@@ -83,14 +92,14 @@ def measure(name: str, provider: str, seconds: float, folder: Path) -> dict[str,
         runs[kind] = run
         found[kind] = {
             "nodes": len(onnx.load(path).graph.node),
+            "dynamic_nodes": len(static_faults(read_model(path))),
             "file_mb": path.stat().st_size / 2**20,
             "peak_mb": common.in_new_process(common.run_once, path, provider, arrays)[1],
             "export_s": export_seconds[kind],
             "load_s": load_seconds,
         }
-    # Ours is within a few percent of the base on some models, so that pair gets most of the turns.
-    others = {kind: run for kind, run in runs.items() if kind != "ours"}
-    for group, share in ((others, 0.25), ({kind: runs[kind] for kind in (BASE, "ours")}, 1)):
+    others = {kind: run for kind, run in runs.items() if kind not in CLOSE[1:]}
+    for group, share in ((others, 0.25), ({kind: runs[kind] for kind in CLOSE if kind in runs}, 1)):
         times = common.interleaved(group, share * seconds)
         for kind, measured in times.items():
             found.setdefault(kind, {}).update(ms=statistics.median(measured), ratio=common.ratio(measured, times[BASE]))
@@ -103,11 +112,11 @@ def measure_slots(name: str, provider: str, seconds: float, folder: Path) -> dic
     model, photo, found = zoo.build(name), zoo.photos()[0], {}
     detect = torch.no_grad()(lambda: model([photo])[0]["scores"])
     scores = detect()
-    for threshold in (1.0, float(scores[4:6].mean()), float(scores[19:21].mean())):
+    for threshold in (float(scores[4:6].mean()), float(scores[19:21].mean())):
         model.roi_heads.score_thresh = threshold
         files = {kind: folder / f"slots{place}.onnx" for place, kind in enumerate((BASE, "100 slots", "tiers"))}
-        _export(model, provider, files["100 slots"])
-        _export(model, provider, files["tiers"], capacity={"nms2_kept": (10, 100)})
+        _export(model, provider, files["100 slots"], verify=False)
+        _export(model, provider, files["tiers"], capacity={"nms2_kept": (10, 100)}, verify=False)
         common.export_with_torch(model, ([photo],), files[BASE], dynamo=False)
         runs = {kind: common.runner(path, provider, [photo.numpy()]) for kind, path in files.items() if kind != "tiers"}
         runs["tiers"] = functools.partial(stillgraph.load(files["tiers"], provider=provider), photo.numpy())

@@ -64,9 +64,22 @@ def tables(results: dict[str, Any]) -> str:
     ]
     in_int8 = [found["int8"]["ratio"]["median"] for name, found in results["precision"].items() if name != "detr"]
     boxes = [found["ours"]["ratio"]["median"] for name, found in detectors.items() if not name.startswith(_WITH_HEADS)]
+    made = {name: found for name, found in detectors.items() if "from the file" in found}
+    from_files = [
+        [
+            name,
+            _spread(found["from the file"]["ratio"]),
+            f"{found['from the file']['export_s']:.0f}",
+            *(found.get(kind, {}).get("dynamic_nodes", "fails") for kind in (base, "simplified", "from the file")),
+        ]
+        for name, found in made.items()
+    ]
+    ratios = [found["from the file"]["ratio"]["median"] for found in made.values()]
     parts = [
         _table(["Model", f"{base}, ms", "Ours", "Simplified", "Eager", "Network"], latency),
         f"Geometric mean over {len(boxes)} box detectors: {statistics.geometric_mean(boxes):.2f}" if boxes else "",
+        _table(["Model", "Static, from the file", "Export, s", "Dynamic nodes", "Simplified", "Ours"], from_files),
+        f"Geometric mean over {len(ratios)} files: {statistics.geometric_mean(ratios):.2f}" if ratios else "",
         _table(["Model", "Nodes", "File, MB", "Peak memory, MB", "Load, s", "Export, s"], costs),
         _table(["Model", "Input", "100 slots", "Tiers of 10 and 100"], slots),
         _table(["Model", "Batch of 1", "Batch of 8"], batches),

@@ -15,6 +15,7 @@ from stillgraph._runtime.onnx_files import read_model, static_faults
 from stillgraph._runtime.providers import LoadError, Session
 from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.process import ToolchainError
+from stillgraph._torch.original import Original
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker
@@ -29,9 +30,11 @@ from stillgraph.exporters.to_onnx.assembly import assemble
 from stillgraph.exporters.to_onnx.saving import Staged
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.manager import run_passes
-from stillgraph.rewrites.passes import Context
+from stillgraph.rewrites.passes import Context, Pass
 from stillgraph.rewrites.pipeline import passes_for
 from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
+
+_FOR_TORCH_ALONE = ("keep_tails", "keep_integers_exact")
 
 
 @dataclass
@@ -60,6 +63,12 @@ def write_graph(fitted: Fitted, files: Staged, example: Case, state: CarriedStat
     return written
 
 
+def _passes(job: Job) -> list[Pass]:
+    """Some passes mend where onnxruntime differs from torch. For a file, onnxruntime is the reference."""
+    left_out = _FOR_TORCH_ALONE if isinstance(job.model, Original) else ()
+    return [each for each in passes_for(job.target) if each.name not in left_out]
+
+
 def _in_float32(fitted: Fitted, files: Staged, example: Case, state: CarriedState) -> Written:
     job = fitted.job
     observe = Dump(job.dump).write if job.dump else None
@@ -69,7 +78,7 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case, state: CarriedStat
         job.on_stage("rewrite")
         known = {limit.site: dataclasses.replace(limit) for limit in fitted.limits}
         context = Context(Planner(requested, real, known), job.target)
-        steps = run_passes(fitted.program, passes_for(job.target), context, job.verifies_passes, observe)
+        steps = run_passes(fitted.program, _passes(job), context, job.verifies_passes, observe)
         static, limits = steps[-1].program, list(context.planner.limits.values())
         for site in requested.keys() - job.capacity.keys():
             context.planner.limits[site].origin = "samples"

@@ -88,9 +88,9 @@ def _by_definition(step: Step) -> list[Value] | None:
         text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
         return None
-    body = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
-    if not len(body):
+    if not (function := onnx.FunctionProto.FromString(text)).node:
         return None
+    body = ir.serde.deserialize_function(function)
     declared = (attribute.default_value for attribute in schema.attributes.values())
     defaults = {given.name: ir.serde.deserialize_attribute(given) for given in declared if given.type}
     scope = type(step.scope)(body.opset_imports.get("", version), ChainMap(), defaults | dict(step.attributes))

@@ -63,7 +63,7 @@ def _for_all_rows(x: Node, places: Node, steps: int = _MOST_STEPS) -> Node | Non
 
 
 def pooled_by_level(x: Node, index: Node, updates: Node) -> Node | None:
-    """Before: `x[on_level] = roi_align(level, boxes[on_level])`. After: `where(on_level, roi_align(level, boxes), x)`."""
+    """Before: `x[mask] = roi_align(level, boxes[mask])`. After: `where(mask, roi_align(level, boxes), x)`."""
     if updates.op is not prims.ROI_ALIGN or index.op is not prims.EXPAND or index.shape != updates.shape:
         return None
     column = index.inputs[0]

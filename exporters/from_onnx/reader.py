@@ -16,6 +16,7 @@ from stillgraph._base.manifest import Noise
 from stillgraph._base.refusals import Reason, Refused, Unsupported
 from stillgraph.exporters.from_onnx import fallback
 from stillgraph.exporters.from_onnx.entries import Entries
+from stillgraph.exporters.from_onnx.intervals import Intervals
 from stillgraph.exporters.from_onnx.step import RULES, Step
 from stillgraph.exporters.from_onnx.turns import Turns
 from stillgraph.exporters.from_onnx.values import Value, stored
@@ -45,6 +46,7 @@ class Reader:
         self.file, self.turns, self.is_batched = file, turns, is_batched
         self.noise = {draw.name: draw for draw in noise}
         self.entries, self.oracle = Entries(), Oracle(_refuse_fork, lambda: None)
+        self.intervals = Intervals()
         self.conditions: list[Node] = []  # all hold where the step at hand counts
         self.masks: dict[tuple[Node, ...], Node] = {}  # by the coordinates of their true entries
         self.first_copies: dict[object, SourceLine] = {}

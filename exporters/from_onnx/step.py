@@ -91,7 +91,7 @@ class Step:
             return None if given is None else [given] if isinstance(given, int) else list(given)
         if not x.is_static:
             raise Unsupported(f"The length of input {place} of this {self.op} depends on the data.")
-        return self.reader.entries.of(self.reader.folded(x))
+        return list(map(self.reader.intervals.bounded, self.reader.entries.of(self.reader.folded(x))))
 
     def ints(self, place: int, attribute: str = "") -> tuple[int, ...] | None:
         found = self.sizes(place, attribute)

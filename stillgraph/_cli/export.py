@@ -60,7 +60,7 @@ def export(
     ] = None,
     dynamic_batch: Annotated[bool, Option("--dynamic-batch", help="One file for any batch.")] = False,
     stateful: Annotated[bool, Option("--stateful", help="Carry what a call leaves in the model to the next.")] = False,
-    opset: Annotated[int, Option(help="The ONNX opset, from 11 on.")] = 18,
+    opset: Annotated[int | None, Option(help="The ONNX opset, from 11 on (18, or a newer file's own).")] = None,
     target: options.TargetName = None,
     precision: Annotated[
         str, Option(metavar="float32|float16|int8", help="Of the network; decisions stay exact.")
@@ -82,9 +82,9 @@ def export(
     """Export a model as a static ONNX graph, checked against eager PyTorch."""
     started, capacities, fit = time.monotonic(), _capacities(capacity or []), options.checked_fit(fit)
     axes = _dynamic_axes(dynamic_axes or [])
-    if not inputs and not samples and not size:
+    if not inputs and not samples and not size and not options.is_file_name(model):
         raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
-    read = [*(inputs or []), *(hooks or []), weights, model.rpartition(":")[0]]
+    read = [*(inputs or []), *(hooks or []), weights, model, model.rpartition(":")[0]]
     require_distinct([output], read)
 
     def on_stage(stage: str) -> None:
@@ -96,8 +96,9 @@ def export(
     require_distinct([output], files)
     on_stage("build the model")
     from stillgraph._api.export import make_job
+    from stillgraph._cli import file_inputs, models
     from stillgraph._cli import inputs as example
-    from stillgraph._cli import models
+    from stillgraph._torch.original import Original
     from stillgraph.exporters import pipeline
     from stillgraph.exporters.to_onnx import saving
 
@@ -107,9 +108,12 @@ def export(
         models.import_file(path)
     options.require_no_source([output])
     require_distinct([saving.data_path(output)], read)
-    if not inputs:
-        inputs = [str(files.pop(0))] if files else ["x".join(map(str, (1, 3, *(extent or ()))))]
-    args, image = example.example_arguments(built, inputs, extent, fit, dynamic_batch)
+    inputs = inputs or ([str(files.pop(0))] if files else [])
+    if isinstance(built, Original):
+        args, image = file_inputs.example_for(built, inputs, extent, fit)
+    else:
+        inputs = inputs or ["x".join(map(str, (1, 3, *(extent or ()))))]
+        args, image = example.example_arguments(built, inputs, extent, fit, dynamic_batch)
     job = make_job(
         built,
         args,
@@ -126,7 +130,7 @@ def export(
         precision=precision,
         min_agreement=min_agreement,
         image=image,
-        example_name=f"the example ({Path(inputs[0]).name})",
+        example_name=f"the example ({Path(inputs[0]).name})" if inputs else "the example",
         max_paths=max_paths,
         simplify=simplify,
         verify=verify,

@@ -27,7 +27,7 @@ def parse_size(size: str) -> tuple[int, int]:
     return height, width
 
 
-def _from_shape(text: str, usual: torch.dtype) -> torch.Tensor:
+def from_shape(text: str, usual: torch.dtype) -> torch.Tensor:
     shape, _, dtype = text.partition(":")
     extents = re.split("[xX,]", shape)
     if unknown := [extent for extent in extents if not re.fullmatch(r"[1-9]\d{0,17}", extent)]:
@@ -61,7 +61,7 @@ def example_arguments(
         if path.is_dir():
             raise UsageError(f"--input {text} is a folder. Pass it as --samples.")
         if not path.exists():
-            tensors.append(_from_shape(text, usual))
+            tensors.append(from_shape(text, usual))
         elif sample_files.is_image(path):
             pixels = images.read_photo(path)
             height, width = size or pixels.shape[:2]

@@ -12,7 +12,7 @@ from stillgraph._base.errors import UsageError
 from stillgraph._base.staging import require_distinct
 from stillgraph._base.targets import TARGETS
 
-MODEL_FORMS = "torchvision:NAME, package.module:factory or file.py:factory"
+MODEL_FORMS = "torchvision:NAME, package.module:factory, file.py:factory or an ONNX file"
 
 Args = Annotated[list[str] | None, Option("--arg", metavar="NAME=VALUE", help="An argument of the factory.")]
 Weights = Annotated[str | None, Option(metavar="FILE|NAME", help="A checkpoint, or torchvision's weights (DEFAULT).")]
@@ -38,6 +38,11 @@ Hooks = Annotated[
 ]
 TargetName = Annotated[str | None, Option(help=f"One of {', '.join(TARGETS)}.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and verify the graph after each pass.")]
+
+
+def is_file_name(model: str) -> bool:
+    """Else it names a factory."""
+    return ":" not in model or Path(model).is_file() or model.lower().endswith(".onnx")
 
 
 def checked_fit(fit: str | None) -> str | None:

@@ -39,10 +39,15 @@ def verify(
     in_onnx_export: options.InOnnxExport = False,
     debug: options.Debug = False,
 ) -> None:
-    """Check any ONNX file against eager PyTorch, or against a saved reference."""
-    is_reference, fit = ":" not in model or Path(model).is_file(), options.checked_fit(fit)
-    if is_reference and not Path(model).is_file():
+    """Check any ONNX file against eager PyTorch, another ONNX file or a saved reference."""
+    from stillgraph._api.verify import is_saved_reference, run
+
+    if options.is_file_name(model) and not Path(model).is_file():
         raise UsageError(f"MODEL is {options.MODEL_FORMS}, or a saved reference; there is no file {model}.")
+    is_reference, fit = (
+        options.is_file_name(model) and is_saved_reference(model, samples or ()),
+        options.checked_fit(fit),
+    )
     if not is_reference and not samples:
         raise UsageError("Give inputs to verify on: --samples FILE, or --samples FOLDER.")
     written = [json, junit, markdown, html, save_reference]
@@ -50,7 +55,6 @@ def verify(
     from rich.console import Console
     from rich.progress import Progress
 
-    from stillgraph._api.verify import run
     from stillgraph._base import staging
     from stillgraph._runtime import onnx_files
     from stillgraph._runtime.providers import resolve_all

@@ -51,7 +51,7 @@ def lift_draws(model: onnx.ModelProto) -> list[Noise]:
 
 
 def _reading(node: onnx.NodeProto, noise: str, usual_type: int) -> list[onnx.NodeProto]:
-    given, nodes = {x.name: helper.get_attribute_value(x) for x in node.attribute}, []
+    given, nodes = {x.name: helper.get_attribute_value(x) for x in node.attribute}, list[onnx.NodeProto]()
 
     def step(op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         output = output or f"{noise}_{len(nodes)}"

@@ -1,7 +1,7 @@
 """Makes a copy of a file in which each decision that lies within a margin of its threshold may go the other way.
 
-Before: `Greater(x, t)`. After: `Greater(x * (1 + margin * u), t)`, where `u` is a hash of `x` from -1 to 1. Equal values
-stay equal, since ONNX says what becomes of ties.
+Before: `Greater(x, t)`. After: `Greater(x * (1 + margin * u), t)`, where `u` is a hash of `x` from -1 to 1.
+Equal values stay equal, since ONNX says what becomes of ties.
 """
 
 from __future__ import annotations
@@ -78,7 +78,8 @@ class _Shaker:
 
 def shaken(model: onnx.ModelProto) -> onnx.ModelProto:
     """It has the two more inputs `MARGIN` and `SEED`."""
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
     _Shaker(copy).shake(copy.graph)
     copy.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (MARGIN, SEED))
     return copy

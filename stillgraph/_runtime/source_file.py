@@ -16,6 +16,7 @@ from stillgraph._base.errors import RefusalError, UsageError, first_line
 from stillgraph._base.manifest import KEY, Array
 from stillgraph._base.noise import fixed_noise
 from stillgraph._runtime import shaking
+from stillgraph._runtime.declared import declared_type
 from stillgraph._runtime.draws import lift_draws
 from stillgraph._runtime.external_data import checked_data_files
 from stillgraph._runtime.onnx_files import PathLike, all_nodes, metadata_of, read_model, subgraphs
@@ -39,11 +40,14 @@ class SourceFile:
         self.opset = _opset_of(self._model)
         self._session = Session(self.path, model=self._model if self.noise else None)
         drawn = {draw.name for draw in self.noise}
-        self.inputs = {name: kind for name, kind in self._session.inputs.items() if name not in drawn}
+        given = {value.name: value for value in self._model.graph.input if value.name not in drawn}
+        self.inputs = {name: declared_type(given[name]) for name in self._session.inputs if name in given}
         self.output_names = self._session.output_names[: len(self._session.output_names) - len(drawn)]
         for name, (dtype, _) in self.inputs.items():
             if not hasattr(np, dtype) or np.dtype(dtype).kind not in "biuf":
-                raise RefusalError(f"The input {name} of {path} is {dtype}. Only tensors of numbers can be inputs.")
+                raise RefusalError(
+                    f"The input {name} of {path} is of the type {dtype}. Only tensors of numbers can be inputs."
+                )
 
     def graph_with_weights(self) -> ir.Model:
         """Those in other files are read when they are asked for."""

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import io
 import math
+import shlex
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
+from stillgraph._runtime.declared import declared_type, input_flags
 from stillgraph._runtime.low_precision import conversion_fault
 from stillgraph._runtime.onnx_files import Fault, all_nodes, fix_batch, metadata_of, read_model, static_faults
 from stillgraph._runtime.placement import lines_of
@@ -95,6 +97,14 @@ class Inspection:
     profile: Profile | None
 
 
+def command_for(model: onnx.ModelProto, path: Path) -> str:
+    """Where the file leaves a size open, the user puts a number in the place of its name."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = {value.name: declared_type(value) for value in model.graph.input if value.name not in stored}
+    words = ["stillgraph", "export", str(path), "-o", str(path.with_suffix(".static.onnx"))]
+    return " ".join([shlex.join(words), *input_flags(inputs)])
+
+
 def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Inspection:
     model = read_model(path)
     graph, faults = model.graph, static_faults(model)
@@ -140,4 +150,6 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
             answer = ask(TOOLCHAINS[target.name], path, sources)
             lines += answer.lines
             is_taken = is_taken if answer.is_whole is None else answer.is_whole
+    if faults and not manifest:
+        lines += ["", f"To make it static: {command_for(model, path)}"]
     return Inspection(printable("\n".join(lines)), not faults and not converted and is_taken, found)

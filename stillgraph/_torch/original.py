@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,14 @@ class Original:
             x if isinstance(x := given[name], torch.Tensor) else torch.from_numpy(np.array(x))
             for name in self.input_names
         )
+
+    def require_fit(self, tensors: Sequence[torch.Tensor]) -> None:
+        for (name, (dtype, shape)), x in zip(self.file.inputs.items(), tensors, strict=True):
+            pairs = zip(shape or (), x.shape, strict=False)
+            fits = shape is None or (len(shape) == x.dim() and all(a == b for a, b in pairs if isinstance(a, int)))
+            if not fits or x.dtype != getattr(torch, dtype):
+                given = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+                raise UsageError(f"The input {name} of {self.file.path.name} is {dtype}{shape or ''}, but got {given}.")
 
     def __call__(self, *tensors: torch.Tensor, margin: float = 0.0, seed: int = 0) -> dict[str, Any]:
         feed = {name: tensor.cpu().numpy() for name, tensor in zip(self.input_names, tensors, strict=True)}

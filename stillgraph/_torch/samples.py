@@ -123,6 +123,7 @@ def require_room(name: str, tensor: torch.Tensor) -> None:
 def example_input(model: Model, args: Any, kwargs: Mapping[str, Any] | None, name: str = "the example") -> Input:
     if isinstance(model, Original):
         args, kwargs = model.arguments(args, kwargs), None
+        model.require_fit(args)
     call = Call.of(args, kwargs)
     if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves((args, dict(kwargs or {})))):
         raise UsageError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
+from stillgraph._torch.original import Original
 from stillgraph._torch.trees import Call
 from stillgraph._torch.variation import Variation
 from stillgraph._verification.carrying import CarriedState
@@ -26,6 +27,8 @@ def cases_for(
     model: Model, calls: Iterable[Planned], variation: Variation, state: CarriedState | None = None
 ) -> Iterator[Case]:
     """One at a time, so that memory does not grow with the samples. With state, the calls are one stream."""
+    if isinstance(model, Original):  # some of onnxruntime's kernels end the process on an empty input
+        calls = (planned for planned in calls if not planned[2] or all(x.numel() for x in planned[1].tensors))
     if not variation.is_stateful:
         yield from (eager_case(model, *planned, state) for planned in calls)
         return

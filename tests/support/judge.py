@@ -1,6 +1,7 @@
 """Judges an exported file from outside: onnxruntime and the eager model, nothing of stillgraph's checks."""
 
 import json
+import os
 
 import numpy as np
 import onnx
@@ -89,10 +90,26 @@ def check(model, samples, path, may_flag=(), **options):
     """Exports on the first sample alone; the file must be right on all. Returns the export's result."""
     result = stillgraph.export(model, samples[0], path, **options)
     assert_static(path)
-    file = File(path)
+    file, model = File(path), Original(model) if isinstance(model, os.PathLike) else model
     for place, sample in enumerate(samples):
         assert file.outcome(model, sample) != "flagged" or place in may_flag, f"sample {place} is flagged"
     return result
+
+
+class Original:
+    """An ONNX file in onnxruntime, called as a model is."""
+
+    def __init__(self, path):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        self.session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, *args):
+        feed = dict(zip([value.name for value in self.session.get_inputs()], arrays(args), strict=True))
+        try:
+            return pytree.tree_map(torch.from_numpy, self.session.run(None, feed))
+        except Exception as error:
+            raise RuntimeError(str(error)) from error
 
 
 def filtered_samples(rows=10, columns=4, counts=(5, 0, 1, 10, 2, 3), seed=0):

@@ -9,7 +9,7 @@ import torch
 
 from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.step import Step, reads
-from stillgraph.exporters.from_onnx.values import DTYPES, Value, dtype_of
+from stillgraph.exporters.from_onnx.values import DTYPES, ONNX_TYPES, Value, dtype_of
 from stillgraph.exporters.from_torch.lowering import arithmetic, pointwise
 from stillgraph.exporters.from_torch.lowering.common import Decline, broadcast, is_nan
 from stillgraph.exporters.from_torch.oracle import require
@@ -155,7 +155,7 @@ def _is_fixed_grid(scale: Node, zero: Node | None) -> bool:
 @reads("QuantizeLinear")
 def quantize(step: Step) -> Node:
     x, (scale, zero) = step[0], _grid(step)
-    dtype = zero.dtype if zero else DTYPES.get(step.attr("output_dtype") or 2)
+    dtype = zero.dtype if zero else DTYPES.get(step.attr("output_dtype") or ONNX_TYPES[torch.uint8])
     if dtype not in (torch.uint8, torch.int8) or x.dtype != torch.float32:
         raise Decline
     lowest = torch.iinfo(dtype).min

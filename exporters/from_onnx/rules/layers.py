@@ -18,6 +18,7 @@ from stillgraph.exporters.from_torch.lowering.common import (
     fixed,
     with_size,
 )
+from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size
 
@@ -173,9 +174,17 @@ def instance_norm(step: Step) -> Node:
 def layer_norm(step: Step) -> list[Value]:
     x, scale, shift = step[0], step[1], step.optional(2)
     shape = x.shape[step.axis() :]
-    if step.wants(1) or step.wants(2) or any(given and given.shape != shape for given in (scale, shift)):
+    require(sizes.less(0, sizes.product(shape)), "there is nothing to normalise")
+    if not (step.wants(1) or step.wants(2) or any(given and given.shape != shape for given in (scale, shift))):
+        return [layers.layer_norm(x, shape, scale, shift, step.attr("epsilon"))]
+    if x.is_static:
         raise Decline
-    return [layers.layer_norm(x, shape, scale, shift, step.attr("epsilon"))]
+    normed, *statistics = layers.native_layer_norm(x, shape, None, None, step.attr("epsilon"))
+    scaled = ops.mul(normed, expand_to(scale, x.shape))
+    return [
+        ops.add(scaled, expand_to(shift, x.shape)) if shift else scaled,
+        *(ops.cast(y, torch.float32) for y in statistics),
+    ]
 
 
 @reads("RoiAlign")

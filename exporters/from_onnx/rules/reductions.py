@@ -10,7 +10,6 @@ import torch
 from stillgraph.exporters.from_onnx.step import Step, reads
 from stillgraph.exporters.from_torch.lowering import reductions, shapes
 from stillgraph.exporters.from_torch.lowering.common import Decline, axes_of, axis_of, widened
-from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node
@@ -38,9 +37,9 @@ def _reduced(before: Change, kind: str, after: Change, step: Step) -> Node:
     x, axes = step[0], _axes(step)
     if not x.is_float and (kind == "mean" or after is not _same):
         raise Decline
-    if kind == "mean":  # runtimes give 0 or NaN
-        require(sizes.less(0, sizes.product(x.shape[axis] for axis in axes)), "this is a mean of nothing", "range")
     total = ops.reduce(before(ops.cast(x, widened(x.dtype))), kind, axes, bool(step.attr("keepdims")))
+    if kind == "mean":  # onnxruntime's mean of nothing
+        total = ops.where(sizes.equal(sizes.product(x.shape[axis] for axis in axes), 0), 0, total)
     return ops.cast(after(total), x.dtype)
 
 
@@ -89,7 +88,7 @@ def softmax(step: Step) -> Node:
 
 @reads("CumSum")
 def cumsum(step: Step) -> Node:
-    x, (dim,) = step[0], step.sizes(1) or ()
+    x, (dim,) = step[0], step.sizes(1) or []
     if not isinstance(dim, int):
         raise Decline
     axis = axis_of(dim, x.rank)

@@ -38,7 +38,7 @@ def compress(step: Step) -> Node:
 @reads("TopK")
 def topk(step: Step) -> list[Value]:
     """Of equal entries, ONNX takes the earlier first."""
-    x, axis, (k,) = step[0], step.axis(), step.sizes(1, "k") or ()
+    x, axis, (k,) = step[0], step.axis(), step.sizes(1, "k") or []
     require(ops.both(sizes.less_equal(0, k), sizes.less_equal(k, x.shape[axis])), "k is out of range in TopK")
     k = k if isinstance(k, int) else sizes.minimum(sizes.maximum(k, 0), x.shape[axis])
     places = ops.topk(x, k, axis, bool(step.attr("largest", 1)), stable=True)

@@ -89,18 +89,32 @@ def concatenated(step: Step) -> Node:
     return joined([ops.unsqueeze(x, axis) if is_stacked else x for x in listed.items], listed.length, axis)
 
 
+def _places(count: Size) -> range:
+    if not isinstance(count, int) and sizes.high(count) > MAX_VALUES:
+        raise Unsupported(f"The data decides the number of these pieces, and it may be above {MAX_VALUES}.")
+    return range(sizes.high(count))
+
+
+def _by_lengths(step: Step, x: Node, axis: int, lengths: Node) -> Listed:
+    """The data decides how many lengths there are."""
+    lengths, places = ops.cast(lengths, torch.int64), _places(lengths.shape[0])
+    all_lengths = step.reader.entries.of(ops.pad(lengths, [0], [len(places)], 0))
+    return Listed(tuple(shapes.split_with_sizes(x, all_lengths, axis)), lengths.shape[0])
+
+
 @reads("SplitToSequence")
 def pieces(step: Step) -> Listed:
-    x, axis, lengths = step[0], step.axis(), step.sizes(1)
+    x, axis, given = step[0], step.axis(), step.optional(1)
+    if given is not None and not given.is_static:
+        return _by_lengths(step, x, axis, given)
+    lengths = step.sizes(1)
     if lengths is not None and step[1].shape:
         return Listed.of(shapes.split_with_sizes(x, lengths, axis))
     (each,) = lengths or [1]
     require(sizes.less(0, each), "a split into pieces of no size")
     count = sizes.floor_div(sizes.add(x.shape[axis], sizes.sub(each, 1)), each)
     count = sizes.minimum(count, x.shape[axis])
-    if not isinstance(count, int) and sizes.high(count) > MAX_VALUES:
-        raise Unsupported(f"The data decides the number of these pieces, and it may be above {MAX_VALUES}.")
-    places = range(sizes.high(count))
+    places = _places(count)
     if lengths is None:
         rows = [ops.pick(x, axis, place) for place in places]
         return Listed(tuple(ops.unsqueeze(row, axis) if step.attr("keepdims") else row for row in rows), count)

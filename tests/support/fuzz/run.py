@@ -5,7 +5,9 @@ python tests/support/fuzz/run.py 17 18 --show      # also the programs
 """
 
 import collections
+import contextlib
 import contextvars
+import functools
 import gc
 import linecache
 import os
@@ -27,11 +29,12 @@ import stillgraph
 FAMILIES = [*[state] * 13, *[rows] * 6, networks]  # seed after seed
 FIRST_LOOP = 1_000_000  # programs with loops have the seeds from here on
 FIRST_SERVED = 2_000_000  # and those with varying sizes, batches and state from here
+FIRST_TRACED = 3_000_000  # these go through torch's tracing exporter first, whose file is then the reference
 
 
 def family_of(seed):
     if seed >= FIRST_SERVED:
-        return served
+        return served if seed < FIRST_TRACED else networks if seed % 10 == 0 else rows
     return loops if seed >= FIRST_LOOP else FAMILIES[seed % len(FAMILIES)]
 
 
@@ -40,7 +43,7 @@ def options_for(seed):
     options = {"opset": r.choice([11, 13, 16, 18, 18, 18, 21]), "simplify": r.random() < 0.8}
     options["target"] = r.choice([None, None, None, "tensorrt", "webgpu", "cuda", "openvino"])
     if seed >= FIRST_SERVED:
-        return options | served.options(seed)
+        return options | (served.options(seed) if seed < FIRST_TRACED else {"opset": None, "capacity": None})
     return options | ({"capacity": r.randint(2, 12)} if r.random() < 0.08 and seed < FIRST_LOOP else {})
 
 
@@ -75,15 +78,47 @@ def _export(program, example, path, options):
         stillgraph.export(program, example, path, verify=False, **options | {"opset": int(lowest[1])})
 
 
+@contextlib.contextmanager
+def _without_output():
+    """torch prints its graph, from C++, when it cannot export it."""
+    sys.stdout.flush()
+    with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(1)) as kept:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 1)
+
+
+def _traced(program, example, path, seed):
+    """None where torch writes no file that runs. Every input is read, or torch would drop it."""
+    opset = random.Random(f"traced {seed}").choice([11, 13, 16, 18, 20])
+    module = type(
+        "Program", (torch.nn.Module,), {"forward": lambda self, *args: (program(*args), [x[:1] for x in args])}
+    )()
+    try:
+        with _without_output():
+            torch.onnx.export(module, example, path, dynamo=False, opset_version=opset)
+        judge.Original(path)(*example)
+    except Exception:
+        return None
+    return path
+
+
 def outcomes(family, seed, path, options):
     """What became of each sample, ["refused", why], or [] where eager raises on all. A wrong file raises."""
     build, inputs = builder(family, seed), family.samples(seed)
     example = next((sample for sample in inputs if _runs(build(), sample)), None)
     if example is None:
         return []
+    source = _traced(build(), example, path.with_name("traced.onnx"), seed) if seed >= FIRST_TRACED else build()
+    if source is None:
+        return []
+    if isinstance(source, Path):
+        build, inputs = functools.partial(judge.Original, source), [x for x in inputs if not x[0].isnan().any()]
     try:
         with ordinary.resuming_at_once(random.Random(f"resuming {seed}").random() < 0.5):
-            contextvars.copy_context().run(_export, build(), example, path, options)
+            contextvars.copy_context().run(_export, source, example, path, options)
     except stillgraph.StillgraphError as error:
         return ["refused", " ".join(str(error).split())]
     if family is served:
@@ -122,7 +157,7 @@ def main(first, last, show):
             gc.freeze()  # so that the next collection is quick
     gc.unfreeze()
     print(f"programs: {dict(tally)}")
-    return int(tally["wrong"] > 0 or tally["right"] < 0.9 * (last - first))
+    return int(tally["wrong"] > 0 or tally["right"] < (0.9 if first < FIRST_TRACED else 0.4) * (last - first))
 
 
 if __name__ == "__main__":

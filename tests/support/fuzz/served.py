@@ -31,7 +31,7 @@ STATES = [
     ),
     (
         "self.window = collections.deque(maxlen=2)",
-        "self.window.append(a.sum(0))",
+        "self.window.append(a.sum(0).clamp(-8, 8))",
         "a = a + sum(self.window, torch.zeros(4))",
     ),
     ("self.is_on = False", "self.is_on = not self.is_on", "a = -a if self.is_on else a"),
