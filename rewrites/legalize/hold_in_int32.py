@@ -37,7 +37,7 @@ def hold_in_int32(program: Program, context: Context) -> Program:
     program = program.mapped(new)
     if not (failures := [failed for failed in large if failed.bounds[1]]):
         return program
-    limit = PlannedLimit("int32", "range", failures[0].line, message=_MESSAGE)
+    limit = PlannedLimit("int32_inside", "range", failures[0].line, message=_MESSAGE)
     return with_check(program, context.planner, limit, any_holds(failures))
 
 
