@@ -68,7 +68,7 @@ def test_no_two_classes_share_a_name():
 
 
 def test_context_variables_are_few():
-    """A model calls torch, and torch calls us, so these three cannot be arguments."""
+    """A model calls torch, and torch calls us, so these cannot be arguments. Files share the lowerings."""
     made = (
         module
         for module, tree in TREES.items()
@@ -77,6 +77,7 @@ def test_context_variables_are_few():
     )
     assert sorted(made) == [
         "stillgraph._api.static_export",
+        "stillgraph.exporters.from_torch.oracle",
         "stillgraph.exporters.from_torch.tracing",
         "stillgraph.rewrites.ir.graph",
     ]

@@ -61,7 +61,7 @@ def vector_of(entries: list[Size]) -> Node:
     return ops.stack(list(map(sizes.node, entries)), 0) if entries else ops.full([0], 0, torch.int64)
 
 
-class Entries:
+class SizeFinder:
     def __init__(self) -> None:
         self._traced = Memo().remembering(self._trace)
 

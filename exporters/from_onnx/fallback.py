@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_onnx.step import Step
+from stillgraph.exporters.from_onnx.step import Operation
 from stillgraph.exporters.from_onnx.values import ONNX_TYPES, Listed, Stored, Value, dtype_of
 from stillgraph.exporters.to_onnx.verbatim import Verbatim
 from stillgraph.rewrites.ir import primitives as prims
@@ -21,7 +21,7 @@ _ROW_BY_ROW = set(
 )
 
 
-def results(step: Step) -> list[Value]:
+def results(step: Operation) -> list[Value]:
     tensors = [x for x in step.inputs if isinstance(x, Node)]
     is_static = all(x.is_static for x in tensors)
     if not any(isinstance(x, Listed) for x in step.inputs):
@@ -35,7 +35,7 @@ def results(step: Step) -> list[Value]:
     raise Unsupported(f"This form of {step.op} has no rule on a sequence, or on an axis that depends on the data.")
 
 
-def _bare_node(step: Step) -> onnx.NodeProto:
+def _bare_node(step: Operation) -> onnx.NodeProto:
     inputs = ["" if x is None else f"in_{place}" for place, x in enumerate(step.inputs)]
     outputs = [f"out_{place}" if value.name else "" for place, value in enumerate(step.node.outputs)]
     node = onnx.helper.make_node(step.op, inputs, outputs)
@@ -43,7 +43,7 @@ def _bare_node(step: Step) -> onnx.NodeProto:
     return node
 
 
-def _verbatim(step: Step) -> list[Value] | None:
+def _verbatim(step: Operation) -> list[Value] | None:
     fixed, fed = {}, {}
     for place, x in enumerate(step.inputs):
         x = step.reader.folded(x) if isinstance(x, Node) and x.is_static and x.rank < 2 else x
@@ -77,7 +77,7 @@ def _type_of(x: Value) -> bytes:
     return bytes(onnx.helper.make_tensor_type_proto(ONNX_TYPES[x.dtype], shape).SerializeToString())
 
 
-def _by_definition(step: Step) -> list[Value] | None:
+def _by_definition(step: Operation) -> list[Value] | None:
     schema, opset = step.schema, step.scope.opset
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
         version = min(schema.context_dependent_function_opset_versions, key=lambda own: abs(own - opset))  # type: ignore[attr-defined]

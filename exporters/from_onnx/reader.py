@@ -15,9 +15,9 @@ from stillgraph._base.lines import SourceLine
 from stillgraph._base.manifest import Noise
 from stillgraph._base.refusals import Reason, Refused, Unsupported
 from stillgraph.exporters.from_onnx import fallback
-from stillgraph.exporters.from_onnx.entries import Entries
+from stillgraph.exporters.from_onnx.entries import SizeFinder
 from stillgraph.exporters.from_onnx.intervals import Intervals
-from stillgraph.exporters.from_onnx.step import RULES, Step
+from stillgraph.exporters.from_onnx.step import RULES, Operation
 from stillgraph.exporters.from_onnx.turns import Turns
 from stillgraph.exporters.from_onnx.values import Value, stored
 from stillgraph.exporters.from_torch.lowering.common import Decline
@@ -45,7 +45,7 @@ class Reader:
     def __init__(self, file: str, turns: Turns, noise: Sequence[Noise], is_batched: bool) -> None:
         self.file, self.turns, self.is_batched = file, turns, is_batched
         self.noise = {draw.name: draw for draw in noise}
-        self.entries, self.oracle = Entries(), Oracle(_refuse_fork, lambda: None)
+        self.entries, self.oracle = SizeFinder(), Oracle(_refuse_fork, lambda: None)
         self.intervals = Intervals()
         self.conditions: list[Node] = []  # all hold where the step at hand counts
         self.masks: dict[tuple[Node, ...], Node] = {}  # by the coordinates of their true entries
@@ -90,7 +90,7 @@ class Reader:
             ):
                 attributes[name] = ir.Attr(name, given.type, given.value)
         inputs = [self._value(value, scope) for value in node.inputs]
-        step = Step(node, inputs, attributes, onnx.defs.get_schema(node.op_type, scope.opset), scope, self)
+        step = Operation(node, inputs, attributes, onnx.defs.get_schema(node.op_type, scope.opset), scope, self)
         try:
             with contextlib.suppress(Decline):
                 if rule := RULES.get(node.op_type):

@@ -18,7 +18,7 @@ from stillgraph.rewrites.ir.graph import Node, Size
 if TYPE_CHECKING:
     from stillgraph.exporters.from_onnx.reader import Reader, Scope
 
-Rule = Callable[["Step"], "Value | Sequence[Value]"]
+Rule = Callable[["Operation"], "Value | Sequence[Value]"]
 R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 
@@ -34,7 +34,7 @@ def reads(names: str) -> Callable[[R], R]:
 
 
 @dataclass
-class Step:
+class Operation:
     node: ir.Node
     inputs: list[Value]
     attributes: Mapping[str, ir.Attr]

@@ -13,6 +13,7 @@ from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.manifest import BATCH, KEY, Limit, Manifest, Noise, Output, Precision, StatePair
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
+from stillgraph._torch.functions import BoundFunction
 from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.to_onnx import model as onnx_model
 from stillgraph.rewrites.batching.over_batch import over_batch
@@ -22,6 +23,8 @@ from stillgraph.rewrites.ir.graph import Node, order
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit
 from stillgraph.rewrites.planning.ports import Port, Ports
+
+_MOST_NODES_TO_SIMPLIFY = 20_000  # beyond, onnx-simplifier takes minutes and gigabytes for a few percent of the nodes
 
 
 @dataclass(frozen=True)
@@ -135,9 +138,13 @@ def assemble(
         manifest = dataclasses.replace(manifest, batch=BATCH, batch_added=batched.added)
     model, tensor_names, lines = onnx_model.translate(fed, results, options.opset, options.target)
     warnings = []
-    if options.simplify and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
+    needs_folding = any(
+        isinstance(x.attrs.get("call"), BoundFunction) and x.attrs["name"] == "foreign" for x in tensor_names
+    )
+    is_worth_it = needs_folding or len(model.graph) <= _MOST_NODES_TO_SIMPLIFY
+    if options.simplify and is_worth_it and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
         try:
-            model = onnx_model.simplified(model, any(node.attrs.get("name") == "foreign" for node in tensor_names))
+            model = onnx_model.simplified(model, needs_folding)
         except Exception as error:
             warnings.append(f"onnx-simplifier failed, so the graph is not simplified ({first_line(error)})")
     while len(model.graph.outputs) > visible:

@@ -15,7 +15,7 @@ from stillgraph._torch.trees import Call, describe, unique_names
 from stillgraph._torch.variation import Variation
 from stillgraph.rewrites.planning.limits import EVERY_SITE
 
-_OWN_SITES = re.compile(r"(nms|mask|size|turns|state|check|range|branch)\d*(_kept|_rounds)?|stream|runtime.*")
+_OWN_SITES = re.compile(r"(nms|mask|size|turns|state|check|range|branch)\d*(.kept|.rounds)?|stream|runtime.*")
 
 
 def is_positive(value: Any) -> bool:

@@ -13,7 +13,7 @@ Declared = tuple[str, list[int | str] | None]  # the dtype, and the shape with a
 
 def declared_type(value: onnx.ValueInfoProto) -> Declared:
     if not value.type.HasField("tensor_type"):
-        return str(value.type.WhichOneof("value")).removesuffix("_type"), None
+        return str(value.type.WhichOneof("value")).rpartition("_")[0], None
     tensor = value.type.tensor_type
     dtype = str(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     shape = [

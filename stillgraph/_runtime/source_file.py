@@ -52,7 +52,9 @@ class SourceFile:
     def graph_with_weights(self) -> ir.Model:
         """Those in other files are read when they are asked for."""
         model: ir.Model = ir.from_proto(self._model)
-        for tensor in ir.external_data._all_tensors(model.graph, include_attributes=True):
+        stored = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+        stored += [x.value for node in model.graph.all_nodes() for x in node.attributes.values()]
+        for tensor in stored:
             if isinstance(tensor, ir.ExternalTensor):
                 file = self._data_files[str(tensor.location)]
                 tensor.base_dir = file.parent if file.name == str(tensor.location) else self.path.resolve().parent

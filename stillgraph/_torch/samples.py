@@ -39,6 +39,8 @@ class Input:
 def checked_model(model: Any) -> Callable[..., Any]:
     """The plain model inside the wrappers of training, or the ONNX file at a path."""
     if isinstance(model, (str, os.PathLike)):
+        if Path(model).suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors"):
+            raise UsageError(f"{model} is a checkpoint. Load it into its model, and pass that: a module or a function.")
         return Original(model)
     while isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)) or hasattr(
         model, "_orig_mod"

@@ -36,10 +36,10 @@ def test_inspect_names_what_is_not_static_in_subgraphs_too(cli):
 
 
 def test_inspect_lists_what_breaks_a_targets_rules(cli):
-    Path("bits.py").write_text("def build(): return lambda x: x & 5")
-    cli("export bits.py:build -o bits.onnx --input 4:int64")
-    done = cli("inspect bits.onnx --target cuda")
-    assert done.status == 1 and "BitwiseAnd /BitwiseAnd_1: no kernel (onnxruntime, docs" in done.out
+    Path("angles.py").write_text("def build(): return lambda x: x.asin()")
+    cli("export angles.py:build -o angles.onnx --input 4")
+    done = cli("inspect angles.onnx --target cuda")
+    assert done.status == 1 and "Asin /Asin_1: no kernel (" in done.out
 
 
 def test_diff_ignores_names(exported):

@@ -63,7 +63,8 @@ def test_a_saved_reference_judges_files_alone(exported):
         ("verify net.py:Net net.onnx --samples photos --provider npu", "no provider"),
         ("verify net.py:Net net.onnx --samples photos --json net.onnx", "named twice"),
         ("verify net.py:Net net.onnx --samples photos --tolerance 5", "between 0 and 1"),
-        ("verify cut.onnx net.onnx", "not a whole saved reference"),
+        ("verify cut.zip net.onnx", "not a whole saved reference"),
+        ("verify cut.onnx net.onnx --samples photos", "not a whole ONNX file"),
         ("inspect cut.onnx", "not a whole ONNX file"),
         ("inspect nothing.onnx", "not a whole ONNX file"),
         ("diff net.onnx absent.onnx", "does not exist"),
@@ -72,7 +73,8 @@ def test_a_saved_reference_judges_files_alone(exported):
 def test_bad_input(line, message, exported):
     Path("empty").mkdir()
     Path("nothing.onnx").touch()
-    Path("cut.onnx").write_bytes(Path("net.onnx").read_bytes()[:3000])
+    for name in ("cut.onnx", "cut.zip"):
+        Path(name).write_bytes(Path("net.onnx").read_bytes()[:3000])
     done = exported(line)
     assert done.status == 2 and message in done.err
 

@@ -13,7 +13,7 @@ import torch
 from stillgraph._base.refusals import Refused, Unsupported
 from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.rules.sequences import joined
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import Value, chosen, dtype_of
 from stillgraph.exporters.from_torch.lowering import shapes
 from stillgraph.exporters.from_torch.lowering.common import axis_of, require_equal, with_size
@@ -31,7 +31,7 @@ def _either(condition: Node, a: Value, b: Value) -> Value:
 
 
 @reads("If")
-def either_side(step: Step) -> list[Value]:
+def either_side(step: Operation) -> list[Value]:
     reader, condition = step.reader, ops.reshape(step[0], ())
     sides = [functools.partial(reader.run, step.attr(name), [], step.scope) for name in ("then_branch", "else_branch")]
     if (known := reader.oracle.known(reader.folded(condition))) is not None:
@@ -71,7 +71,7 @@ class _Unrolled:
 Turn = Callable[[int, list[Value]], list[Value]]  # gives whether to go on, the carried values, and what it adds
 
 
-def _unrolled(step: Step, turn: Turn, start: list[Value], most: Size, goes_on: Node) -> _Unrolled:
+def _unrolled(step: Operation, turn: Turn, start: list[Value], most: Size, goes_on: Node) -> _Unrolled:
     reader, line, loop = step.reader, current().line, _Unrolled([start], [], [], 0)
     is_cut, is_counted = scalar(False, torch.bool), goes_on.is_constant
     for done in itertools.count():
@@ -103,7 +103,7 @@ def _unrolled(step: Step, turn: Turn, start: list[Value], most: Size, goes_on: N
     return loop
 
 
-def _stacked(step: Step, loop: _Unrolled, place: int, declared: ir.Value) -> Node:
+def _stacked(step: Operation, loop: _Unrolled, place: int, declared: ir.Value) -> Node:
     """With no turn, runtimes take the shape of what a turn adds from the file's notes."""
     rows, noted = loop.column(place), [n if isinstance(n, int) else 0 for n in declared.shape or ()]
     if not rows:
@@ -125,7 +125,7 @@ def _appending(body: ir.Graph, place: int) -> ir.Node | None:
     return node if is_private and list(body.outputs).count(after) == 1 and "axis" in node.attributes else None
 
 
-def _appended(step: Step, loop: _Unrolled, start: Node, axis: int, place: int) -> Node:
+def _appended(step: Operation, loop: _Unrolled, start: Node, axis: int, place: int) -> Node:
     """Each turn's piece is kept apart, since a tensor that grows would cost the square of the turns."""
 
     def fitted(piece: Node) -> list[Value]:
@@ -141,7 +141,7 @@ def _appended(step: Step, loop: _Unrolled, start: Node, axis: int, place: int) -
 
 
 @reads("Loop")
-def loop(step: Step) -> list[Value]:
+def loop(step: Operation) -> list[Value]:
     body, start, (most,) = step.attr("body"), step.inputs[2:], step.sizes(0) or [UNBOUNDED]
     goes_on = step.scalar(1) or scalar(True, torch.bool)
     axes: dict[int, int] = {}  # of the carried tensors that are only added to
@@ -169,7 +169,7 @@ def loop(step: Step) -> list[Value]:
     ]
 
 
-def _scanned(step: Step, inputs: Sequence[Node]) -> list[Value]:
+def _scanned(step: Operation, inputs: Sequence[Node]) -> list[Value]:
     body, carried = step.attr("body"), len(inputs) - step.attr("num_scan_inputs")
     rows = []
     for at, x in enumerate(inputs[carried:]):
@@ -193,12 +193,12 @@ def _scanned(step: Step, inputs: Sequence[Node]) -> list[Value]:
     return results
 
 
-def _entry(step: Step, attribute: str, place: int) -> int:
+def _entry(step: Operation, attribute: str, place: int) -> int:
     return int(given[place]) if (given := step.attr(attribute)) else 0
 
 
 @reads("Scan")
-def scan(step: Step) -> list[Value]:
+def scan(step: Operation) -> list[Value]:
     if step.version > 8:
         return _scanned(step, step.tensors)
     inputs = [step[at] for at in range(1, len(step.inputs))]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from stillgraph.exporters.from_onnx import idioms
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import DTYPES, ONNX_TYPES, Value, dtype_of
 from stillgraph.exporters.from_torch.lowering import arithmetic, pointwise
 from stillgraph.exporters.from_torch.lowering.common import Decline, broadcast, is_nan
@@ -32,11 +32,11 @@ _OTHER_NAMES = {
 }
 
 
-def _applied(op: Primitive, step: Step) -> Node:
+def _applied(op: Primitive, step: Operation) -> Node:
     return ops.pointwise(op, *broadcast(*step.tensors))
 
 
-def _folding(combine: Callable[[Node, Node], Node], step: Step) -> Node:
+def _folding(combine: Callable[[Node, Node], Node], step: Operation) -> Node:
     result = functools.reduce(lambda a, b: combine(*broadcast(a, b)), step.tensors)
     return idioms.as_clip(result) or result
 
@@ -61,12 +61,12 @@ reads("Gelu")(lambda step: pointwise.gelu(step[0], step.attr("approximate")))
 
 
 @reads("Cast")
-def cast(step: Step) -> Node:
+def cast(step: Operation) -> Node:
     return ops.cast(step[0], dtype_of(step.attr("to")))
 
 
 @reads("Div")
-def div(step: Step) -> Node:
+def div(step: Operation) -> Node:
     a, b = broadcast(*step.tensors)
     if not a.is_float and b.bounds[0] <= 0 <= b.bounds[1]:
         arithmetic.require_nonzero(b)
@@ -74,7 +74,7 @@ def div(step: Step) -> Node:
 
 
 @reads("Mod")
-def mod(step: Step) -> Node:
+def mod(step: Operation) -> Node:
     a, b = broadcast(*step.tensors)
     if not a.is_float and b.bounds[0] <= 0 <= b.bounds[1]:
         arithmetic.require_nonzero(b)
@@ -82,7 +82,7 @@ def mod(step: Step) -> Node:
 
 
 @reads("Pow")
-def power(step: Step) -> Node:
+def power(step: Operation) -> Node:
     base, exponent = step.tensors
     if exponent.is_constant and not exponent.shape and exponent.value.item() in (2, 3):
         return arithmetic.whole_power(base, int(exponent.value.item()))
@@ -91,14 +91,14 @@ def power(step: Step) -> Node:
 
 
 @reads("Clip")
-def clip(step: Step) -> Node:
+def clip(step: Operation) -> Node:
     bounds = [step.attr(name) if step.version < 11 else step.scalar(at) for at, name in enumerate(("min", "max"), 1)]
     low, high = (x.value.item() if isinstance(x, Node) and x.is_constant else x for x in bounds)
     return pointwise.clamp(step[0], low, high)
 
 
 @reads("HardSigmoid")
-def hard_sigmoid(step: Step) -> Node:
+def hard_sigmoid(step: Operation) -> Node:
     slope, shift = step.attr("alpha"), step.attr("beta")
     if (torch.tensor(slope), shift) == (torch.tensor(1 / 6), 0.5):
         return ops.pointwise(prims.HARDSIGMOID, step[0])
@@ -106,13 +106,13 @@ def hard_sigmoid(step: Step) -> Node:
 
 
 @reads("PRelu")
-def prelu(step: Step) -> Node:
+def prelu(step: Operation) -> Node:
     x, slope = broadcast(*step.tensors)
     return ops.where(ops.lt(x, 0), ops.mul(x, slope), x)
 
 
 @reads("Softplus")
-def softplus(step: Step) -> Node:
+def softplus(step: Operation) -> Node:
     """ONNX's definition overflows, and runtimes do not."""
     if step[0].is_static and not step.reader.is_batched:
         raise Decline
@@ -121,14 +121,14 @@ def softplus(step: Step) -> Node:
 
 
 @reads("IsInf")
-def is_infinite(step: Step) -> Node:
+def is_infinite(step: Operation) -> Node:
     signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if step.attr(name)]
     found = (ops.eq(step[0], sign * torch.inf) for sign in signs)
     return functools.reduce(ops.either, found, ops.full(step[0].shape, False, torch.bool))
 
 
 @reads("Dropout")
-def dropout(step: Step) -> list[Value]:
+def dropout(step: Operation) -> list[Value]:
     ratio, is_training = step.scalar(1), step.scalar(2)
     if is_training is not None:
         drops = is_training if ratio is None else ops.both(is_training, ops.lt(0, ratio))
@@ -136,7 +136,7 @@ def dropout(step: Step) -> list[Value]:
     return [step[0], ops.full(step[0].shape, 1, torch.bool if step.version >= 10 else step[0].dtype)]
 
 
-def _grid(step: Step) -> tuple[Node, Node | None]:
+def _grid(step: Operation) -> tuple[Node, Node | None]:
     """The scale and the zero, ready to broadcast."""
     if step.attr("block_size") or step.attr("precision") or step[1].dtype != torch.float32:
         raise Decline
@@ -153,7 +153,7 @@ def _is_fixed_grid(scale: Node, zero: Node | None) -> bool:
 
 
 @reads("QuantizeLinear")
-def quantize(step: Step) -> Node:
+def quantize(step: Operation) -> Node:
     x, (scale, zero) = step[0], _grid(step)
     dtype = zero.dtype if zero else DTYPES.get(step.attr("output_dtype") or ONNX_TYPES[torch.uint8])
     if dtype not in (torch.uint8, torch.int8) or x.dtype != torch.float32:
@@ -166,7 +166,7 @@ def quantize(step: Step) -> Node:
 
 
 @reads("DequantizeLinear")
-def dequantize(step: Step) -> Node:
+def dequantize(step: Operation) -> Node:
     levels, (scale, zero) = step[0], _grid(step)
     if step.attr("output_dtype"):
         raise Decline

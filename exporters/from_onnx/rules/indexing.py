@@ -6,7 +6,7 @@ import torch
 
 from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.rules.shapes import column
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_torch.lowering import indexing
 from stillgraph.exporters.from_torch.lowering.common import Decline, as_extent, checked_index, fixed
 from stillgraph.rewrites.ir import ops, sizes
@@ -16,7 +16,7 @@ _COMBINING = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "
 
 
 @reads("Gather")
-def gather(step: Step) -> Node:
+def gather(step: Operation) -> Node:
     x, axis = step[0], step.axis()
     index = checked_index(step[1], x.shape[axis])
     if index.is_constant and index.value.numel() == 1 and not x.is_float:
@@ -27,19 +27,19 @@ def gather(step: Step) -> Node:
 
 
 @reads("GatherElements")
-def gather_elements(step: Step) -> Node:
+def gather_elements(step: Operation) -> Node:
     return indexing.gather(step[0], step.axis(), checked_index(step[1], step[0].shape[step.axis()]))
 
 
 @reads("ScatterElements Scatter")
-def scatter_elements(step: Step) -> Node:
+def scatter_elements(step: Operation) -> Node:
     index, kind = checked_index(step[1], step[0].shape[step.axis()]), _COMBINING[step.attr("reduction", "none")]
     if kind is None and not step.axis() and (pooled := idioms.pooled_by_level(*step.tensors)):
         return pooled
     return indexing.scatter(step[0], step.axis(), index, step[2], reduce=kind)
 
 
-def _coordinates(step: Step, spanned: tuple[object, ...]) -> list[Node | None]:
+def _coordinates(step: Operation, spanned: tuple[object, ...]) -> list[Node | None]:
     """One index for each axis, or the mask whose true entries they are."""
     rows = step[1]
     columns = tuple(column(rows, rows.rank - 1, at) for at in range(fixed(rows.shape[-1:])[0]))
@@ -48,14 +48,14 @@ def _coordinates(step: Step, spanned: tuple[object, ...]) -> list[Node | None]:
 
 
 @reads("GatherND")
-def gather_rows(step: Step) -> Node:
+def gather_rows(step: Operation) -> Node:
     x, rows, batch_axes = step[0], step[1], step.attr("batch_dims", 0)
     items = [ops.along(ops.iota(rows.shape[axis]), axis, rows.rank - 1) for axis in range(batch_axes)]
     return indexing.index(x, [*items, *_coordinates(step, x.shape[batch_axes:])])
 
 
 @reads("ScatterND")
-def scatter_rows(step: Step) -> Node:
+def scatter_rows(step: Operation) -> Node:
     x, kind, updates = step[0], _COMBINING[step.attr("reduction", "none")], step[2]
     if kind in (None, "sum"):
         return indexing.index_put(x, _coordinates(step, x.shape), updates, accumulate=kind == "sum")
@@ -66,7 +66,7 @@ def scatter_rows(step: Step) -> Node:
 
 
 @reads("OneHot")
-def one_hot(step: Step) -> Node:
+def one_hot(step: Operation) -> Node:
     if step.version < 11 and step[0].bounds[0] < 0 if not step[0].is_float else False:
         raise Decline
     depth = as_extent(step.reader.entries.of(ops.cast(step[1], torch.int64))[0])

@@ -7,7 +7,7 @@ import string
 
 import torch
 
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import Value
 from stillgraph.exporters.from_torch.lowering import layers, linear, resizing, shapes, vision, windows
 from stillgraph.exporters.from_torch.lowering.common import (
@@ -26,7 +26,7 @@ reads("MatMul")(lambda step: linear.product(step[0], step[1]))
 
 
 @reads("Gemm")
-def gemm(step: Step) -> Node:
+def gemm(step: Operation) -> Node:
     a, b = (shapes.transpose(step[at]) if step.attr(f"trans{name}") else step[at] for at, name in enumerate("AB"))
     result, shift = ops.mul(linear.product(a, b), step.attr("alpha")), step.optional(2)
     if shift is None or not step.attr("beta"):
@@ -35,7 +35,7 @@ def gemm(step: Step) -> Node:
 
 
 @reads("MatMulInteger")
-def integer_product(step: Step) -> Node:
+def integer_product(step: Operation) -> Node:
     if all(x.is_static for x in step.tensors[:2]) and not step.reader.is_batched:
         raise Decline
     a, b = (ops.cast(step[at], torch.int32) for at in (0, 1))
@@ -45,7 +45,7 @@ def integer_product(step: Step) -> Node:
     return linear.product(ops.sub(a, zeros[0] or 0), ops.sub(b, zeros[1] or 0))
 
 
-def _labels(step: Step) -> tuple[list[str], str]:
+def _labels(step: Operation) -> tuple[list[str], str]:
     """Those of each input and of the result, with letters of their own in the place of an ellipsis."""
     given, arrow, result = step.attr("equation").replace(" ", "").partition("->")
     spare, terms = "".join(c for c in string.ascii_letters if c not in given), given.split(",")
@@ -64,7 +64,7 @@ def _arranged(x: Node, labels: str, groups: list[str]) -> Node:
 
 
 @reads("Einsum")
-def einsum(step: Step) -> Node:
+def einsum(step: Operation) -> Node:
     terms, wanted = _labels(step)
     pairs = [pair for term, x in zip(terms, step.tensors, strict=True) for pair in zip(term, x.shape, strict=True)]
     extents = dict(sorted(pairs, key=lambda pair: pair[1] != 1))
@@ -85,7 +85,7 @@ def einsum(step: Step) -> Node:
 
 
 class _Window:
-    def __init__(self, step: Step, kernel: tuple[int, ...]) -> None:
+    def __init__(self, step: Operation, kernel: tuple[int, ...]) -> None:
         axes, mode = len(kernel), step.attr("auto_pad")
         self.kernel, self.stride, self.dilation = (
             kernel,
@@ -114,7 +114,7 @@ class _Window:
 
 
 @reads("Conv")
-def conv(step: Step) -> Node:
+def conv(step: Operation) -> Node:
     window = _Window(step, fixed(step[1].shape[2:]))
     x, padding = (step[0], window.padding) if window.is_even else (window.padded(step[0], 0), (0,))
     return windows.convolution(
@@ -123,7 +123,7 @@ def conv(step: Step) -> Node:
 
 
 @reads("ConvTranspose")
-def transposed_conv(step: Step) -> Node:
+def transposed_conv(step: Operation) -> Node:
     window = _Window(step, fixed(step[1].shape[2:]))
     if step.attr("output_shape"):
         raise Decline
@@ -135,7 +135,7 @@ def transposed_conv(step: Step) -> Node:
 
 
 @reads("MaxPool AveragePool")
-def pool(step: Step) -> Node:
+def pool(step: Operation) -> Node:
     x, window, rounds_up = step[0], _Window(step, tuple(step.attr("kernel_shape"))), bool(step.attr("ceil_mode"))
     is_as_in_torch = window.is_even and all(2 * p <= k for p, k in zip(window.padding, window.kernel, strict=True))
     is_max, counts_padding = step.op == "MaxPool", bool(step.attr("count_include_pad"))
@@ -158,7 +158,7 @@ def pool(step: Step) -> Node:
 
 
 @reads("BatchNormalization")
-def batch_norm(step: Step) -> Node:
+def batch_norm(step: Operation) -> Node:
     if step.attr("training_mode") or step.wants(1) or not step.attr("spatial", 1):
         raise Decline
     x, scale, shift, mean, variance = step.tensors
@@ -166,12 +166,12 @@ def batch_norm(step: Step) -> Node:
 
 
 @reads("InstanceNormalization")
-def instance_norm(step: Step) -> Node:
+def instance_norm(step: Operation) -> Node:
     return layers.group_norm(step[0], fixed(step[0].shape[1:2])[0], step[1], step[2], step.attr("epsilon"))
 
 
 @reads("LayerNormalization")
-def layer_norm(step: Step) -> list[Value]:
+def layer_norm(step: Operation) -> list[Value]:
     x, scale, shift = step[0], step[1], step.optional(2)
     shape = x.shape[step.axis() :]
     require(sizes.less(0, sizes.product(shape)), "there is nothing to normalise")
@@ -188,7 +188,7 @@ def layer_norm(step: Step) -> list[Value]:
 
 
 @reads("RoiAlign")
-def roi_align(step: Step) -> Node:
+def roi_align(step: Operation) -> Node:
     x, boxes, images = step.tensors
     if step.attr("mode") != "avg" or not x.is_static:
         raise Decline
@@ -202,7 +202,7 @@ def roi_align(step: Step) -> Node:
 
 
 @reads("GridSample")
-def grid_sample(step: Step) -> Node:
+def grid_sample(step: Operation) -> Node:
     if step[0].is_static and step[1].is_static and not step.reader.is_batched:
         raise Decline
     mode = ["linear", "nearest", "cubic"].index(step.attr("mode").removeprefix("bi"))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import Value
 from stillgraph.exporters.from_torch.capture.turns import MAX_TURNS
 from stillgraph.exporters.from_torch.lowering import linear
@@ -27,7 +27,7 @@ def _gates(x: Node, count: int) -> list[Node]:
     return [ops.narrow(x, 1, sizes.mul(width, gate), width) for gate in range(count)]
 
 
-def _next_state(step: Step, given: Node, state: list[Node], recur: Callable[[Node], Node]) -> list[Node]:
+def _next_state(step: Operation, given: Node, state: list[Node], recur: Callable[[Node], Node]) -> list[Node]:
     hidden = state[0]
     if step.op == "RNN":
         return [_tanh(ops.add(given, recur(hidden)))]
@@ -43,7 +43,7 @@ def _next_state(step: Step, given: Node, state: list[Node], recur: Callable[[Nod
     return [ops.add(ops.mul(ops.sub(1, keep), _tanh(ops.add(inputs[2], past))), ops.mul(keep, hidden))]
 
 
-def _one_direction(step: Step, place: int, is_backward: bool, lengths: Node) -> list[Node]:
+def _one_direction(step: Operation, place: int, is_backward: bool, lengths: Node) -> list[Node]:
     """The outputs of all steps, and then the last state."""
     x, weights, recurrent, bias = step[0], ops.pick(step[1], 0, place), ops.pick(step[2], 0, place), step.optional(3)
     shifts = [ops.squeeze(half, 0) for half in _gates(ops.narrow(bias, 0, place, 1), 2)] if bias else [None, None]
@@ -62,7 +62,7 @@ def _one_direction(step: Step, place: int, is_backward: bool, lengths: Node) -> 
 
 
 @reads("RNN GRU LSTM")
-def recurrent_layer(step: Step) -> list[Value]:
+def recurrent_layer(step: Operation) -> list[Value]:
     x, lengths = step[0], step.optional(4)
     is_plain = x.is_static and not step.reader.is_batched and not (step.reader.conditions and lengths)
     activations = list(step.attr("activations") or _USUAL[step.op])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_torch.lowering import reductions, shapes
 from stillgraph.exporters.from_torch.lowering.common import Decline, axes_of, axis_of, widened
 from stillgraph.rewrites.ir import ops, sizes
@@ -28,12 +28,12 @@ def _square(x: Node) -> Node:
 _abs, _log, _sqrt = (functools.partial(ops.pointwise, op) for op in (prims.ABS, prims.LOG, prims.SQRT))
 
 
-def _axes(step: Step) -> list[int]:
+def _axes(step: Operation) -> list[int]:
     given = step.ints(1, "axes")
     return [] if not given and step.attr("noop_with_empty_axes") else axes_of(given, step[0].rank)
 
 
-def _reduced(before: Change, kind: str, after: Change, step: Step) -> Node:
+def _reduced(before: Change, kind: str, after: Change, step: Operation) -> Node:
     x, axes = step[0], _axes(step)
     if not x.is_float and (kind == "mean" or after is not _same):
         raise Decline
@@ -55,20 +55,20 @@ for _name, _parts in _PARTS.items():
 
 
 @reads("ReduceLogSumExp")
-def logsumexp(step: Step) -> Node:
+def logsumexp(step: Operation) -> Node:
     if not step[0].is_float or not (axes := _axes(step)):
         raise Decline
     return reductions.logsumexp(step[0], axes, bool(step.attr("keepdims")))
 
 
 @reads("GlobalAveragePool GlobalMaxPool")
-def global_pool(step: Step) -> Node:
+def global_pool(step: Operation) -> Node:
     reductions.require_entries(step[0], axes := list(range(2, step[0].rank)))
     return ops.reduce(step[0], "max" if "Max" in step.op else "mean", axes, keep=True)
 
 
 @reads("ArgMax ArgMin")
-def place_of_extreme(step: Step) -> Node:
+def place_of_extreme(step: Operation) -> Node:
     x, axis, takes_last = step[0], step.axis(), step.attr("select_last_index")
     reductions.require_entries(x, [axis])
     place = ops.argmax(shapes.flip(x, [axis]) if takes_last else x, axis, step.op == "ArgMax")
@@ -77,7 +77,7 @@ def place_of_extreme(step: Step) -> Node:
 
 
 @reads("Softmax LogSoftmax Hardmax")
-def softmax(step: Step) -> Node:
+def softmax(step: Operation) -> Node:
     x, axis = step[0], step.axis()
     if step.version < 13 and axis < x.rank - 1:  # all later axes count as one
         x = ops.reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
@@ -87,7 +87,7 @@ def softmax(step: Step) -> Node:
 
 
 @reads("CumSum")
-def cumsum(step: Step) -> Node:
+def cumsum(step: Operation) -> Node:
     x, (dim,) = step[0], step.sizes(1) or []
     if not isinstance(dim, int):
         raise Decline
@@ -101,7 +101,7 @@ def cumsum(step: Step) -> Node:
 
 
 @reads("LpNormalization")
-def normalise(step: Step) -> Node:
+def normalise(step: Operation) -> Node:
     x = step[0]
     length = reductions.vector_norm(x, step.attr("p"), step.axis(), True)
     return ops.div(x, ops.where(ops.eq(length, 0), torch.inf, length))

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_torch.lowering import resizing
 from stillgraph.exporters.from_torch.lowering.common import Decline, as_extent, axis_of
 from stillgraph.exporters.from_torch.oracle import require
@@ -28,7 +28,7 @@ def _scaled(size: Size, scale: Node) -> Size:
     return as_extent(sizes.minimum(made, int(sizes.high(size) * float(scale.value)) + 1) if scale.is_constant else made)
 
 
-def _targets(step: Step) -> dict[int, tuple[Size, Node]]:
+def _targets(step: Operation) -> dict[int, tuple[Size, Node]]:
     """For each axis, its new size and its scale."""
     x, is_old = step[0], step.op == "Upsample" or step.version < 11
     axes = [axis_of(axis, x.rank) for axis in step.attr("axes") or range(x.rank)]
@@ -75,7 +75,7 @@ def _nearest(rounding: str | None, source: Node, scale: Node) -> Node:
     return _ceil(shifted) if rounding in ("ceil", "round_prefer_floor") else _floor(shifted)
 
 
-def _blended(step: Step, x: Node, axis: int, source: Node) -> Node:
+def _blended(step: Operation, x: Node, axis: int, source: Node) -> Node:
     base, is_cubic, weights = _floor(source), step.attr("mode") == "cubic", {}
     for offset in (-1, 0, 1, 2) if is_cubic else (0, 1):
         place = ops.add(base, offset)
@@ -94,7 +94,7 @@ def _blended(step: Step, x: Node, axis: int, source: Node) -> Node:
 
 
 @reads("Resize Upsample")
-def resize(step: Step) -> Node:
+def resize(step: Operation) -> Node:
     x, mode = step[0], step.attr("coordinate_transformation_mode", "asymmetric")
     is_nearest, is_stretched = (
         step.attr("mode") == "nearest",

@@ -9,7 +9,7 @@ import torch
 from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_onnx import idioms
 from stillgraph.exporters.from_onnx.rules.shapes import column
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import Value
 from stillgraph.exporters.from_torch.lowering import indexing, ordering
 from stillgraph.exporters.from_torch.lowering.common import with_size
@@ -19,7 +19,7 @@ from stillgraph.rewrites.ir.graph import Node, Size, at, current
 
 
 @reads("NonZero")
-def nonzero(step: Step) -> Node:
+def nonzero(step: Operation) -> Node:
     """The copies of an unrolled loop differ in the number that ends their name, and are one site."""
     mask, line = ops.cast(step[0] if step[0].shape else ops.flatten(step[0]), torch.bool), current().line
     with at(step.reader.first_copies.setdefault((re.sub(r"_\d+$", "", line.node), mask.shape, mask.op), line)):
@@ -29,14 +29,14 @@ def nonzero(step: Step) -> Node:
 
 
 @reads("Compress")
-def compress(step: Step) -> Node:
+def compress(step: Operation) -> Node:
     x, axis = (ops.flatten(step[0]), 0) if step.attr("axis") is None else (step[0], step.axis())
     mask = ops.narrow(step[1], 0, 0, sizes.minimum(step[1].shape[0], x.shape[axis]))
     return ops.gather(x, ops.nonzero(mask), axis)
 
 
 @reads("TopK")
-def topk(step: Step) -> list[Value]:
+def topk(step: Operation) -> list[Value]:
     """Of equal entries, ONNX takes the earlier first."""
     x, axis, (k,) = step[0], step.axis(), step.sizes(1, "k") or []
     require(ops.both(sizes.less_equal(0, k), sizes.less_equal(k, x.shape[axis])), "k is out of range in TopK")
@@ -46,7 +46,7 @@ def topk(step: Step) -> list[Value]:
 
 
 @reads("Unique")
-def unique(step: Step) -> list[Value]:
+def unique(step: Operation) -> list[Value]:
     x, axis = (ops.flatten(step[0]), 0) if step.attr("axis") is None else (step[0], step.axis())
     values, inverse, counts = ordering.unique(x, True, True, True, axis)
     places = ops.iota(x.shape[axis])
@@ -82,7 +82,7 @@ def _survivors(
 
 
 @reads("NonMaxSuppression")
-def suppress(step: Step) -> Node:
+def suppress(step: Operation) -> Node:
     """Rows of an image, a class and a box, in the order of images, then of classes, then of scores."""
     boxes, scores, overlap = step[0], step[1], step.scalar(3)
     overlap = overlap and step.reader.folded(overlap)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import Listed, Value, chosen_tensor
 from stillgraph.exporters.from_torch.lowering import shapes
 from stillgraph.exporters.from_torch.oracle import MAX_VALUES, require
@@ -19,13 +19,13 @@ reads("OptionalHasElement")(lambda step: scalar(any(x is not None for x in step.
 
 
 @reads("OptionalGetElement")
-def content(step: Step) -> Value:
+def content(step: Operation) -> Value:
     if step.inputs[0] is None:
         raise ValueError("the optional is empty")
     return step.inputs[0]
 
 
-def _position(step: Step, place: int, last: Size) -> Size:
+def _position(step: Operation, place: int, last: Size) -> Size:
     """Counted from the start. Where none is given, it is `last`."""
     (given,), length = step.sizes(place) or [last], step.sequence(0).length
     position = sizes.choose(sizes.less(given, 0), sizes.add(given, length), given)
@@ -38,7 +38,7 @@ def _either(condition: Node, a: Node, b: Node) -> Node:
 
 
 @reads("SequenceAt")
-def item_at(step: Step) -> Node:
+def item_at(step: Operation) -> Node:
     listed = step.sequence(0)
     position, found = _position(step, 1, sizes.sub(listed.length, 1)), listed.items[-1]
     for place, item in enumerate(() if isinstance(position, int) else listed.items[:-1]):
@@ -47,7 +47,7 @@ def item_at(step: Step) -> Node:
 
 
 @reads("SequenceInsert")
-def inserted(step: Step) -> Listed:
+def inserted(step: Operation) -> Listed:
     listed, new = step.sequence(0), step[1]
     position, items = _position(step, 2, listed.length), listed.items
     if isinstance(position, int):
@@ -60,7 +60,7 @@ def inserted(step: Step) -> Listed:
 
 
 @reads("SequenceErase")
-def erased(step: Step) -> Listed:
+def erased(step: Operation) -> Listed:
     listed = step.sequence(0)
     position, pairs = _position(step, 1, sizes.sub(listed.length, 1)), zip(listed.items, listed.items[1:], strict=False)
     if isinstance(position, int):
@@ -82,7 +82,7 @@ def joined(items: list[Node], length: Size, axis: int) -> Node:
 
 
 @reads("ConcatFromSequence")
-def concatenated(step: Step) -> Node:
+def concatenated(step: Operation) -> Node:
     listed, is_stacked = step.sequence(0), step.attr("new_axis")
     require(sizes.less(0, listed.length), "the sequence to join is empty")
     axis = step.axis(listed.items[0].rank + is_stacked)
@@ -95,7 +95,7 @@ def _places(count: Size) -> range:
     return range(sizes.high(count))
 
 
-def _by_lengths(step: Step, x: Node, axis: int, lengths: Node) -> Listed:
+def _by_lengths(step: Operation, x: Node, axis: int, lengths: Node) -> Listed:
     """The data decides how many lengths there are."""
     lengths, places = ops.cast(lengths, torch.int64), _places(lengths.shape[0])
     all_lengths = step.reader.entries.of(ops.pad(lengths, [0], [len(places)], 0))
@@ -103,7 +103,7 @@ def _by_lengths(step: Step, x: Node, axis: int, lengths: Node) -> Listed:
 
 
 @reads("SplitToSequence")
-def pieces(step: Step) -> Listed:
+def pieces(step: Operation) -> Listed:
     x, axis, given = step[0], step.axis(), step.optional(1)
     if given is not None and not given.is_static:
         return _by_lengths(step, x, axis, given)
@@ -124,7 +124,7 @@ def pieces(step: Step) -> Listed:
 
 
 @reads("SequenceMap")
-def mapped(step: Step) -> list[Value]:
+def mapped(step: Operation) -> list[Value]:
     length, body = step.sequence(0).length, step.attr("body")
     if not isinstance(length, int):
         raise Unsupported("This maps over a sequence whose length depends on the data.")

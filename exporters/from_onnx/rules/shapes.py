@@ -6,7 +6,7 @@ import torch
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_onnx.entries import vector_of
-from stillgraph.exporters.from_onnx.step import Step, reads
+from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import Value, dtype_of, stored
 from stillgraph.exporters.from_torch.lowering import shapes
 from stillgraph.exporters.from_torch.lowering.common import (
@@ -31,7 +31,7 @@ reads("Tile")(lambda step: shapes.repeat(step[0], step.sizes(1) or []))
 
 
 @reads("Constant")
-def constant_of(step: Step) -> Value:
+def constant_of(step: Operation) -> Value:
     ((name, attribute),) = step.attributes.items()
     if name == "value":
         return stored(attribute.as_tensor())
@@ -41,7 +41,7 @@ def constant_of(step: Step) -> Value:
 
 
 @reads("ConstantOfShape")
-def filled(step: Step) -> Node:
+def filled(step: Operation) -> Node:
     value = stored(given) if (given := step.attr("value")) is not None else scalar(0.0, torch.float32)
     if not isinstance(value, Node):
         raise Decline
@@ -49,7 +49,7 @@ def filled(step: Step) -> Node:
 
 
 @reads("Range")
-def arange(step: Step) -> Node:
+def arange(step: Operation) -> Node:
     start, end, stride = (ops.reshape(x, ()) for x in step.tensors)
     require(ops.invert(ops.eq(stride, 0)), "a range has the step 0")
     if start.is_float:
@@ -63,14 +63,14 @@ def arange(step: Step) -> Node:
 
 
 @reads("EyeLike")
-def eye(step: Step) -> Node:
+def eye(step: Operation) -> Node:
     x = step[0]
     is_on = ops.eq(ops.add(ops.positions(x, 0), step.attr("k")), ops.positions(x, 1))
     return ops.cast(is_on, dtype_of(step.attr("dtype")) if step.attr("dtype") else x.dtype)
 
 
 @reads("Reshape")
-def reshape(step: Step) -> Node:
+def reshape(step: Operation) -> Node:
     x, shape = step[0], step.sizes(1, "shape") or []
     for axis, size in enumerate([] if step.attr("allowzero") else shape):
         if size == 0:
@@ -82,13 +82,13 @@ def reshape(step: Step) -> Node:
 
 
 @reads("Flatten")
-def flatten(step: Step) -> Node:
+def flatten(step: Operation) -> Node:
     x, axis = step[0], step.attr("axis")
     return ops.reshape(x, [sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])])
 
 
 @reads("Squeeze")
-def squeeze(step: Step) -> Node:
+def squeeze(step: Operation) -> Node:
     x, axes = step[0], step.ints(1, "axes")
     for size in () if axes else (size for size in x.shape if isinstance(size, Node)):
         require(ops.invert(sizes.equal(size, 1)), "this squeeze would drop an axis that depends on the data", "range")
@@ -99,7 +99,7 @@ def squeeze(step: Step) -> Node:
 
 
 @reads("Unsqueeze")
-def unsqueeze(step: Step) -> Node:
+def unsqueeze(step: Operation) -> Node:
     x, axes = step[0], step.ints(1, "axes") or ()
     for axis in sorted(axis_of(axis, x.rank + len(axes)) for axis in axes):
         x = ops.unsqueeze(x, axis)
@@ -107,14 +107,14 @@ def unsqueeze(step: Step) -> Node:
 
 
 @reads("Transpose")
-def transpose(step: Step) -> Node:
+def transpose(step: Operation) -> Node:
     x, axes = step[0], step.attr("perm") or range(step[0].rank)[::-1]
     moved = [axis for axis in axes if x.shape[axis] != 1]
     return ops.reshape(x, [x.shape[axis] for axis in axes]) if moved == sorted(moved) else ops.permute(x, axes)
 
 
 @reads("Concat")
-def concat(step: Step) -> Node:
+def concat(step: Operation) -> Node:
     pieces = [x for x in step.tensors if 0 not in x.shape] or step.tensors
     return shapes.cat(pieces, step.axis(pieces[0].rank))
 
@@ -134,7 +134,7 @@ def part(x: Node, axis: int, start: Size, length: Size) -> Node:
 
 
 @reads("Split")
-def split(step: Step) -> list[Value]:
+def split(step: Operation) -> list[Value]:
     x, axis, count = step[0], step.axis(), len(step.node.outputs)
     total, lengths = x.shape[axis], step.sizes(1, "split")
     if not lengths:
@@ -156,7 +156,7 @@ def _backward(x: Node, axis: int, start: Size, end: Size, stride: int) -> Node:
 
 
 @reads("Slice")
-def slice_(step: Step) -> Node:
+def slice_(step: Operation) -> Node:
     x, starts, ends = step[0], step.sizes(1, "starts") or [], step.sizes(2, "ends") or []
     axes, strides = step.ints(3, "axes") or range(len(starts)), step.ints(4) or [1] * len(starts)
     for dim, start, end, stride in zip(axes, starts, ends, strides, strict=True):
@@ -172,7 +172,7 @@ def slice_(step: Step) -> Node:
 
 
 @reads("Expand")
-def expand(step: Step) -> Node:
+def expand(step: Operation) -> Node:
     shape = tuple(map(as_extent, step.sizes(1) or ()))
     if drawn := step.reader.noise.get(getattr(step.node.inputs[0], "name", "")):
         return make(prims.NOISE, [], shape, torch.float32, draw=drawn.draw, distribution=drawn.distribution)
@@ -183,7 +183,7 @@ def expand(step: Step) -> Node:
 
 
 @reads("Pad")
-def pad(step: Step) -> Node:
+def pad(step: Operation) -> Node:
     x, pads, mode = step[0], step.sizes(1, "pads") or [], step.attr("mode")
     axes = [axis_of(axis, x.rank) for axis in step.ints(3) or range(x.rank)]
     sides = {axis: (pads[at], pads[at + len(axes)]) for at, axis in enumerate(axes)}
@@ -199,12 +199,12 @@ def pad(step: Step) -> Node:
 
 
 @reads("Trilu")
-def triangle(step: Step) -> Node:
+def triangle(step: Operation) -> Node:
     return shapes.triangle(step[0], (step.sizes(1) or [0])[0], bool(step.attr("upper")))
 
 
 @reads("DepthToSpace")
-def depth_to_space(step: Step) -> Node:
+def depth_to_space(step: Operation) -> Node:
     (batch, channels, height, width), block = step[0].shape, step.attr("blocksize")
     depth, is_depth_first = sizes.floor_div(channels, block * block), step.attr("mode", "DCR") == "DCR"
     split = shapes.view(
@@ -215,7 +215,7 @@ def depth_to_space(step: Step) -> Node:
 
 
 @reads("SpaceToDepth")
-def space_to_depth(step: Step) -> Node:
+def space_to_depth(step: Operation) -> Node:
     if step.attr("mode", "DCR") != "DCR":
         raise Decline
     (batch, channels, *sides), block = step[0].shape, step.attr("blocksize")

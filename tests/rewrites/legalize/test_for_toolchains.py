@@ -72,8 +72,18 @@ def test_narrowed_outputs_come_back_as_int64_or_flagged(path):
     assert onnx.TensorProto.INT64 not in {value.type.tensor_type.elem_type for value in onnx.load(path).graph.output}
     model = stillgraph.load(path)
     judge.assert_equal(list(model(np.arange(-3, 3))), [np.array([2, 4])])
-    with pytest.raises(stillgraph.InexactError, match="beyond the int32"):
+    with pytest.raises(stillgraph.InexactError, match=r"beyond 2\*\*30"):
         model(np.arange(6) << 30)
+
+
+def test_wide_integers_are_held_in_int32_or_flagged(path):
+    def model(x, keep):
+        steps = x[keep].long()
+        return steps.cumsum(0), steps.sort().values, torch.cat([steps, steps.new_zeros(1)]).amax(), steps.sum().float()
+
+    samples = [(9 * x[:, 0], keep) for x, keep in judge.filtered_samples()]
+    judge.check(model, [*samples, (torch.full((10,), 2.0**29), samples[0][1])], path, may_flag=[6], target="tract")
+    assert not judge.File(path).run((torch.full((10,), 2.0**29), samples[0][1]))[1]
 
 
 def test_remainders_keep_the_sign_of_the_divisor(path):

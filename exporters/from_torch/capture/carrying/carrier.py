@@ -19,7 +19,7 @@ from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import numbers, views
 from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, NotCarriable, Outliner, StateOutline
-from stillgraph.exporters.from_torch.capture.carrying.plan import Growing, Held, Phase, StatePlan
+from stillgraph.exporters.from_torch.capture.carrying.plan import Growing, Left, Phase, StatePlan
 from stillgraph.exporters.from_torch.capture.entries import Abandoned
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
 from stillgraph.exporters.from_torch.capture.tensor import Traced
@@ -41,7 +41,7 @@ class Widened(Abandoned):
 @dataclass
 class _State:
     outlines: tuple[StateOutline, ...]
-    leaves: dict[LeafKey, Held]
+    leaves: dict[LeafKey, Left]
 
 
 class Carrier:
@@ -173,7 +173,7 @@ class Carrier:
         leaves = {}
         for key, value in outliner.leaves.items():
             if key not in tensors:
-                leaves[key] = Held(numbers.value_of(numbers.stand_in_for(value)))
+                leaves[key] = Left(numbers.value_of(numbers.stand_in_for(value)))
                 continue
             view, is_owned = tensors[key].stands_for, is_first and id(value) in self._owned
             if key in apart and not is_owned and view.memory.origin in self._written:
@@ -181,7 +181,7 @@ class Carrier:
             is_private = is_owned or (view.memory.is_private and not view.memory.is_read_only)
             is_shared = not is_private or memories.count(view.memory) > 1 or bool(view.memory.living_twins())
             is_in_order = view.chain.rank < 2 or views.is_plain(view.chain, view.memory)
-            leaves[key] = Held(view.node, value.device, is_shared, is_in_order)
+            leaves[key] = Left(view.node, value.device, is_shared, is_in_order)
         return _State(tuple(outlines), leaves)
 
     def _described(self) -> Iterator[Carried]:
@@ -200,7 +200,7 @@ class Carrier:
         if len(self._plan.phases) > 1:
             yield Carried("phase", _PHASE, torch.tensor([0]))
 
-    def _size_of(self, axis: Growing, leaves: Mapping[LeafKey, Held]) -> Size:
+    def _size_of(self, axis: Growing, leaves: Mapping[LeafKey, Left]) -> Size:
         pairs = (zip(self._plan.slots[key].shape, held.node.shape, strict=True) for key, held in leaves.items())
         return next((size for each in pairs for known, size in each if known is axis), 0)
 

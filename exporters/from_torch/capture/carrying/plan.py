@@ -17,7 +17,7 @@ _EXACT_WIDENINGS = 3  # of a number's range, so that `(i + 1) % 4` stays an inde
 
 
 @dataclass(frozen=True)
-class Held:
+class Left:
     """One tensor or number, as a run has left it."""
 
     node: Node
@@ -51,7 +51,7 @@ class Phase:
 
     outlines: tuple[StateOutline, ...]
     leaves: list[LeafKey]
-    constants: dict[LeafKey, Held] = field(default_factory=dict)  # the same in all of them
+    constants: dict[LeafKey, Left] = field(default_factory=dict)  # the same in all of them
 
 
 class StatePlan:
@@ -63,7 +63,7 @@ class StatePlan:
     def growing(self) -> list[Growing]:
         return list({size: None for slot in self.slots.values() for size in slot.shape if isinstance(size, Growing)})
 
-    def widen(self, outlines: tuple[StateOutline, ...], leaves: Mapping[LeafKey, Held]) -> bool:
+    def widen(self, outlines: tuple[StateOutline, ...], leaves: Mapping[LeafKey, Left]) -> bool:
         """Makes it hold that state, and tells whether it did not before."""
         is_new = outlines not in self.phases
         if is_new:
@@ -76,7 +76,7 @@ class StatePlan:
         has_grown |= self._hold({key: held for key, held in leaves.items() if key not in phase.constants})
         return is_new or has_grown or len(earlier) > len(phase.constants)
 
-    def _hold(self, leaves: Mapping[LeafKey, Held]) -> bool:
+    def _hold(self, leaves: Mapping[LeafKey, Left]) -> bool:
         before = self._summary()
         regrouped: dict[tuple[object, Size], Growing] = {}
         for key, held in leaves.items():
