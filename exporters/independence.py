@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -21,6 +22,7 @@ from stillgraph.exporters.job import Job
 from stillgraph.exporters.recording import Recorder, array_of, differ
 
 _MOST_SAMPLES = 2
+_OTHER_KERNELS = 0.02  # a batch may get kernels that round otherwise, and a network may amplify that
 
 
 def require_independent_items(job: Job) -> None:
@@ -29,10 +31,15 @@ def require_independent_items(job: Job) -> None:
     if len(alone) < 2:
         return
     calls, cases = [call for call, _ in alone], [case for _, case in alone]
-    batch = calls[0].replaced([torch.cat(parts) for parts in zip(*(call.tensors for call in calls), strict=True)])
+    batch, tolerance = _batch_of(calls), job.criteria.tolerance
     together = _last_case(job, job.model, batch)
-    if together.raised or any(_are_answers(job, cases, parts) for parts in _splits(together.outputs, cases)):
+    splits = [] if together.raised else list(_splits(together.outputs, cases))
+    if together.raised or any(_are_answers(cases, parts, tolerance) for parts in splits):
         return
+    if close := [parts for parts in splits if _are_answers(cases, parts, _OTHER_KERNELS)]:
+        among_copies = [_among_copies(job, call, case, place, len(calls)) for place, (call, case) in enumerate(alone)]
+        if any(_are_answers(among_copies, parts, tolerance) for parts in close):
+            return
     lines = (_first_departure(job, batch, call, place) for place, call in enumerate(calls))
     raise Refused(
         "The items of a batch affect each other: together they give other results than each alone.",
@@ -40,6 +47,17 @@ def require_independent_items(job: Job) -> None:
         "dynamic_axes, and give it a capacity.",
         next(filter(None, lines), None),
     )
+
+
+def _batch_of(calls: Sequence[Call]) -> Call:
+    return calls[0].replaced([torch.cat(parts) for parts in zip(*(call.tensors for call in calls), strict=True)])
+
+
+def _among_copies(job: Job, call: Call, alone: Case, place: int, items: int) -> Case:
+    """The item's answer with the rounding of a batch, and no other item beside it."""
+    outputs = _last_case(job, job.model, _batch_of([call] * items)).outputs
+    parts = next(_splits(outputs, [alone] * items), None)
+    return dataclasses.replace(alone, outputs=parts[place], replays=list) if parts else alone
 
 
 def _items(job: Job) -> list[Call]:
@@ -105,10 +123,10 @@ def _without_place(got: Array, alone: Array, place: int) -> Array:
     return np.where(((got == place) & (alone == 0)).all(0), alone, got)
 
 
-def _are_answers(job: Job, cases: Sequence[Case], parts: Sequence[Sequence[Array]]) -> bool:
+def _are_answers(cases: Sequence[Case], parts: Sequence[Sequence[Array]], tolerance: float | None) -> bool:
     for place, (case, got) in enumerate(zip(cases, parts, strict=False)):
         plain = [_without_place(x, alone, place) for x, alone in zip(got, case.outputs, strict=True)]
-        if compare(case, plain, job.criteria.tolerance).status == "fail":
+        if compare(case, plain, tolerance).status == "fail":
             return False
     return True
 

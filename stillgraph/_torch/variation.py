@@ -80,7 +80,9 @@ class Variation:
         """Made from a sample, so that each thing that may vary does."""
         largest = self.capacities
         between = {axis: max(room * (2 + at % 2) // 5, 1) for at, (axis, room) in enumerate(largest.items())}
-        tried = [dict(largest), between, *({axis: min(n, room) for axis, room in largest.items()} for n in (2, 1, 0))]
+        is_image = any(len(set(axes.values())) > 1 for axes in self.axes.values())
+        smallest = (2, 1) if is_image else (2, 1, 0)  # `roi_align` ends the process on an image of no pixels
+        tried = [dict(largest), between, *({axis: min(n, room) for axis, room in largest.items()} for n in smallest)]
         for sizes in {str(sizes): sizes for sizes in tried if sizes}.values():
             yield f"{name}, with {', '.join(f'{axis}={n}' for axis, n in sizes.items())}", self.resized(call, sizes)
         if self.is_batched or self.is_stateful:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import serving
 from torch import nn
+from torch.nn import functional as F
 
 import stillgraph
 
@@ -113,6 +114,16 @@ def test_a_decoder_has_one_network_for_its_first_call_and_the_later_ones(path):
     tokens = [(torch.tensor([[token]]),) for token in (3, 7, 7, 41, 0)]
     serving.check(lambda: Decoder(model), tokens, path, stateful=True, capacity=5)
     assert sum(node.op_type == "Gemm" for node in onnx.load(path).graph.node) == 2 * 4 + 1
+
+
+@pytest.mark.parametrize("norm", [F.batch_norm, F.instance_norm])
+def test_statistics_that_a_norm_tracks(norm, path):
+    def build():
+        mean, variance = torch.zeros(4), torch.ones(4)
+        mode = {"training": True} if norm is F.batch_norm else {}
+        return lambda x: (norm(x, mean, variance, **mode), mean + variance)
+
+    serving.check(build, [(torch.randn(2, 4, 3),) for _ in range(3)], path, stateful=True)
 
 
 def test_the_warning_points_to_the_option(path):

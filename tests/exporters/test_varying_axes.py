@@ -6,6 +6,7 @@ import torch
 from support import serving
 from torch import nn
 from torch.nn import functional as F
+from torchvision.ops import roi_align
 
 import stillgraph
 
@@ -43,15 +44,17 @@ ON_IMAGES = {
     "back again": lambda: lambda x: x + F.interpolate(F.max_pool2d(x, 2), x.shape[-2:]),
     "to a multiple": lambda: lambda x: F.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4)),
     "patches": lambda: lambda x: F.unfold(x, 2, stride=2).softmax(-1),
+    "pooled boxes": lambda: lambda x: roi_align(x, [torch.tensor([[0.5, 1, 9, 6], [7, 3, 20, 13]])], 2, 1.0, 2),
     "the centre": lambda: lambda x: x[..., x.shape[2] // 2, x.shape[3] // 2] / max(x.shape),
 }
 
 
 @pytest.mark.parametrize("name", ON_IMAGES)
 def test_images_of_any_size(name, path):
+    samples = [(x,) for (x,) in images() if x.numel() or name != "pooled boxes"]  # torchvision reads out of bounds
     layer = ON_IMAGES[name]()
     layer = layer.eval() if isinstance(layer, nn.Module) else layer
-    serving.check(lambda: lambda x: layer(x), images(), path, **IMAGE)
+    serving.check(lambda: lambda x: layer(x), samples, path, **IMAGE)
 
 
 ON_SENTENCES = {

@@ -190,7 +190,7 @@ def layer_norm(step: Operation) -> list[Value]:
 @reads("RoiAlign")
 def roi_align(step: Operation) -> Node:
     x, boxes, images = step.tensors
-    if step.attr("mode") != "avg" or not x.is_static:
+    if step.attr("mode") != "avg":
         raise Decline
     images = checked_index(with_size(images, 0, boxes.shape[0], "sizes do not match"), x.shape[0], wraps=False)
     images = ops.full(images.shape, 0, torch.int64) if x.shape[0] == 1 else images

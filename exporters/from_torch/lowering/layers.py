@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
@@ -12,7 +14,7 @@ from stillgraph._torch.functions import BoundFunction
 from stillgraph.exporters.from_torch.lowering.common import Decline, require_equal, widened
 from stillgraph.exporters.from_torch.lowering.foreign import layer
 from stillgraph.exporters.from_torch.lowering.reductions import moments
-from stillgraph.exporters.from_torch.lowering.registry import lowers
+from stillgraph.exporters.from_torch.lowering.registry import composes, lowers
 from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
@@ -47,6 +49,8 @@ def batch_norm(
 ) -> Node:
     if 0 in x.shape:
         return x
+    if training and running_mean is not None:
+        raise Decline  # it writes to its statistics
     if training or running_mean is None or running_var is None:
         return _affine(_standardised(x, [0, *range(2, x.rank)], eps)[0], weight, bias, x.dtype)
     require_equal(x.shape[1], running_mean.shape[0], "the number of channels does not match")
@@ -69,7 +73,8 @@ def native_batch_norm(
 ) -> tuple[Node, Node, Node]:
     statistics = _standardised(x, [0, *range(2, x.rank)], eps)[1:] if training else [ops.full([0], 0, x.dtype)] * 2
     mean, factor = (ops.cast(ops.flatten(value), x.dtype) for value in statistics)
-    return batch_norm(x, weight, bias, running_mean, running_var, training, eps), mean, factor
+    kept = (None, None) if training else (running_mean, running_var)
+    return batch_norm(x, weight, bias, *kept, training, eps), mean, factor
 
 
 @lowers("instance_norm")
@@ -84,7 +89,44 @@ def instance_norm(
 ) -> Node:
     if not use_input_stats:
         return batch_norm(x, weight, bias, running_mean, running_var, False, eps)
+    if running_mean is not None:
+        raise Decline  # it writes to its statistics
     return _affine(_standardised(x, range(2, x.rank), eps)[0], weight, bias, x.dtype)
+
+
+def _track(running_mean: Tensor, running_var: Tensor, x: Tensor, axes: list[int], momentum: float) -> None:
+    for kept, seen in zip((running_var, running_mean), torch.var_mean(x, axes), strict=True):
+        kept.copy_(kept * (1 - momentum) + seen.reshape(-1, kept.shape[0]).mean(0) * momentum)
+
+
+@composes("batch_norm")
+def tracking_batch_norm(
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Tensor,
+    running_var: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    _track(running_mean, running_var, x, [0, *range(2, x.dim())], momentum)
+    return torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, False)
+
+
+@composes("instance_norm")
+def tracking_instance_norm(
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Tensor,
+    running_var: Tensor,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    _track(running_mean, running_var, x, list(range(2, x.dim())), momentum)
+    return torch.instance_norm(x, weight, bias, None, None, True, momentum, eps, False)
 
 
 def _by_group(x: Node, groups: int, eps: float) -> tuple[Node, Node, Node]:

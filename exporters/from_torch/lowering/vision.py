@@ -12,6 +12,7 @@ from stillgraph.rewrites.analysis.ranges import column_ranges
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, constant
+from stillgraph.rewrites.legalize.gather_rois import gathered
 
 _FIXED_FEATURES = "The feature map's shape must be fixed."
 
@@ -36,7 +37,7 @@ def nms(dets: Node, scores: Node, iou_threshold: float) -> Node:
 
 
 def _images_and_boxes(x: Node, rois: Node) -> tuple[Node, Node]:
-    numbers, batch = ops.pick(rois, 1, 0), fixed(x.shape)[0]
+    numbers, batch = ops.pick(rois, 1, 0), fixed(x.shape[:2])[0]
     images, known = ops.cast(numbers, torch.int64), column_ranges(numbers)
     if known is None or known[0] < 0 or known[1] >= batch:
         checked_index(images, batch, wraps=False)  # eager reads out of bounds, so there is no right answer
@@ -52,7 +53,7 @@ def _require_sound_boxes(boxes: Node, farthest: float) -> None:
         require(ops.invert(ops.any_of(is_far)), "a box lies far outside the feature map", "range")
 
 
-@lowers("torchvision::roi_align", limit=_FIXED_FEATURES)
+@lowers("torchvision::roi_align", limit="Without a `sampling_ratio`, the feature map's shape must be fixed.")
 def roi_align(
     x: Node,
     rois: Node,
@@ -70,6 +71,8 @@ def pooled_boxes(
     x: Node, boxes: Node, images: Node, bins: tuple[int, int], scale: float, sampling_ratio: int, aligned: bool
 ) -> Node:
     ratio = max(sampling_ratio, 0)
+    fixed(x.shape[: 2 if ratio else 4])
+    require(sizes.less(0, sizes.product(x.shape[2:])), "the feature map is empty", "range")
     features, boxes = ops.cast(x, widened(x.dtype)), ops.cast(boxes, widened(x.dtype))
     _require_sound_boxes(boxes, ops.farthest_box(features, scale, ratio))
     if aligned and not ratio:
@@ -77,7 +80,7 @@ def pooled_boxes(
         samples = ops.pointwise(prims.CEIL, ops.div(sides, constant(torch.tensor(bins[::-1], dtype=boxes.dtype))))
         require(ops.invert(ops.any_of(ops.lt(ops.reduce(samples, "prod", [1]), 0))), "a box is inverted along one axis")
     pooled = ops.roi_align(features, boxes, images, bins, scale, ratio, aligned)
-    return ops.cast(pooled, x.dtype)
+    return ops.cast(pooled if x.is_static else gathered(pooled), x.dtype)
 
 
 def _roi_bins(low: Node, high: Node, bins: int, side: int) -> tuple[Node, Node]:
@@ -116,7 +119,7 @@ def _covering_runs(start: Node, end: Node, side: int) -> tuple[Node, list[Node]]
 def roi_pool(x: Node, rois: Node, spatial_scale: Value, pooled_height: int, pooled_width: int) -> tuple[Node, Node]:
     """Any rectangle's maximum is that of four lookups in a table of maxima over power-of-two rectangles."""
     images, boxes = _images_and_boxes(x, rois)
-    batch, channels, height, width = x.dims
+    batch, channels, height, width = fixed(x.shape)
     scaled = ops.mul(boxes, plain(spatial_scale))
     corners = ops.mul(
         ops.pointwise(prims.SIGN, scaled), ops.pointwise(prims.FLOOR, ops.add(ops.pointwise(prims.ABS, scaled), 0.5))
