@@ -16,6 +16,7 @@ from stillgraph._runtime.providers import LoadError, Session
 from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.process import ToolchainError
 from stillgraph._torch.original import Original
+from stillgraph._torch.samples import reference_name
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker
@@ -123,6 +124,7 @@ def _verify(path: Path, example: Case, evidence: Evidence, state: CarriedState) 
     job.on_stage("verify")
     try:
         checker = Checker(path, job.providers if job.precision == "float32" else ["cpu"], job.criteria)
+        checker.reference_name = reference_name(job.model)
         report = checker.check_all(_cases(job, example, state))
     except LoadError as error:
         raise _not_loadable(error) from None

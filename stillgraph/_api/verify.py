@@ -94,13 +94,14 @@ def run(
             raise UsageError("A saved reference holds its own samples, and has no answer for others. Pass none.")
         return checked(case for case in reference.read(model) if derive or not case.derived)
 
-    from stillgraph._torch.samples import as_call, checked_model, listed
+    from stillgraph._torch.samples import as_call, checked_model, listed, reference_name
     from stillgraph._torch.variation import Variation
     from stillgraph._verification.carrying import CarriedState
     from stillgraph._verification.schedule import all_cases
     from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 
     plain, how, state = checked_model(model), fit or checker.fit, CarriedState()
+    checker.reference_name = reference_name(plain)
     calls = ((name, as_call(plain, s, kwargs, checker.inputs, how)) for name, s in listed(samples))
     with export_flag(in_onnx_export):
         report = checked(

@@ -54,6 +54,10 @@ def checked_model(model: Any) -> Callable[..., Any]:
     return plain
 
 
+def reference_name(model: Model) -> str:
+    return model.file.path.name if isinstance(model, Original) else "eager"
+
+
 def takes_image_list(model: Model) -> bool:
     """torchvision's detectors take one list of [3, H, W] images."""
     return any(kind.__module__.startswith("torchvision.models.detection") for kind in type(model).__mro__)

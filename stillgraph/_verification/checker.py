@@ -65,6 +65,7 @@ class Checker:
             manifest.precision if manifest and criteria.tolerance is None and not criteria.strict else None
         )
         self._report.precision = manifest.precision.name if manifest and manifest.precision else "float32"
+        self.reference_name = "eager"  # for the verdict
         self._held_out, self._place = held_out, 0
         self._measures: dict[str, list[agreement.Measure]] = {}
 
@@ -207,9 +208,9 @@ class Checker:
             )
             report.verdict = "pass"
             found = (
-                f"in {report.precision} the file agrees with eager to {lowest.value:.3f}"
+                f"in {report.precision} the file agrees with {self.reference_name} to {lowest.value:.3f}"
                 if lowest
-                else "the file equals eager"
+                else f"the file equals {self.reference_name}"
             )
             report.summary = f"{found} in {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
         return report

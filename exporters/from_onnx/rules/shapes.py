@@ -115,8 +115,8 @@ def transpose(step: Operation) -> Node:
 
 @reads("Concat")
 def concat(step: Operation) -> Node:
-    pieces = [x for x in step.tensors if 0 not in x.shape] or step.tensors
-    return shapes.cat(pieces, step.axis(pieces[0].rank))
+    axis = step.axis(rank := max(x.rank for x in step.tensors))
+    return shapes.cat([x for x in step.tensors if x.rank == rank and x.shape[axis] != 0] or step.tensors, axis)
 
 
 def column(x: Node, axis: int, place: int) -> Node:

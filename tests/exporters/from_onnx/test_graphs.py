@@ -53,6 +53,7 @@ ON_VECTORS = {
     "pieces of given lengths": "ones = ConstantOfShape<value = int64[1] {1}>(length) all = SplitToSequence(kept, ones) "
     "more = SequenceInsert(all, x) y = ConcatFromSequence<axis = 0>(more)",
     "the tails of a sigmoid": "far = Constant<value_float = 4.1>() z = Mul(x, far) s = Sigmoid(z) y = Log(s)",
+    "a clip from one side": "far = Div(unit, x) y = Clip(far, none)",
     "sums before": "y = CumSum<exclusive = 1, reverse = 1>(kept, zero)",
     "edges": 'pads = Constant<value_ints = [2, 1]>() y = Pad<mode = "edge">(kept, pads)',
     "by its definition": "a = Celu<alpha = 2.0>(kept) b = Selu(a) c = Shrink<lambd = 1.0>(b) y = Softsign(c)",
