@@ -36,7 +36,7 @@ ROWS = {  # the distribution, and what it runs on
     "litert": ("ai-edge-litert", "CPU"),
     "iree": ("iree-base-compiler", "CPU"),
 }
-NOT_TRIED = {("rknn", MODELS[2])}  # the compiler takes too long
+NOT_TRIED = {("rknn", name) for name in MODELS[1:]}  # the compiler takes too long
 NOT_RUN = {("qnn", MODELS[2])}  # the emulator does
 LEAST_F1 = 0.97  # of a whole network in float16, as for a file of that precision
 
