@@ -88,9 +88,8 @@ print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
 
 
-@pytest.mark.parametrize(
-    "name", ["fasterrcnn_resnet50_fpn", pytest.param("maskrcnn_resnet50_fpn", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn"])
 def test_a_batch_of_two_at_800_by_1333(name, path, request):
     command = [sys.executable, "-c", FULL_SIZE, name, str(path)]
     printed = subprocess.run(

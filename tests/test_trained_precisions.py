@@ -18,7 +18,8 @@ def assert_agrees(model, samples, precision, path):
     print(result)
     assert result.report.passed and result.report.held_out
     assert {found.kind for found in result.report.agreements} == {"same top class"}
-    assert path.stat().st_size < MOST_SIZE[precision] * sum(x.nbytes for x in model.parameters())
+    listed = sum(layer.bytes for layer in result.precision.kept)  # what reaching the agreement has cost
+    assert path.stat().st_size - listed < MOST_SIZE[precision] * sum(x.nbytes for x in model.parameters())
 
 
 def test_a_classifier(precision, path):

@@ -20,8 +20,8 @@ FAULTS = [
     ),
     (
         "rewrites.nms.expand_nms:_static_nms",
-        "ops.topk(scores, slots, 0)",
-        "ops.topk(scores, slots, 0, largest=False)",
+        "ops.topk(scores, slots, 0, stable=True)",
+        "ops.topk(scores, slots, 0, largest=False, stable=True)",
         rows,
     ),
     ("rewrites.nms.lanes:collect", '"sum"', '"min"', networks),
