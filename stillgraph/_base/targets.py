@@ -252,7 +252,7 @@ _TABLES = (
             Restriction("RoiAlign Round", "runs on the CPU", _WEBGPU),
             Restriction("Less LessOrEqual Min Where", "runs on the CPU for int64", _WEBGPU, "int64"),
             Restriction("GatherElements", "runs on the CPU for integers", _WEBGPU, _INTEGERS),
-            Restriction("Slice", "runs on the CPU for booleans", _WEBGPU, "bool"),
+            Restriction("Slice", "runs on the CPU for booleans and int32", _WEBGPU, "bool int32"),
         ),
         passes=("legalize.use_int32",),
     ),

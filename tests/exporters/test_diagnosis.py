@@ -69,13 +69,13 @@ def test_a_simplifier_that_crashes_is_a_warning(path, monkeypatch):
 
 @pytest.mark.gpu
 def test_in_the_provider(path, monkeypatch):
-    run = Session.run
+    run = Session.run_batch
 
-    def skewed(session, feed):
+    def skewed(session, feeds, **options):
         is_hit = lambda name: session.provider != "cpu" and name.startswith(("/Cos", "output"))  # noqa: E731
-        return {name: value + 1 if is_hit(name) else value for name, value in run(session, feed).items()}
+        return {name: value + 1 if is_hit(name) else value for name, value in run(session, feeds, **options).items()}
 
-    monkeypatch.setattr(Session, "run", skewed)
+    monkeypatch.setattr(Session, "run_batch", skewed)
     message = cause(path, providers=["cpu", "gpu"])
     assert "in the provider" in message and "total.cos()" in message
 
