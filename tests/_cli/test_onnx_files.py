@@ -97,6 +97,7 @@ def test_weights_beside_the_file_are_read_and_nothing_of_it_is_overwritten(cli):
     assert stillgraph.load("other.onnx")(np.ones((2, 3), np.float32))[0].tolist() == [[0, 1], [1, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_file_above_two_gigabytes(cli):
     rows = 140_000
