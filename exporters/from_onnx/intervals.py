@@ -49,7 +49,7 @@ class Intervals:
 
     def _from_inputs(self, x: Node) -> Interval:
         if x.op is prims.CLIP:
-            return x.attrs["low"], x.attrs["high"]
+            return _around([min(max(end, x.attrs["low"]), x.attrs["high"]) for end in self._of(x.inputs[0])])
         if x.has(Trait.MOVING) or x.op is prims.SIZE:
             return _around([*self._of(x.inputs[0]), *([0] if x.op is prims.SIZE else [])])
         if x.op in (prims.CAST, prims.FLOOR, prims.CEIL, prims.ROUND):

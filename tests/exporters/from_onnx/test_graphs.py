@@ -169,6 +169,13 @@ def test_shape_arithmetic_folds_away(written, path):
     assert [node.op_type for node in onnx.load(path).graph.node if node.op_type != "Identity"] == ["Reshape"]
 
 
+def test_a_clip_from_one_side_keeps_the_bound_of_the_other(written, path):
+    body = """c = Clip(x, none, two) wide = Mul(c, two) w = Clip(wide, unit) s = Slice(w, first, second)
+        size = Cast<to = 7>(s) y = Expand(two, size)"""
+    result = judge.check(written("(float[6] x) => (float[] y)", body), vectors(), path)
+    assert [(x.capacity, x.origin) for x in result.capacities] == [(4, "proven")]
+
+
 def test_random_operators_become_inputs(written, path):
     body = f"{KEPT} r = RandomNormalLike<mean = 5.0, scale = 0.001>(kept) b = Bernoulli(unit) y = Mul(r, b)"
     assert stillgraph.export(written("(float[6] x) => (float[] y)", body), vectors()[0], path).report.passed
