@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -36,6 +37,7 @@ from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit
 
 _ONE_AT_A_TIME = threading.RLock()  # patches are undone in the order in which they were made
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _REPORTED = {prims.NONZERO: "filters", prims.NMS_COUNT: "NMS calls", prims.SIZE: "sizes read from data"}
 _NOISE_WARNING = (
     "the file was checked on noise alone, which proves little of what it does on real inputs. Pass real samples"
@@ -43,10 +45,22 @@ _NOISE_WARNING = (
 
 
 @contextlib.contextmanager
+def _collecting_less_often() -> Iterator[None]:
+    """Nodes live until the export ends, and their number alone makes Python search all of torch for cycles."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+@contextlib.contextmanager
 def _isolated() -> Iterator[None]:
     """A fresh start, also for an export that runs inside another."""
     with _ONE_AT_A_TIME, unwatched(), private.without_modes(), tracing.activated(None), workspace():
-        yield
+        with _collecting_less_often():
+            yield
 
 
 def run(job: Job) -> ExportResult:

@@ -16,6 +16,7 @@ from stillgraph._runtime.images import ImageSpec
 from stillgraph._torch.functions import BoundFunction
 from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.to_onnx import model as onnx_model
+from stillgraph.exporters.to_onnx.simplifying import simplified
 from stillgraph.rewrites.batching.over_batch import over_batch
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -144,7 +145,7 @@ def assemble(
     is_worth_it = needs_folding or len(model.graph) <= _MOST_NODES_TO_SIMPLIFY
     if options.simplify and is_worth_it and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
         try:
-            model = onnx_model.simplified(model, needs_folding)
+            model = simplified(model, needs_folding)
         except Exception as error:
             warnings.append(f"onnx-simplifier failed, so the graph is not simplified ({first_line(error)})")
     while len(model.graph.outputs) > visible:

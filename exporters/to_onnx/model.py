@@ -1,4 +1,4 @@
-"""Builds, simplifies and writes the ONNX model."""
+"""Builds and writes the ONNX model."""
 
 from __future__ import annotations
 
@@ -18,13 +18,6 @@ from stillgraph.exporters.to_onnx.builder import Builder
 from stillgraph.rewrites.ir.graph import Node
 
 MAX_INLINE_BYTES = 1900 << 20  # protobuf holds 2 GiB
-# The first three change results for some inputs; the last leaves shapes open unless constants are folded.
-_SKIPPED = [
-    "fuse_pad_into_pool",
-    "eliminate_nop_monotone_argmax",
-    "fuse_consecutive_log_softmax",
-    "fuse_consecutive_slices",
-]
 
 
 def _declared(value: ir.Value, node: Node, name: str) -> ir.Value:
@@ -68,21 +61,6 @@ def translate(
 
 def weight_bytes(model: ir.Model) -> int:
     return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
-
-
-def simplified(model: ir.Model, fold: bool) -> ir.Model:
-    """Only what torch's exporter translated needs to `fold` constants; ours that remain would bloat the file."""
-    import onnxsim
-
-    proto, _ = onnxsim.simplify(ir.to_proto(model), skip_constant_folding=not fold, skipped_optimizers=_SKIPPED)
-    result: ir.Model = ir.from_proto(proto)
-    for place, value in enumerate(list(result.graph.outputs)):
-        if value.is_initializer():  # the simplifier made it so; shape inference then loses its shape
-            output = ir.Value(name=value.name, shape=value.shape, type=value.type)
-            value.name = f"/stored_{place}"
-            result.graph.append(ir.node("Identity", [value], outputs=[output], name=f"/output_{place}"))
-            result.graph.outputs[place] = output
-    return result
 
 
 def write(model: ir.Model, path: Path, data_name: str | None) -> None:

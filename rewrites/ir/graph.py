@@ -29,13 +29,14 @@ SMALL = 4096
 
 
 class Node:
-    __slots__ = ("attrs", "bounds", "dtype", "inputs", "line", "op", "serial", "shape", "value")
+    __slots__ = ("attrs", "bounds", "dtype", "inputs", "line", "needs", "op", "serial", "shape", "value")
 
     op: Primitive
     inputs: tuple[Node, ...]
     attrs: Mapping[str, Any]
     dtype: torch.dtype
     shape: Shape
+    needs: tuple[Node, ...]  # its inputs, then those of its sizes that are nodes
     line: SourceLine
     serial: int
     value: torch.Tensor  # of constants only
@@ -47,7 +48,7 @@ class Node:
 
     @property
     def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in self.shape)
+        return len(self.needs) == len(self.inputs)
 
     @property
     def is_float(self) -> bool:
@@ -67,10 +68,6 @@ class Node:
     def extents(self) -> tuple[int, ...]:
         """The shape, with -1 for a size that is a node."""
         return tuple(size if isinstance(size, int) else -1 for size in self.shape)
-
-    @property
-    def needs(self) -> tuple[Node, ...]:
-        return self.inputs + tuple([size for size in self.shape if isinstance(size, Node)])
 
     @property
     def row_inputs(self) -> list[int] | None:
@@ -93,6 +90,7 @@ class Workspace:
     built: list[Node] = field(default_factory=list)  # every request, also for a node that existed
     nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     constants: dict[tuple[Any, ...], list[Node]] = field(default_factory=dict)
+    is_at_most: dict[tuple[Size, Size], bool] = field(default_factory=dict)  # what `sizes.at_most` has found
 
 
 _CURRENT: ContextVar[Workspace] = ContextVar("stillgraph workspace")  # so that builders need no argument for it
@@ -125,6 +123,7 @@ def at(line: SourceLine) -> Iterator[None]:
 def _new(op: Primitive, inputs: tuple[Node, ...], shape: Shape, dtype: torch.dtype, attrs: dict[str, Any]) -> Node:
     node = Node()
     node.op, node.inputs, node.shape, node.dtype, node.attrs = op, inputs, shape, dtype, attrs
+    node.needs = inputs + tuple([size for size in shape if isinstance(size, Node)])
     node.line, node.serial = current().line, next(_SERIALS)
     return node
 
@@ -234,6 +233,9 @@ def remake(node: Node, inputs: Sequence[Node], shape: Iterable[Size]) -> Node:
 
 def rebuilt(node: Node, new: Mapping[Node, Node]) -> Node:
     """`node`'s operator on what has taken the place of its inputs and sizes."""
+    if tuple([new[need] for need in node.needs]) == node.needs:
+        current().built.append(node)
+        return node
     shape = [new[size] if isinstance(size, Node) else size for size in node.shape]
     return remake(node, [new[x] for x in node.inputs], shape)
 
@@ -244,9 +246,10 @@ def transform(
     given: Mapping[Node, Node] | None = None,
 ) -> dict[Node, Node]:
     """Rebuild a graph from its inputs on. Returns the new node for each old one."""
-    new = dict(given or {})
-    for node in order(roots, new):
-        with at(node.line):
+    new, space = dict(given or {}), current()
+    with at(space.line):
+        for node in order(roots, new):
+            space.line = node.line
             new[node] = replace(rebuilt(node, new))
     return new
 

@@ -9,7 +9,7 @@ import torch
 
 from stillgraph.rewrites.ir import bounds
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, Size, as_size, make, scalar
+from stillgraph.rewrites.ir.graph import Node, Size, as_size, current, make, scalar
 from stillgraph.rewrites.ir.primitives.record import Primitive
 
 Terms = dict[tuple[Node, ...], int]  # a product of nodes, and its coefficient
@@ -146,7 +146,12 @@ def maximum(a: Size, b: Size) -> Size:
 
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` is proven."""
-    return high(a) <= low(b) or _is_nonnegative(_plus(terms_of(b), terms_of(a), -1), depth=4)
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    found = current().is_at_most
+    if (a, b) not in found:
+        found[a, b] = high(a) <= low(b) or _is_nonnegative(_plus(terms_of(b), terms_of(a), -1), depth=4)
+    return found[a, b]
 
 
 def _is_nonnegative(terms: Terms, depth: int) -> bool:
