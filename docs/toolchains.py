@@ -36,8 +36,7 @@ ROWS = {  # the distribution, and what it runs on
     "litert": ("ai-edge-litert", "CPU"),
     "iree": ("iree-base-compiler", "CPU"),
 }
-NOT_TRIED = {("rknn", name) for name in MODELS[1:]}  # the compiler takes too long
-NOT_RUN = {("qnn", MODELS[2])}  # the emulator does
+NOT_RUN = {("qnn", MODELS[2])}  # the emulator takes too long
 LEAST_F1 = 0.97  # of a whole network in float16, as for a file of that precision
 
 
@@ -72,8 +71,6 @@ def placed(placement):
 
 
 def cell(toolchain, name, path):
-    if (toolchain.name, name) in NOT_TRIED:
-        return "Not tried"
     model, samples = subject(name)
     stillgraph.export(model, samples[0], path, target=toolchain.name)
     try:

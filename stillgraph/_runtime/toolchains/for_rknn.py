@@ -9,11 +9,16 @@ from typing import Any
 from rknn.api import RKNN
 
 _LAYER = re.compile(r"\] \d+ +(\w+) +\w+ +(CPU|NPU) (.*)")  # its number, operator, type and place, and last its name
+_DISABLED_RULES = [
+    "remove_parallel_gather",  # changes results
+    "reduce_tp_in_mesh_forward",  # these two do not end on a detector's post-processing
+    "reduce_tp_in_mesh_backward",
+]
 
 
 def build(path: str) -> tuple[Any, Any]:
     toolkit = RKNN(verbose=True)
-    toolkit.config(target_platform="rk3588", disable_rules=["remove_parallel_gather"])  # that rule changes results
+    toolkit.config(target_platform="rk3588", disable_rules=_DISABLED_RULES)
     steps = (
         lambda: toolkit.load_onnx(path),
         lambda: toolkit.build(do_quantization=False),
