@@ -58,9 +58,15 @@ def _collecting_less_often() -> Iterator[None]:
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
     """A fresh start, also for an export that runs inside another."""
-    with _ONE_AT_A_TIME, unwatched(), private.without_modes(), tracing.activated(None), workspace():
-        with _collecting_less_often():
-            yield
+    with (
+        _ONE_AT_A_TIME,
+        _collecting_less_often(),
+        unwatched(),
+        private.without_modes(),
+        tracing.activated(None),
+        workspace(),
+    ):
+        yield
 
 
 def run(job: Job) -> ExportResult:

@@ -41,7 +41,7 @@ def _as_inputs(graph: ir.Graph, weights: list[ir.Value]) -> Iterator[None]:
     own_inputs = len(graph.inputs)
     for weight in weights:
         assert weight.name and weight.const_value is not None
-        weight.shape, weight.dtype = weight.const_value.shape, weight.const_value.dtype
+        weight.shape, weight.dtype = ir.Shape(weight.const_value.shape.numpy()), weight.const_value.dtype
         graph.inputs.append(graph.initializers.pop(weight.name))
     try:
         yield

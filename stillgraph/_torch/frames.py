@@ -15,6 +15,7 @@ import numpy
 import torch
 
 from stillgraph._base.lines import NOWHERE, SourceLine
+from stillgraph._torch import looping_builtins
 
 _PACKAGES = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
 # In a checkout, two of our folders lie beside the package.
@@ -26,8 +27,14 @@ _NUMPY = os.path.dirname(numpy.__file__) + os.sep
 Owner = Literal["ours", "torch", "python", "package", "user"]
 
 
+def is_looping_builtin(file: str) -> bool:
+    return file == looping_builtins.collected.__code__.co_filename
+
+
 @functools.cache
 def owner(file: str) -> Owner:
+    if is_looping_builtin(file):
+        return "python"
     if os.path.realpath(file).startswith(_OURS):
         return "ours"
     if file.startswith(_FRAMEWORK):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from stillgraph._torch import looping_builtins
 from stillgraph._torch.state.carried import is_stand_in
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import blame, clock, entries, loops, numbers, text
@@ -33,7 +33,8 @@ def _len(value: Any) -> Any:
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
-    return undisguised(type(*args, **kwargs))
+    kind = undisguised(type(*args, **kwargs))
+    return next((plain for own, plain in looping_builtins.ORIGINALS.items() if kind is own), kind)
 
 
 def _on_numbers(original: Callable[..., Any], operation: str) -> Callable[..., Any]:
@@ -47,28 +48,30 @@ def _on_numbers(original: Callable[..., Any], operation: str) -> Callable[..., A
 
 
 def _extreme(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Of an int and a float, the data decides the result's type, so there Python's own comparison is a branch."""
+    beats = operator.lt if original is min else operator.gt
+
+    def without_a_branch(a: Any, b: Any) -> Any:
+        """Of an int and a float, the data decides the result's type, so there Python's own comparison is a branch."""
+        is_of_one_kind = {undisguised(type(a)), undisguised(type(b))} in ({int}, {float})
+        is_from_data = numbers.is_symbolic(a) or numbers.is_symbolic(b)
+        return numbers.apply(original.__name__, a, b) if is_of_one_kind and is_from_data else None
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        if not args or kwargs.get("key") is not None or (len(args) > 1 and kwargs):
+        if not args or kwargs.keys() - ({"key", "default"} if len(args) == 1 else {"key"}):
             return original(*args, **kwargs)
-        values = list(args[0]) if len(args) == 1 else list(args)
-        kinds = {undisguised(type(value)) for value in values}
-        if kinds in ({int}, {float}) and any(map(numbers.is_symbolic, values)):
-            return functools.reduce(functools.partial(numbers.apply, original.__name__), values)
-        if kinds == {int, float}:
-            return _by_comparing(values, operator.lt if original is min else operator.gt)
-        return original(values, **kwargs)
+        items, key = iter(args[0] if len(args) == 1 else args), kwargs.get("key")
+        if key is None and not looping_builtins.runs_python(items):
+            values = list(items)
+            if not any(map(is_stand_in, values)):
+                return original(values, **kwargs)
+            items = iter(values)
+        return original(looping_builtins.extreme_of(items, beats, key, without_a_branch), **_only_default(kwargs))
 
     return replacement
 
 
-def _by_comparing(values: list[Any], beats: Callable[[Any, Any], Any]) -> Any:
-    best = values[0]
-    for value in values[1:]:
-        if beats(value, best):
-            best = value
-    return best
+def _only_default(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name == "default"}
 
 
 def _range(*args: Any) -> Any:
@@ -153,6 +156,7 @@ _GLOBALS: dict[Any, Any] = {
     float: _on_numbers(float, "float"),
     min: _extreme(min),
     max: _extreme(max),
+    **looping_builtins.REPLACEMENTS,
     math: _module_with(math, _MATH),
     operator: _module_with(operator, _OPERATOR),
     time: _module_with(time, _TIME),
@@ -164,6 +168,7 @@ REWRITES = Rewrites(
     {id(original): replacement for original, replacement in _GLOBALS.items()},
     identity=Filter(lambda pair: _is(*pair)),
     caught=Filter(_caught),
+    extended=Filter(looping_builtins.extending),
     loop_entered=Filter(loops.on_while_entered),
     turn_begun=Filter(loops.on_while_turn),
 )

@@ -93,6 +93,8 @@ def _operands_in_use(frame: Frame, inner: types.FrameType) -> list[Any] | None:
         return frame.operands() if _steps_plainly(frame.operands()[0]) else None
     if name in CALLS:
         return _of_call(frame, inner)
+    if name == "CONTAINS_OP":
+        return [] if _is_python(type(frame.operands()[1]), "__contains__") else None
     is_direct = name in _ON_ATTRIBUTES or (name in ("BINARY_SUBSCR", "BINARY_OP") and method == "__getitem__")
     return [] if is_direct else None
 

@@ -68,7 +68,9 @@ def ends_quietly(iterator: Any) -> bool:
     if kind is GeneratorType:
         return owner(iterator.gi_code.co_filename) == "ours"
     held = [
-        part for own in gc.get_referents(iterator) for part in (own if kind is zip and type(own) is tuple else [own])
+        part
+        for own in gc.get_referents(iterator)
+        for part in (own if issubclass(kind, zip) and type(own) is tuple else [own])
     ]
     inner = [part for part in held if hasattr(type(part), "__next__")]
     return kind.__module__ == "builtins" and all(map(ends_quietly, inner))

@@ -14,6 +14,7 @@ _NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FO
 _NO_NEXT |= {"JUMP_BACKWARD_NO_INTERRUPT"}
 _SEES_ALL_VARIABLES = {"locals", "vars", "eval", "exec", "dir"}
 _PRECALL = "PRECALL" in dis.opmap  # Python 3.11 splits a call in two steps, and counts its effect in halves
+_STEERING = ("POP_JUMP_", "JUMP_", "POP_TOP", "NOP", "NOT_TAKEN", "PRECALL")
 CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
 
 
@@ -109,6 +110,20 @@ class Flow:
                 todo += [(after, depth + effect(self.steps[place], jump)) for after, jump in self.following(place)]
                 todo += self.handlers(place)
         return depths
+
+    def is_callee(self, place: int) -> bool:
+        """Whether the global that this step loads is called as it is, unlike `int` in `{int: f}[kind](x)`."""
+        if not (self.steps[place].arg or 0) & 1 or self.steps[place + 1].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            return False
+        if place not in self.depths:
+            return True
+        loaded, at = self.depths[place] + 2, place + 1
+        while True:  # past the arguments, which leave the stack deeper but for their own tests
+            step, (after, jumps) = self.steps[at], self.following(at)[-1]
+            depth = self.depths[at] + effect(step, jumps)
+            if depth < loaded or (depth == loaded and not step.opname.startswith(_STEERING)):
+                return step.opname in CALLS and depth < loaded
+            at = max(after, at + 1) if at + 1 in self.depths else after
 
     def live_after(self, place: int) -> frozenset[str]:
         """The variables that the code may read before it assigns them. Cells are always live."""

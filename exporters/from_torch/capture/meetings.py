@@ -42,8 +42,7 @@ class Meetings:
         self.plan = self._guide.adviser.plan if self._guide.adviser else {}
 
     def survey(self, spot: Spot) -> Survey:
-        held, call = _frames(spot)
-        return Survey(held, [*call, *state.beside_frames(self._tracer.heap, self._tracer.real)], self._tracer)
+        return Survey(*_frames(spot), self._tracer, self.plan)
 
     def described(self, spot: Spot) -> state.State:
         held, call = _frames(spot)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import dis
 import functools
 import gc
 import inspect
@@ -32,10 +31,11 @@ from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.comprehensions import append_to_box, branching_comprehensions, unboxed
 from stillgraph.exporters.from_torch.capture.editing import edited
 from stillgraph.exporters.from_torch.capture.entries import Abandoned
-from stillgraph.exporters.from_torch.capture.flow import flow_of, while_loops
+from stillgraph.exporters.from_torch.capture.flow import Flow, effect, flow_of, while_loops
 from stillgraph.exporters.from_torch.capture.stack import function_of
 
 _MOST_ATTEMPTS = 16
+_BEFORE_A_CLOSURE = ("LOAD_CLOSURE", "LOAD_FAST", "BUILD_TUPLE")
 
 
 class Rerun(Abandoned):
@@ -61,6 +61,7 @@ class Rewrites:
     globals: Mapping[int, Any]  # replacements, by the id of the original
     identity: Filter  # gets the pair of operands of `is`
     caught: Filter  # gets each exception that a handler gets
+    extended: Filter  # gets the object whose `extend` gets a generator expression
     loop_entered: Filter  # gets the number of a `while` loop's line
     turn_begun: Filter  # likewise
 
@@ -132,12 +133,13 @@ class Redirector:
             self._new[id(code)], self._new[id(new)] = (code, new), (new, new)
         return self._new[id(code)][1]
 
-    def _replacement(self, step: dis.Instruction, following: str, variables: dict[str, Any]) -> Any:
+    def _replacement(self, flow: Flow, place: int, variables: dict[str, Any]) -> Any:
+        step = flow.steps[place]
         if step.opname != "LOAD_GLOBAL":
             return None
         original = variables.get(step.argval, getattr(builtins, step.argval, None))
-        is_called = bool((step.arg or 0) & 1) and following not in ("LOAD_ATTR", "LOAD_METHOD")
-        return self._rewrites.globals.get(id(original)) if is_called or isinstance(original, ModuleType) else None
+        replacement = self._rewrites.globals.get(id(original))
+        return replacement if replacement and (isinstance(original, ModuleType) or flow.is_callee(place)) else None
 
     def _translated(self, code: CodeType, variables: dict[str, Any]) -> CodeType:
         consts = [self._rewritten(c, variables) if isinstance(c, CodeType) else c for c in code.co_consts]
@@ -149,12 +151,14 @@ class Redirector:
             box = ("COPY", flow_of(code).steps[found.append].argval + 1)
             edits[found.start] = [("BUILD_LIST", 0), ("BUILD_LIST", 1)]
             edits[found.append] = [box, ("BUILD_TUPLE", 2), *_filtered(Filter(append_to_box)), ("POP_TOP",)]
-        if not any(edits) and not loops:
+        extensions = _extensions_by_generators(flow_of(code))
+        if not any(edits) and not loops and not extensions:
             return code
         # What follows the step before a loop is passed on the way in only, since jumps lead past it.
         after = {loop.first - 1: _told(self._rewrites.loop_entered, loop.number) for loop in loops}
         before = {loop.body: _told(self._rewrites.turn_begun, loop.number) for loop in loops}
         before |= {found.end: _filtered(Filter(unboxed)) for found in comprehensions}
+        before |= {place: [*before.get(place, ()), *_filtered(self._rewrites.extended)] for place in extensions}
 
         def edit(at: int, own: Instr) -> list[Any]:
             return [*before.get(at, ()), *(edits[at] or (own,)), *after.get(at, ())]
@@ -162,8 +166,9 @@ class Redirector:
         return edited(code, edit).to_code()
 
     def _edit(self, code: CodeType, place: int, variables: dict[str, Any]) -> list[tuple[Any, ...]]:
-        step, *rest = flow_of(code).steps[place : place + 2]
-        if rest and (replacement := self._replacement(step, rest[0].opname, variables)) is not None:
+        flow = flow_of(code)
+        step = flow.steps[place]
+        if (replacement := self._replacement(flow, place, variables)) is not None:
             load: list[tuple[Any, ...]] = [("LOAD_CONST", replacement)]
             null = [("PUSH_NULL",)] if (step.arg or 0) & 1 else []
             return [*load, *null] if sys.version_info >= (3, 13) else [*null, *load]
@@ -183,6 +188,17 @@ def _told(function: Filter, number: int) -> list[tuple[Any, ...]]:
 def _tests_identity(code: CodeType, place: int) -> bool:
     steps = flow_of(code).steps
     return steps[place].opname == "IS_OP" and (steps[place - 1].opname, steps[place - 1].argval) != ("LOAD_CONST", None)
+
+
+def _extensions_by_generators(flow: Flow) -> list[int]:
+    """The places that load the method in `items.extend(x for x in xs)`."""
+    found = []
+    for place, step in enumerate(flow.steps):
+        if step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval == "extend" and effect(step) == 1:
+            later = (x for x in flow.steps[place + 1 :] if not x.opname.startswith(_BEFORE_A_CLOSURE))
+            if getattr(next(later).argval, "co_name", "") == "<genexpr>":
+                found.append(place)
+    return found
 
 
 def _with_inner(code: CodeType) -> list[CodeType]:

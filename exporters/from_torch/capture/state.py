@@ -22,7 +22,7 @@ import torch
 from stillgraph._torch.private import active_modes, storage_key
 from stillgraph._torch.state import parts
 from stillgraph._torch.state.heap import Heap
-from stillgraph._torch.state.records import TensorRecord, geometry_of
+from stillgraph._torch.state.records import Record, TensorRecord, geometry_of
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import numbers, views
 from stillgraph.exporters.from_torch.capture.callers import Unknown
@@ -69,13 +69,13 @@ class _Same:
         return type(other) is _Same and other.value is self.value
 
 
-def beside_frames(heap: Heap, real: RealTensors) -> list[Any]:
-    """All of a state that no frame holds. May raise `Unknown`."""
+def beside_frames(heap: Heap, real: RealTensors, changed: Iterable[Record]) -> list[Any]:
+    """With the heap's `changed` records, all of a state that no frame holds. May raise `Unknown`."""
     if heap.opaque:
         raise Unknown(f"the model can reach {heap.opaque[0]}, whose state cannot be seen")
     changes = [
         (id(record), tuple(record.change() or ()), record.value if isinstance(record, TensorRecord) else None)
-        for record in heap.changed()
+        for record in changed
     ]
     return [_settings(), sys.exception(), *changes, tuple(real.overwritten())]
 
@@ -83,7 +83,7 @@ def beside_frames(heap: Heap, real: RealTensors) -> list[Any]:
 def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[object]) -> State:
     """`held` is what the frames hold, and `ours` are the capture's own objects among it. May raise `Unknown`."""
     description = _Description(heap, real, ours)
-    description.add((*held, *beside_frames(heap, real)))
+    description.add((*held, *beside_frames(heap, real, heap.changed())))
     return description.finished()
 
 

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph._torch import looping_builtins
 from stillgraph._torch.frames import model_frames, outward, owner
 from stillgraph._torch.private import ASSERTIONS
 from stillgraph.exporters.from_torch import oracle
@@ -37,6 +38,7 @@ _LOGGING = {"logging", "warnings", "loguru", "structlog", "absl", "rich", "tqdm"
 _PRINTING = (print, pprint.pprint, pprint.pp, warnings.warn, *ASSERTIONS)
 _RAISING = ("transformers.utils.import_utils", "torch_compilable_check")  # an assertion, with its text in a closure
 _FORMATTING = (str, repr, ascii, format, list, tuple, dict, map, pprint.pformat, os.path.join)
+_FORMATTING += tuple(looping_builtins.REPLACEMENTS[kind] for kind in (list, tuple, map))
 _CARRYING = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST", "BUILD_CONST_KEY_MAP")
 _CARRYING += ("LIST_TO_TUPLE", "CALL_INTRINSIC_1", "GET_ITER", "BINARY_SLICE")  # type: ignore[assignment]
 _IDLE = ("NOP", "NOT_TAKEN", "RESUME", "PRECALL", "KW_NAMES", "JUMP_FORWARD", "JUMP_BACKWARD")
@@ -78,6 +80,9 @@ def is_only_logged_from(frame: types.FrameType) -> bool:
 
 def _ends_in_a_log(innermost: types.FrameType, is_result: bool) -> bool:
     for running in outward(innermost):
+        if running.f_code is looping_builtins.collected.__code__:  # it returns what it gets
+            is_result = True
+            continue
         frame = Frame.of(running)
         if frame is None:
             return False

@@ -65,10 +65,21 @@ class Record:
         assert now is not None
         if type(self.value) not in (dict, OrderedDict):
             return [(self.path, self.before, now)]
-        entries = self.before[2:]
-        before = dict(zip(entries, entries[len(entries) // 2 :], strict=False))
+        before = self._entries_before()
         pairs = {key: (before.get(key, MISSING), self.value.get(key, MISSING)) for key in {**before, **self.value}}
         return [(entry_path(self.path, key), old, new) for key, (old, new) in pairs.items() if old is not new]
+
+    def keys_set(self) -> list[Any] | None:
+        """Those with another value than before, if it is a plain dict whose keys hold no objects."""
+        if type(self.value) is not dict or not all(map(parts.is_value, self.value)):
+            return None
+        before = self._entries_before()
+        return [key for key, value in self.value.items() if value is not before.get(key, MISSING)]
+
+    def _entries_before(self) -> dict[Any, Any]:
+        assert self.before is not None
+        entries = self.before[2:]
+        return dict(zip(entries, entries[len(entries) // 2 :], strict=False))
 
 
 def entry_path(path: str, key: Any) -> str:
@@ -149,6 +160,9 @@ class Namespace(Record):
             and name not in self.spared
             and (self.names is None or name in self.names)
         ]
+
+    def keys_set(self) -> list[Any] | None:
+        return None if self.owner else [name for name in self.changed_names() if name in self.value]
 
     def parts(self) -> Parts:
         return [part for name in self.changed_names() for part in (name, self.value.get(name, MISSING))]

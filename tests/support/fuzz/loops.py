@@ -9,6 +9,7 @@ import types
 import torch
 
 WEIGHT = torch.arange(16.0).view(4, 4).sin()
+KEPT = types.SimpleNamespace(count=0, stats={"hits": 0})
 
 
 def first_above(values, least):
@@ -31,6 +32,7 @@ START = [
     "ids, rows, pieces, records, slots = [], [], [], [], [torch.zeros(0)] * 3",
     "notes, seen = [], []",
     "box = types.SimpleNamespace(count=0, last=x[2, :2] * 1)",
+    "KEPT.count, KEPT.stats['hits'], KEPT.ids = 0, 0, []",
 ]
 # {i} is a whole number from 0 to 5, and {c} a threshold.
 CONDITIONS = [
@@ -47,6 +49,8 @@ CONDITIONS = [
     "len(ids) < 2",
     "rows",
     "ids and ids[-1] > 2",
+    "{j} not in ids and x[{i}, {j}] > {c}",
+    "max(x[{i}, 0], x[{i}, 1]) > 0.5",
     "first_above(x[{i}], {c}) == 1",
 ]
 STEPS = [
@@ -58,6 +62,11 @@ STEPS = [
     "flag = not flag",
     "flag = True",
     "box.count += 1",
+    "KEPT.count += 1",
+    "KEPT.stats['hits'] += {j}",
+    "KEPT.ids.append({i})",
+    "ids = ids + [{i}]",
+    "rows = rows[:] + [h]",
     "box.last = x[{i}, :{j}] * 1",
     "h = (h @ WEIGHT).tanh()",
     "h = h + n",
@@ -119,6 +128,7 @@ RESULTS = [
     "torch.cat(slots)",
     "slots[1]",
     "box.last + box.count",
+    "g * KEPT.count + KEPT.stats['hits'] + sum(KEPT.ids)",
     "g * total + flag",
     "g",
 ]
@@ -156,6 +166,8 @@ class _Writer:
             [f"for {i} in (x[:{turns}, {column}] > 0).nonzero()[:, 0].tolist():"],
             [f"for {i}, row in enumerate(x[:{turns}][x[:{turns}, {column}] > 0]):", "    h = h + row"],
             [f"for {i}, value in enumerate(rising(x[:{turns}, {column}])):", "    g = g + value"],
+            [f"for {i}, row in zip(range(6), x[:{turns}][x[:{turns}, {column}] > 0]):", "    h = h + row"],
+            [f"for {i} in filter(lambda place: x[place, {column}] > 0, range({turns})):"],
             [f"{i} = -1", f"while {i} < {turns - 1} and x[{i} + 1, {column}] > -1:", f"    {i} += 1"],
             [f"{i} = -1", "while True:", f"    {i} += 1", f"    if {i} == {turns} or x[{i}, {column}] > 1: break"],
         ]
@@ -177,6 +189,11 @@ class _Writer:
                 ["n += sum([1 if value > 0 else 2 for value in x[0]])"],
                 ["ids += [place for place in range(4) if x[place, 1] > 0]"],
                 ["rows += [row if row[0] > 0 else -row for row in x[:4]]"],
+                ["n += sum(place for place in range(4) if x[place, 2] > 0)"],
+                ["g = g + sum(row for row in x[:4] if row[1] > 0)"],
+                ["ids.extend(place for place in range(4) if x[place, 3] > 0)"],
+                ["ids += list(map(lambda row: first_above(row, 0.5) + 1, x[:2]))"],
+                ["n += min(range(4), key=lambda place: x[place, 0])"],
             ]
         )
 
@@ -188,7 +205,7 @@ class _Writer:
         if self._sharing:
             lines += ["if x[5, 0] > 0:", "    n += 1", self._filled(self._sharing[1], None)]
         used = "\n".join(lines[len(START) :])
-        names = [name for name in ("ids", "rows", "pieces", "records", "slots", "box", "total") if name in used]
+        names = [name for name in ("ids", "rows", "pieces", "records", "slots", "box", "KEPT", "total") if name in used]
         telling = [text for text in RESULTS if any(name in text for name in names)]
         result = ", ".join(["h + n", *(f"({text})" for text in r.sample(telling, min(len(telling), 2))), "g + flag"])
         return ["def program(x):", *_indented(line.replace("RESULT", result) for line in [*lines, "return RESULT"])]

@@ -19,8 +19,8 @@ from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.merging import forms
 from stillgraph.exporters.from_torch.capture.merging.columns import Columns
 from stillgraph.exporters.from_torch.capture.merging.copies import refuse_identity
-from stillgraph.exporters.from_torch.capture.merging.forms import Form, TensorForm
-from stillgraph.rewrites.ir import sizes
+from stillgraph.exporters.from_torch.capture.merging.forms import Form, NumberForm, TensorForm
+from stillgraph.rewrites.ir import ops, sizes
 
 
 def _is_asked_by_us() -> bool:
@@ -67,11 +67,34 @@ class DataList(metaclass=_ListClass):
         for item in list(items) if items is self else items:
             self.tail.append(item)
 
-    def __iadd__(self, items: Iterable[Any]) -> DataList:
+    def __iadd__(self, items: Any) -> DataList:
         self.extend(items)
         return self
 
+    def copy(self) -> Any:
+        """Items that the model can change must be the same objects in both lists."""
+        if forms.is_mutable(self.head.form):
+            return _on_plain_list("copy")(self)
+        with oracle.building():
+            other = DataList(self.head.form, list(self.tail))
+        other.head.length, other.head.nodes = self.head.length, list(self.head.nodes)
+        return other
+
+    def __add__(self, items: Any) -> Any:
+        if type(items) is not list or forms.is_mutable(self.head.form):
+            return _on_plain_list("__add__")(self, items)
+        longer = self.copy()
+        longer.extend(items)
+        return longer
+
+    def __contains__(self, value: Any) -> bool:
+        if self.head.form != NumberForm(int) or any(forms.number_kind(x) is not int for x in (value, *self.tail)):
+            return bool(_on_plain_list("__contains__")(self, value))
+        return bool(_holds(self, value))
+
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is slice and index.start is index.stop is index.step is None:
+            return self.copy()
         if type(index) is int and -len(self.tail) <= index < 0:
             return self.tail[index]
         if forms.number_kind(index) is not int or self.tail or forms.is_mutable(self.head.form):
@@ -104,6 +127,13 @@ def _backward(items: DataList, place: Any) -> Iterator[Any]:
         yield items[place]
 
 
+def _holds(items: DataList, number: Any) -> Any:
+    with oracle.building():
+        (column,) = items.head.with_items(items.tail).nodes
+        wanted = numbers.value_of(number) if numbers.is_symbolic(number) else number
+        return numbers.number_of(ops.any_of(ops.eq(column, wanted)))
+
+
 def length_of(items: DataList) -> Any:
     with oracle.building():
         return numbers.number_of(sizes.add(items.head.length, len(items.tail)))
@@ -129,12 +159,12 @@ def _on_plain_list(name: str) -> Callable[..., Any]:
 
 def _as_argument(method: str, value: Any) -> Any:
     """No branch may come between spelling a list out and using it."""
-    return list(value) if type(value) is DataList and method in _OF_TWO_LISTS else value
+    return list(value) if type(value) is DataList and method in ("__add__", *_OF_TWO_LISTS) else value
 
 
-_OF_TWO_LISTS = "__add__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__".split()
-_OTHERS = "__contains__ __setitem__ __delitem__ __mul__ __rmul__ __imul__ __repr__"
-for _name in (*_OF_TWO_LISTS, *_OTHERS.split(), *"clear copy count index insert pop remove reverse sort".split()):
+_OF_TWO_LISTS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__".split()
+_OTHERS = "__setitem__ __delitem__ __mul__ __rmul__ __imul__ __repr__"
+for _name in (*_OF_TWO_LISTS, *_OTHERS.split(), *"clear count index insert pop remove reverse sort".split()):
     setattr(DataList, _name, _on_plain_list(_name))
 MutableSequence.register(DataList)
 

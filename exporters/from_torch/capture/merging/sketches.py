@@ -28,10 +28,14 @@ class Sketch:
     detail: Hashable = None  # what one can
     inside: tuple[Sketch, ...] = ()
     item_forms: tuple[Form | None, ...] | None = None  # of a list
+    entries: tuple[tuple[Pattern | None, Sketch], ...] = ()  # of a state: what it has set in older objects
 
 
 def sketch_of(survey: Survey) -> Sketch:
-    return Sketch("state", inside=tuple(_sketch(survey, root, _DEEPEST) for root in survey.roots))
+    roots = tuple(_sketch(survey, root, _DEEPEST) for root in survey.roots)
+    return Sketch(
+        "state", inside=roots, entries=tuple((x.pattern, _sketch(survey, x, _DEEPEST)) for x in survey.entries)
+    )
 
 
 def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
@@ -91,4 +95,15 @@ def differences(a: Sketch, b: Sketch) -> Plan | None:
         if (found := differences(first, second)) is None:
             return None
         plan |= found
+    return plan | _differences_of_entries(dict(a.entries), dict(b.entries))
+
+
+def _differences_of_entries(a: dict[Pattern | None, Sketch], b: dict[Pattern | None, Sketch]) -> Plan:
+    """A number that only one has set was most likely a number before."""
+    plan: Plan = {}
+    for pattern, sketch in (a | b).items():
+        if pattern in a and pattern in b:
+            plan |= differences(a[pattern], b[pattern]) or {}
+        elif pattern and sketch.kind in (int, float, bool):
+            plan[pattern] = None
     return plan

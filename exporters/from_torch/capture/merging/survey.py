@@ -7,21 +7,23 @@ import gc
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from stillgraph._torch.frames import owner
+from stillgraph._torch.frames import is_looping_builtin, line_from, owner
 from stillgraph._torch.private import storage_key
 from stillgraph._torch.state import parts
+from stillgraph._torch.state.records import Record
 from stillgraph.exporters.from_torch.capture import numbers
 from stillgraph.exporters.from_torch.capture.callers import Held, Unknown
 from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.sharing import is_shared_with_numpy
+from stillgraph.exporters.from_torch.capture.state import beside_frames
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.tracer import Tracer
 from stillgraph.exporters.from_torch.capture.views import Storage
@@ -70,11 +72,13 @@ def members(value: Any, pattern: Pattern | None) -> list[Reference] | None:
 
 
 def variables_of(held: Held) -> list[Reference]:
-    """Only the model's own can be replaced."""
+    """Only the model's own can be replaced, and those that `sum` and its like keep for it."""
     code = held.frame.frame.f_code
-    if owner(code.co_filename) not in ("user", "package"):
+    function: Hashable = code.co_filename, code.co_firstlineno, code.co_name  # its code may be rewritten again
+    if is_looping_builtin(code.co_filename):
+        function = function, line_from(held.frame.frame)
+    elif owner(code.co_filename) not in ("user", "package"):
         return [Reference(value, None, None) for value in (*held.variables.values(), *held.waiting, *held.operands)]
-    function = code.co_filename, code.co_firstlineno, code.co_name  # its code may be rewritten again
     return [
         *(
             Reference(x, (function, name), functools.partial(held.frame.assign, name))
@@ -85,16 +89,29 @@ def variables_of(held: Held) -> list[Reference]:
     ]
 
 
+def entries_of(changed: Iterable[Record], planned: Iterable[Pattern]) -> list[Reference]:
+    """The attributes, globals and keys of objects from before the run: those that it has set, and those of a plan."""
+    places = [(record, key) for record in changed for key in record.keys_set() or ()]
+    places += [(first, rest[0]) for first, *rest in planned if isinstance(first, Record) and rest[0] in first.value]
+    return [
+        Reference(record.value[key], (record, key), functools.partial(record.value.__setitem__, key))
+        for record, key in dict.fromkeys(places)
+    ]
+
+
 class Survey:
     """It walks all that a state describes, so a reference that it does not find is one that the model cannot use."""
 
-    def __init__(self, frames: Sequence[Held], others: Sequence[Any], tracer: Tracer) -> None:
+    def __init__(self, frames: Sequence[Held], call: Sequence[Any], tracer: Tracer, planned: Iterable[Pattern]) -> None:
         self.real, self._heap, self._ours = tracer.real, tracer.heap, tracer.modes
         self.roots = [reference for held in frames for reference in variables_of(held)]
+        changed = self._heap.changed()
+        self.entries = entries_of(changed, planned)
+        others = [*call, *beside_frames(self._heap, self.real, [x for x in changed if x.keys_set() is None])]
         self.references: list[Reference] = []
         self._holders: dict[int, list[Reference]] = {}
         self._tensors: list[torch.Tensor] = []
-        todo = [*(Reference(value, None, None) for value in others), *reversed(self.roots)]
+        todo = [*(Reference(value, None, None) for value in others), *reversed(self.entries), *reversed(self.roots)]
         while todo:
             self.references.append(reference := todo.pop())
             if not parts.is_value(reference.value):

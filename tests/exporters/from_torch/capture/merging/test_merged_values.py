@@ -7,6 +7,7 @@ import heapq
 import json
 import math
 import pickle
+import types
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,6 +43,11 @@ ROWS = "h = x * 1; rows = [h]", "h = h + i; rows.append(h)"
 PIECES = "pieces = [x[:1] * 1]", "pieces.append(x[:i] * 2)"
 RECORDS = "records = [{'id': 9, 'at': (0, x[0] * 1)}]", "records.append({'id': i, 'at': (i, x[i] * 1)})"
 SLOTS = "h = x * 1; slots = [h] * 5", "slots[i] = x * i"
+STATE, COUNT = types.SimpleNamespace(n=0, counts={"hits": 0}), 0
+STORED = (
+    "global COUNT; COUNT = STATE.n = STATE.counts['hits'] = 0; STATE.ids = []",
+    "COUNT += 2; STATE.n += i; STATE.counts['hits'] += 1; STATE.ids.append(i)",
+)
 
 # These stay merged.
 MERGED = [
@@ -60,6 +66,10 @@ MERGED = [
     (INTS, "other = ids; other += [2]; other.extend(ids); result = len(ids) + (other is ids)"),
     (INTS, "first, *rest = ids; result = first + len(rest) + len(tuple(ids))"),
     (INTS, "result = ids[2]"),
+    (INTS, "a, b, c = ids[:], ids.copy(), ids + [5]; a.append(1); ids += [2, 2]; result = len(a) + c[-1] * sum(b)"),
+    (INTS, "result = (len(ids) in ids) + (7 not in ids) * 2 + (2.0 in ids) * 4 + (True in ids) * 8"),
+    (RECORDS, "other = records + []; other[0]['id'] = 4; result = records[0]['id'] + records[:][-1]['id']"),
+    (STORED, "result = STATE.n + len(STATE.ids) + STATE.counts['hits'] + COUNT"),
     (INTS, "result = sum(pytree.tree_leaves(pytree.tree_map(lambda n: n + 1, {'a': ids})))"),
     (ROWS, "result = torch.stack(rows).sum(0) + torch.stack(rows, dim=-1).mean(1) + torch.cat(rows, 0)[-5:]"),
     (ROWS, "result = rows[-1] + rows[0] + sum(rows) + torch.vstack(rows).sum(0) + torch.cat(tensors=rows).sum()"),
@@ -76,6 +86,9 @@ UNMERGED = [
     (INTS, "result = len(json.dumps(ids)) + len(pickle.dumps(ids))"),
     (INTS, "result = len(copy.copy(ids)) + bisect.bisect(ids, 3) + len(collections.Counter(ids))"),
     (INTS, "try: list.append(ids, 1)\n    except TypeError: pass\n    result = len(ids)"),
+    (ROWS, "other = rows + [x]; other[0].add_(1); result = rows[0]"),
+    (ROWS, "result = rows.copy()[0] is rows[0]"),
+    (STORED, "result = len(json.dumps(vars(STATE)))"),
     (ROWS, "h.add_(1); result = rows[-1]"),
     (ROWS, "rows[-1].add_(1); result = h"),
     (ROWS, "h.unsqueeze_(0); result = rows[-1].dim()"),

@@ -1,0 +1,125 @@
+"""Twelve branches have 4,096 paths. Each of these models gets far fewer runs, and must be right on every sample."""
+
+# ruff: noqa: C400, C417, RUF005
+
+import pytest
+import torch
+from support import judge
+
+G = torch.Generator().manual_seed(0)
+SAMPLES = [(x,) for x in (*torch.randn(4, 12, 2, generator=G), -torch.ones(12, 2), torch.ones(12, 2) / 2)]
+
+
+def a_count(x):
+    return x * sum(1 for row in x if row[0] > 0)
+
+
+def a_sum_of_rows(x):
+    return x + sum(row * 2 for row in x if row[0] > 0)
+
+
+def two_lists_from_generators(x):
+    places = list(place for place in range(6) if x[place, 0] > 0)
+    rows = list(row * 2 for row in x[6:] if row[1] > 0)
+    return torch.tensor(places, dtype=torch.long), torch.stack(rows) if rows else x[:0]
+
+
+def a_tuple_from_a_generator(x):
+    return torch.stack(tuple(row * 2 if row[0] > 0 else -row for row in x))
+
+
+def extended_by_what_it_lacks(x):
+    kept = [0]
+    kept.extend(place % 5 for place in range(12) if x[place, 0] > 0 and place % 5 not in kept)
+    return torch.tensor(kept)
+
+
+def filtered(x):
+    return torch.tensor(list(filter(lambda place: x[place, 0] > 0, range(12))), dtype=torch.long)
+
+
+def mapped(x):
+    return x * sum(map(lambda row: 2 if row[0] > 0 else 1, x))
+
+
+def zipped(x):
+    total = 0
+    for place, weight in zip(range(12), (2 if row[0] > 0 else 1 for row in x), strict=True):
+        total += place * weight
+    return x * total
+
+
+def the_best_by_a_key(x):
+    return x[max(range(12), key=lambda place: x[place, 0])]
+
+
+def the_least_of_those_that_pass(x):
+    return x * min((row[1].item() for row in x if row[0] > 0), default=9.0)
+
+
+def maxima_of_tensors(x):
+    return torch.stack([max(row[0], row[1]) for row in x])
+
+
+def a_longer_list_in_each_turn(x):
+    tokens = [1]
+    for place in range(12):
+        if x[place, 0] > 0:
+            tokens = tokens + [place]
+    return torch.tensor(tokens)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.skipped, self.stats = 0, {"hits": 0}
+
+    def forward(self, x):
+        self.skipped, self.stats["hits"], self.kept, h = 0, 0, [], x[0]
+        for place, row in enumerate(x):
+            if row[0] < 0:
+                self.skipped += 1
+                continue
+            self.stats["hits"] += place
+            self.kept.append(row * 2)
+            h = h.tanh() + row
+        return h * self.skipped + self.stats["hits"], torch.stack(self.kept) if self.kept else x[:0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        a_count,
+        a_sum_of_rows,
+        two_lists_from_generators,
+        a_tuple_from_a_generator,
+        extended_by_what_it_lacks,
+        filtered,
+        mapped,
+        zipped,
+        the_best_by_a_key,
+        the_least_of_those_that_pass,
+        maxima_of_tensors,
+        a_longer_list_in_each_turn,
+        Counting(),
+    ],
+)
+def test_branches_add_up(model, path):
+    warnings = judge.check(model, SAMPLES, path, max_paths=60).warnings
+    assert all(warning.startswith("no sample took") for warning in warnings)
+
+
+def test_a_built_in_that_is_not_called_stays_itself(path):
+    def model(x):
+        rows = list[torch.Tensor](x[:2])
+        return {int: torch.neg, list: torch.abs}.get(type(rows), torch.exp)(x) + (int if len(rows) else float)(2.5)
+
+    judge.check(model, SAMPLES[:1], path)
+
+
+def test_text_that_passes_through_them_to_a_log_is_not_refused(path):
+    def model(x):
+        print(list(f"{v:.2f}" for v in x[0]), tuple(map(str, x[1])), ", ".join(map(lambda v: f"{v:.1f}", x[2])))
+        return x + eval("sum(v for v in zip([1, 2]).__next__())")
+
+    judge.check(model, SAMPLES[:1], path)
