@@ -90,6 +90,7 @@ class Workspace:
     built: list[Node] = field(default_factory=list)  # every request, also for a node that existed
     nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
     constants: dict[tuple[Any, ...], list[Node]] = field(default_factory=dict)
+    constant_bytes: int = 0
     is_at_most: dict[tuple[Size, Size], bool] = field(default_factory=dict)  # what `sizes.at_most` has found
 
 
@@ -198,6 +199,7 @@ def constant(value: torch.Tensor) -> Node:
     if not node.is_float:
         node.bounds = (int(value.min()), int(value.max())) if value.numel() else (0, 0)
     alike.append(node)
+    current().constant_bytes += value.nbytes
     return node
 
 

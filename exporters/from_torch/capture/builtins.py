@@ -20,6 +20,7 @@ from stillgraph.exporters.from_torch.capture.disguise import undisguised
 from stillgraph.exporters.from_torch.capture.merging import forms, lists
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied, refuse_identity
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
+from stillgraph.exporters.from_torch.capture.merging.sets import DataSet
 from stillgraph.exporters.from_torch.capture.redirect import Filter, Rewrites
 from stillgraph.exporters.from_torch.capture.stack import is_looped_over
 from stillgraph.exporters.from_torch.capture.tensor import Traced
@@ -27,6 +28,8 @@ from stillgraph.exporters.from_torch.oracle import is_capturing
 
 
 def _len(value: Any) -> Any:
+    if type(value) is DataSet:
+        value = value.members
     if type(value) is DataList:
         return lists.length_of(value)
     return value.shape[0] if isinstance(value, Traced) and value.stands_for.chain.shape else len(value)
@@ -119,7 +122,7 @@ def _id(value: Any) -> int:
     if (
         run
         and run.has_replacements
-        and (kind is Copied or kind is DataList or kind is tuple or forms.number_kind(value))
+        and (kind is Copied or isinstance(kind, lists.ContainerClass) or kind is tuple or forms.number_kind(value))
     ):
         entries.entry(refuse_identity)()
     return id(value)

@@ -138,10 +138,12 @@ class _Runner:
     def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
         most_turns = functools.cache(lambda: self._most_turns(samples, loops))
         joins, adviser, inputs = Joins.ALL, Adviser(), self._subject.ports.inputs
+        plain_forks = 0  # of the example, before any plan
+        incomplete: Captured | None = None
         while True:
-            objects = len(self._heap)
+            objects, explorer = len(self._heap), Explorer(self._run, max_paths, joins, loops, adviser)
             try:
-                captured = Explorer(self._run, max_paths, joins, loops, adviser).explore(inputs, samples)
+                captured = explorer.explore(inputs, samples)
             except redirect.Restart:
                 continue
             except NeedsCapacity as needing:
@@ -157,10 +159,19 @@ class _Runner:
                     raise
                 joins = _fewer(joins, adviser) if joins is Joins.ALL and adviser.plan else Joins.NONE
             else:
-                refuse_unknown_numbers(captured.program)
-                captured.warnings += self._awareness.warnings
-                captured.changed_state = self._changed
-                return captured
+                # Merged numbers are data, so to sort them takes more paths than there were before.
+                may_do_better = joins is Joins.ALL and adviser.plan and 2**plain_forks <= max_paths
+                if explorer.has_run_all_sides or not may_do_better:
+                    return self._finished(captured if explorer.has_run_all_sides else incomplete or captured)
+                incomplete, joins = captured, _fewer(joins, adviser)
+            finally:
+                plain_forks = plain_forks or explorer.example_forks
+
+    def _finished(self, captured: Captured) -> Captured:
+        refuse_unknown_numbers(captured.program)
+        captured.warnings += self._awareness.warnings
+        captured.changed_state = self._changed
+        return captured
 
 
 def _fewer(joins: Joins, adviser: Adviser) -> Joins:

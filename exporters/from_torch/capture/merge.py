@@ -13,6 +13,7 @@ import torch
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Reason
+from stillgraph.exporters.from_torch.capture.budget import require_room_for_nodes
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.deep import Memo
@@ -62,7 +63,7 @@ class Choices:
         self, condition: Node, line: SourceLine, is_earlier: Callable[[Node], bool]
     ) -> Callable[[Node, Node], Node]:
         """Gives `a` where the condition holds, else `b`. The nodes from before the branch stay as they are."""
-        mergers = functools.cache(lambda condition: _Merger(condition, is_earlier))
+        mergers = functools.cache(lambda condition: _Merger(condition, line, is_earlier))
 
         def choose(a: Node, b: Node) -> Node:
             with at(line):
@@ -76,6 +77,9 @@ class Choices:
 
     def _flattened(self, condition: Node, a: Node, b: Node) -> tuple[Node, Node, Node]:
         yes, no = scalar(True, torch.bool), scalar(False, torch.bool)
+        if a in self._made and b in self._made and {*self._made[a][1:]} == {*self._made[b][1:]}:
+            (inner, first, second), (other, leading, _) = self._made[a], self._made[b]
+            return ops.branch(condition, inner, other if leading is first else ops.invert(other)), first, second
         if b in self._made and a in self._made[b][1:]:
             inner, first, second = self._made[b]
             return ops.branch(condition, yes if a is first else no, inner), first, second
@@ -99,8 +103,8 @@ def chosen_outcome(choose: Callable[[Node, Node], Node], a: Outcome, b: Outcome)
 
 
 class _Merger:
-    def __init__(self, condition: Node, is_earlier: Callable[[Node], bool]) -> None:
-        self._condition, self._is_earlier = condition, is_earlier
+    def __init__(self, condition: Node, line: SourceLine, is_earlier: Callable[[Node], bool]) -> None:
+        self._condition, self._line, self._is_earlier = condition, line, is_earlier
         memo = Memo()
         self.join, self._on_shared = memo.remembering(self._join), memo.remembering(self._rebuilt_on_shared)
         self._follows_layer = memo.remembering(self._has_layer_before)
@@ -109,6 +113,7 @@ class _Merger:
     def _join(self, a: Node, b: Node) -> Node:
         if a is b:
             return a
+        require_room_for_nodes(self._line)
         if self._are_one_step(a, b):
             return self._shared(a, b)
         sides = [self._on_shared(x, side) if self._follows_layer(x) else x for x, side in ((a, True), (b, False))]

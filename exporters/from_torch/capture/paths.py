@@ -78,6 +78,11 @@ class Explorer:
         self._serials = itertools.count()
         self._last_sides: dict[Hashable, bool] = {}
         self._warnings: dict[str, None] = {}
+        self.example_forks = 0
+
+    @property
+    def has_run_all_sides(self) -> bool:
+        return self._next_open() is None
 
     @property
     def _has_replaced(self) -> bool:
@@ -88,6 +93,7 @@ class Explorer:
         if example.cut:
             raise Refused(f"{example.cut.problem} The example needs more.", example.cut.way_out, example.cut.line)
         assert example.outline
+        self.example_forks = sum(isinstance(point, Fork) for point in points.way_to(example))
         if self._may_join:  # a join drops paths, so the other samples' are secured after the last one
             self._run_open_sides(self._budget - min(len(samples) - 1, self._budget // 2))
             self._may_join = False

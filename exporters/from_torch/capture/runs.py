@@ -18,7 +18,7 @@ from stillgraph._torch.frames import current_line
 from stillgraph._torch.state.watch import Watcher
 from stillgraph._torch.trees import Call, Outline
 from stillgraph.exporters.from_torch import oracle, tracing
-from stillgraph.exporters.from_torch.capture import blame, entries, points, redirect
+from stillgraph.exporters.from_torch.capture import blame, budget, entries, points, redirect
 from stillgraph.exporters.from_torch.capture.callers import Unknown
 from stillgraph.exporters.from_torch.capture.carrying.carrier import Carrier
 from stillgraph.exporters.from_torch.capture.clock import Clock
@@ -156,6 +156,9 @@ class Run:
         trail, line, entry = self._trail, current_line(), self._entries.current
         place = tuple([(id(frame.f_code), frame.f_lineno) for frame in frames.model_frames()])
         around = self._guide.loops.note_question()
+        blamed = around[0].line if around else line
+        budget.require_room_for_nodes(blamed)
+        budget.require_room_for_constants(blamed, self._watcher.heap.tensor_bytes)
         stamps = (*trail.stamps(), *(loop.turn for loop in around))
         obstacle = ""
         if entry and not entry.has_met:

@@ -66,6 +66,9 @@ class Heap:
     def __len__(self) -> int:
         return len(self._known)
 
+    def tensor_bytes(self) -> int:
+        return sum(x.numel() * x.element_size() for x in self._known.values() if issubclass(type(x), torch.Tensor))
+
     def held_once(self, value: Any) -> list[Any]:
         """A tuple or a tensor that only one known object holds, with those inside it of which that is true too."""
         is_tensor = isinstance(value, torch.Tensor)

@@ -30,7 +30,7 @@ def rising(values):
 START = [
     "h, g, n, total, flag = x[0] * 1, x[1] * 1, 0, 0.0, False",
     "ids, rows, pieces, records, slots = [], [], [], [], [torch.zeros(0)] * 3",
-    "notes, seen = [], []",
+    "notes, seen, marked = [], [], set()",
     "box = types.SimpleNamespace(count=0, last=x[2, :2] * 1)",
     "KEPT.count, KEPT.stats['hits'], KEPT.ids = 0, 0, []",
 ]
@@ -66,6 +66,7 @@ STEPS = [
     "KEPT.stats['hits'] += {j}",
     "KEPT.ids.append({i})",
     "ids = ids + [{i}]",
+    "marked.add({i}); n += {j} in marked",
     "rows = rows[:] + [h]",
     "box.last = x[{i}, :{j}] * 1",
     "h = (h @ WEIGHT).tanh()",
@@ -93,6 +94,7 @@ PROBES = [
     "ids = ids[1:]",
     "ids.insert(0, {j})",
     "ids.reverse()",
+    "marked.add({i}); n += sum(marked)",
     "n += ids.pop() if ids else 1",
     "n += {j} in ids",
     "rows and rows[0].add_(1)",

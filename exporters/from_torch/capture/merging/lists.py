@@ -28,20 +28,23 @@ def _is_asked_by_us() -> bool:
     return owner(sys._getframe(2).f_code.co_filename) == "ours"
 
 
-class _ListClass(Disguised):
+class ContainerClass(Disguised):
     def __eq__(cls, other: object) -> bool:
-        return cls is other or (other is list and not _is_asked_by_us())
+        return cls is other or (other is cls.plain and not _is_asked_by_us())
 
     __hash__ = Disguised.__hash__
 
 
-class DataList(metaclass=_ListClass):
+container_class: Any = property(lambda self: type(self) if _is_asked_by_us() else type(self).plain)
+
+
+class DataList(metaclass=ContainerClass):
     """Any branch may move items from the `tail` to the `head`, so no method keeps either across one."""
 
     __slots__ = ("head", "tail")
 
     plain = list
-    __class__ = property(lambda self: DataList if _is_asked_by_us() else list)
+    __class__ = container_class
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, form: Form, items: list[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stillgraph.exporters.from_torch.capture import numbers, views
-from stillgraph.exporters.from_torch.capture.merging import forms
+from stillgraph.exporters.from_torch.capture.merging import forms, sets
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied, copied
 from stillgraph.exporters.from_torch.capture.merging.forms import Form, GroupForm
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
@@ -20,7 +20,7 @@ from stillgraph.exporters.from_torch.capture.merging.survey import Reference, Su
 def follow_plan(plan: Plan, surveyed: Callable[[], Survey]) -> None:
     """An object stays as it is unless all that hold it can be given its stand-in."""
     survey = surveyed()
-    while any(_merge_list(survey, reference, plan) for reference in survey.references):
+    while any(_merge_set(survey, held, plan) or _merge_list(survey, held, plan) for held in survey.references):
         survey = surveyed()
     done = set()
     for reference in survey.references:
@@ -58,6 +58,23 @@ def _containers(item: Any, form: Form) -> Iterator[Any]:
             yield from _containers(member, own)
 
 
+def _merge_set(survey: Survey, reference: Reference, plan: Plan) -> bool:
+    """Tells whether it changed anything."""
+    value = reference.value
+    if reference.pattern not in plan or not sets.can_stand_in_for(value) or survey.is_fixed(value):
+        return False
+    if not all(holder.put for holder in survey.holders(value)):
+        return False
+    _put_for_all(survey, value, sets.DataSet(value))
+    return True
+
+
+def _put_for_all(survey: Survey, value: Any, stand_in: Any) -> None:
+    for holder in survey.holders(value):
+        assert holder.put
+        holder.put(stand_in)
+
+
 def _merge_list(survey: Survey, reference: Reference, plan: Plan) -> bool:
     """Moves the items into columns. Tells whether it changed anything."""
     value = reference.value
@@ -65,9 +82,7 @@ def _merge_list(survey: Survey, reference: Reference, plan: Plan) -> bool:
         if not all(holder.put for holder in survey.holders(value)) or not _release(survey, value, form):
             return False
         merged = DataList(form, list(value))
-        for holder in survey.holders(value):
-            assert holder.put
-            holder.put(merged)
+        _put_for_all(survey, value, merged)
     elif type(value) is DataList and value.tail:
         merged = value
         if not _release(survey, value.tail, value.head.form):

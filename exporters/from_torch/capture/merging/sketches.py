@@ -9,7 +9,7 @@ import torch
 
 from stillgraph._torch.state import parts
 from stillgraph.exporters.from_torch.capture import numbers, views
-from stillgraph.exporters.from_torch.capture.merging import forms
+from stillgraph.exporters.from_torch.capture.merging import forms, sets
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied
 from stillgraph.exporters.from_torch.capture.merging.forms import Form
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
@@ -49,6 +49,8 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
         return Sketch(id(value))
     if issubclass(kind, torch.Tensor):
         return _replaceable((value.dtype, value.dim()), reference, _detail_of_tensor(survey, value))
+    if kind is sets.DataSet or sets.can_stand_in_for(value):
+        return _replaceable(set, reference, None if kind is sets.DataSet else frozenset(value))
     if not depth:
         return Sketch(id(kind))
     named = members(value, reference.pattern)
@@ -59,7 +61,7 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
         if kind is DataList:
             item_forms.append(value.head.form)
         return Sketch("list", reference.pattern, id(kind), inside, tuple(item_forms))
-    return Sketch((id(kind), tuple(value) if kind is dict and named is not None else None), inside=inside)
+    return Sketch((id(kind), tuple(value) if issubclass(kind, dict) and named is not None else None), inside=inside)
 
 
 def _replaceable(kind: Hashable, reference: Reference, detail: Hashable) -> Sketch:

@@ -6,7 +6,7 @@ import functools
 import gc
 import types
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +33,7 @@ Pattern = tuple[Hashable, ...]  # a variable and the steps from it; all items of
 Put = Callable[[Any], None]
 
 _ITEM = "[]"
+_TABLES = (dict, OrderedDict, defaultdict, Counter)
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,10 @@ def members(value: Any, pattern: Pattern | None) -> list[Reference] | None:
     if kind is list or kind is DataList:
         items = value if kind is list else value.tail
         return [Reference(x, inside(_ITEM), functools.partial(items.__setitem__, i)) for i, x in enumerate(items)]
-    if kind is dict and all(map(parts.is_value, value)):
-        return [Reference(x, inside(key), functools.partial(value.__setitem__, key)) for key, x in value.items()]
+    if any(kind is table for table in _TABLES) and all(map(parts.is_value, value)):
+        named = [Reference(x, inside(key), functools.partial(value.__setitem__, key)) for key, x in value.items()]
+        others = () if kind is dict else (parts.attributes_of(value), getattr(value, "default_factory", None))
+        return [*named, *(Reference(held, None, None) for held in others)]
     if kind is types.CellType:
         put = functools.partial(setattr, value, "cell_contents")
         return [Reference(held, inside("cell"), put) for held in gc.get_referents(value)]

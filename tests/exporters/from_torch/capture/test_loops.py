@@ -10,7 +10,7 @@ from support.models import is_captured
 from torch import nn
 
 import stillgraph
-from stillgraph.exporters.from_torch.capture import turns
+from stillgraph.exporters.from_torch.capture import budget, turns
 from stillgraph.exporters.from_torch.capture.runs import Run
 
 right = ordinary.Programs()
@@ -106,6 +106,27 @@ def test_the_budget_of_turns_names_the_loop(path, monkeypatch):
     monkeypatch.setattr(turns, "MAX_TURNS_IN_ALL", 40)
     with pytest.raises(stillgraph.StillgraphError, match=r"(?s)more than 40 turns.*while x.abs.*--capacity turns=N"):
         stillgraph.export(halving, taking(2), path)
+
+
+def test_the_budget_of_nodes_names_the_loop(path, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_NODES", 60)
+    with pytest.raises(stillgraph.StillgraphError, match=r"(?s)more than 60 nodes.*while x.abs.*lower capacity"):
+        stillgraph.export(halving, taking(2), path)
+
+
+def test_the_budget_of_constants_spares_the_weights(path, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_CONSTANT_BYTES", 1000)
+    weight = torch.rand(64, 64) / 100
+
+    def model(x, growth):
+        scale = 1.0
+        while x.norm() > 1:
+            x, scale = x @ (weight * scale), scale * growth
+        return x
+
+    stillgraph.export(model, (torch.ones(1, 64), 1.0), path)
+    with pytest.raises(stillgraph.StillgraphError, match=r"(?s)GiB of constants.*while x.norm"):
+        stillgraph.export(model, (torch.ones(1, 64), 0.9), path)
 
 
 def test_the_summary_prices_a_turn_and_the_weights_are_stored_once(path):

@@ -43,6 +43,7 @@ ROWS = "h = x * 1; rows = [h]", "h = h + i; rows.append(h)"
 PIECES = "pieces = [x[:1] * 1]", "pieces.append(x[:i] * 2)"
 RECORDS = "records = [{'id': 9, 'at': (0, x[0] * 1)}]", "records.append({'id': i, 'at': (i, x[i] * 1)})"
 SLOTS = "h = x * 1; slots = [h] * 5", "slots[i] = x * i"
+SET = "seen = {7}", "seen.add(i % 4)"
 STATE, COUNT = types.SimpleNamespace(n=0, counts={"hits": 0}), 0
 STORED = (
     "global COUNT; COUNT = STATE.n = STATE.counts['hits'] = 0; STATE.ids = []",
@@ -67,8 +68,9 @@ MERGED = [
     (INTS, "first, *rest = ids; result = first + len(rest) + len(tuple(ids))"),
     (INTS, "result = ids[2]"),
     (INTS, "a, b, c = ids[:], ids.copy(), ids + [5]; a.append(1); ids += [2, 2]; result = len(a) + c[-1] * sum(b)"),
-    (INTS, "result = (len(ids) in ids) + (7 not in ids) * 2 + (2.0 in ids) * 4 + (True in ids) * 8"),
+    (INTS, "result = (len(ids) in ids) + (7 not in ids) * 2"),
     (RECORDS, "other = records + []; other[0]['id'] = 4; result = records[0]['id'] + records[:][-1]['id']"),
+    (SET, "seen.update([1, 9]); result = len(seen) + (2 in seen) * 8 + bool(seen) + (type(seen) is set)"),
     (STORED, "result = STATE.n + len(STATE.ids) + STATE.counts['hits'] + COUNT"),
     (INTS, "result = sum(pytree.tree_leaves(pytree.tree_map(lambda n: n + 1, {'a': ids})))"),
     (ROWS, "result = torch.stack(rows).sum(0) + torch.stack(rows, dim=-1).mean(1) + torch.cat(rows, 0)[-5:]"),
@@ -82,12 +84,17 @@ MERGED = [
 UNMERGED = [
     (NUMBER, "result = best is NO_BEST"),
     (NUMBER, "result = len(json.dumps([n, flag])) + len(str(best))"),
+    (INTS, "result = (2.0 in ids) + (True in ids) * 2"),
     (INTS, "heapq.heappush(ids, 1); result = ids[0]"),
     (INTS, "result = len(json.dumps(ids)) + len(pickle.dumps(ids))"),
     (INTS, "result = len(copy.copy(ids)) + bisect.bisect(ids, 3) + len(collections.Counter(ids))"),
     (INTS, "try: list.append(ids, 1)\n    except TypeError: pass\n    result = len(ids)"),
     (ROWS, "other = rows + [x]; other[0].add_(1); result = rows[0]"),
     (ROWS, "result = rows.copy()[0] is rows[0]"),
+    (SET, "result = next(iter(seen)) + len({1, 2} - seen)"),
+    (SET, "result = ({7} == seen) + (1.0 in seen) * 2"),
+    (SET, "seen.discard(0); result = len(seen) + hasattr(seen, 'pop')"),
+    (SET, "result = len(copy.deepcopy(seen)) + len(frozenset(seen))"),
     (STORED, "result = len(json.dumps(vars(STATE)))"),
     (ROWS, "h.add_(1); result = rows[-1]"),
     (ROWS, "rows[-1].add_(1); result = h"),

@@ -2,6 +2,9 @@
 
 # ruff: noqa: C400, C417, RUF005
 
+import collections
+
+import onnx
 import pytest
 import torch
 from support import judge
@@ -69,6 +72,21 @@ def a_longer_list_in_each_turn(x):
     return torch.tensor(tokens)
 
 
+def a_set_of_places(x):
+    seen = set()
+    for place in range(12):
+        if place not in seen and x[place, 0] > 0:
+            seen.add(place + 3)
+    return x * len(seen)
+
+
+def a_counter(x):
+    totals = collections.Counter(above=0, below=0)
+    for place in range(12):
+        totals["above" if x[place, 0] > 0 else "below"] += 2**place
+    return x * totals["above"] + totals["below"]
+
+
 class Counting(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -101,12 +119,35 @@ class Counting(torch.nn.Module):
         the_least_of_those_that_pass,
         maxima_of_tensors,
         a_longer_list_in_each_turn,
+        a_set_of_places,
+        a_counter,
         Counting(),
     ],
 )
 def test_branches_add_up(model, path):
     warnings = judge.check(model, SAMPLES, path, max_paths=60).warnings
     assert all(warning.startswith("no sample took") for warning in warnings)
+
+
+def test_few_branches_are_not_merged_where_that_takes_more_paths(path):
+    def model(x):
+        return torch.tensor([*sorted([-place for place in range(5) if x[place, 0] > 0]), 1])
+
+    assert not any("max_paths" in warning for warning in judge.check(model, SAMPLES, path, max_paths=50).warnings)
+
+
+def test_paths_that_join_by_their_count_do_not_multiply_the_nodes(path):
+    def model(x):
+        h, marks = x[0], ""
+        for row in x[:10]:
+            if row[0] < 0:
+                marks += "-"
+            else:
+                h = (h @ x[:2]).tanh() + row
+        return h * len(marks)
+
+    judge.check(model, SAMPLES, path)
+    assert len(onnx.load(path).graph.node) < 1500
 
 
 def test_a_built_in_that_is_not_called_stays_itself(path):
