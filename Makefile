@@ -26,7 +26,7 @@ test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m "slow and not exhaustive"
 
 test-exhaustive: $(READY)
-	$(BIN)/pytest -q -m exhaustive
+	$(BIN)/pytest -q -m "exhaustive and not toolchain"
 
 test-gpu: $(READY)
 ifneq ($(filter cuda tensorrt,$(PROVIDER)),)
@@ -37,7 +37,7 @@ endif
 
 test-toolchains: $(READY)
 	$(BIN)/pip install --quiet --editable ".[qnn,tensorrt-rtx,tract]"
-	$(BIN)/pytest -q -n 2 -m toolchain
+	$(BIN)/pytest -q -n 2 -m "toolchain and not exhaustive"
 
 .toolchains/litert:
 	$(PYTHON_312) -m venv $@ && $@/bin/pip install --quiet "onnx2tf>=2.6" || { rm -rf $@; false; }
@@ -54,7 +54,7 @@ toolchain-table: export STILLGRAPH_RKNN_PYTHON := $(CURDIR)/.toolchains/rknn/bin
 toolchain-table: $(READY) .toolchains/litert .toolchains/rknn
 	$(BIN)/pip install --quiet --editable ".[qnn,tensorrt-rtx,tract,iree]"
 	$(BIN)/python docs/toolchains.py $(ONLY)
-	STILLGRAPH_TEST_RECIPES="litert iree rknn" $(BIN)/pytest -q tests/test_toolchains.py -k recipe
+	STILLGRAPH_TEST_RECIPES="litert iree rknn" $(BIN)/pytest -q tests/test_toolchains.py -k "recipe or every_detector"
 
 cuda-table: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/onnxruntime-gpu onnxruntime-gpu

@@ -113,6 +113,13 @@ def test_tensorrt_rtx_builds_what_is_exported_for_it(path):
         assert "Toolchain tensorrt-rtx: builds it whole" in inspected(path, "tensorrt-rtx")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", zoo.DETECTORS)
+def test_tensorrt_rtx_builds_every_detector(name, path):
+    stillgraph.export(zoo.build(name), (zoo.photos()[:1],), path, target="tensorrt-rtx", verify=False)
+    assert "no rule is broken\nToolchain tensorrt-rtx: builds it whole" in inspected(path, "tensorrt-rtx")
+
+
 def test_a_file_with_no_target_is_flagged_where_openvino_orders_ties(path):
     stillgraph.export(post_process, SCENES[0], path)
     assert toolchains.outcomes("openvino", path, post_process, SCENES) == [*["right"] * 3, "flagged", "right"]

@@ -1,6 +1,6 @@
 """All that the frames of a running model hold, where no C function between two of them holds more.
 
-`sum(f(x) for x in xs)` keeps its total in C, out of sight. So the ways in which one frame may have called the
+`sorted(xs, key=f)` keeps its keys in C, out of sight. So the ways in which one frame may have called the
 next are listed, and under any other the state is unknown.
 """
 
