@@ -88,6 +88,9 @@ def cell(toolchain, name, path):
         return "Does not build"
     print(report, flush=True)
     verdict = {"pass": "right", "fail": "wrong", "unknown": "cannot tell"}[report.verdict]
+    statuses = {sample.status for sample in report.samples}
+    if "inexact" in statuses and statuses <= {"inexact", "pass"}:
+        return f"{placed(report.providers[toolchain.name])}, flagged"
     if not measures:
         return "Does not run"
     paired = min(found.value for found in agreement.pooled(measures))
@@ -111,9 +114,8 @@ def main(names):
         print(row, flush=True)
         page = re.sub(rf"(?m)^{re.escape(start)}\d.*$", row, PAGE.read_text(encoding="utf-8"))
         PAGE.write_text(page, encoding="utf-8")
-        is_wrong |= any(text.endswith(("wrong", "cannot tell")) for text in cells) or any(
-            "Does not" in x for x in cells[:2]
-        )
+        is_wrong |= any(text.endswith(("wrong", "cannot tell")) for text in cells)
+        is_wrong |= any("Does not" in text or text.endswith("flagged") for text in cells[:2])
     return int(is_wrong)
 
 

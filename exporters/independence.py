@@ -23,6 +23,7 @@ from stillgraph.exporters.recording import Recorder, array_of, differ
 
 _MOST_SAMPLES = 2
 _OTHER_KERNELS = 0.02  # a batch may get kernels that round otherwise, and a network may amplify that
+_LEAST_ALIKE = 0.95
 
 
 def require_independent_items(job: Job) -> None:
@@ -36,7 +37,8 @@ def require_independent_items(job: Job) -> None:
     splits = [] if together.raised else list(_splits(together.outputs, cases))
     if together.raised or any(_are_answers(cases, parts, tolerance) for parts in splits):
         return
-    if close := [parts for parts in splits if _are_answers(cases, parts, _OTHER_KERNELS)]:
+    blank = [place for place, call in enumerate(calls) if not any(x.any() for x in call.tensors)]
+    if close := [parts for parts in splits if _are_answers(cases, parts, _OTHER_KERNELS, blank)]:
         among_copies = [_among_copies(job, call, case, place, len(calls)) for place, (call, case) in enumerate(alone)]
         if any(_are_answers(among_copies, parts, tolerance) for parts in close):
             return
@@ -123,9 +125,21 @@ def _without_place(got: Array, alone: Array, place: int) -> Array:
     return np.where(((got == place) & (alone == 0)).all(0), alone, got)
 
 
-def _are_answers(cases: Sequence[Case], parts: Sequence[Sequence[Array]], tolerance: float | None) -> bool:
+def _has_like_values(got: Array, alone: Array) -> bool:
+    if got.shape != alone.shape or not got.size:
+        return got.shape == alone.shape
+    alike = np.isclose(np.sort(got, None), np.sort(alone, None), rtol=_OTHER_KERNELS, equal_nan=True)
+    return bool(alike.mean() >= _LEAST_ALIKE)
+
+
+def _are_answers(
+    cases: Sequence[Case], parts: Sequence[Sequence[Array]], tolerance: float | None, blank: Sequence[int] = ()
+) -> bool:
+    """On `blank` items scores tie throughout, so other kernels may keep a few other rows, in another order."""
     for place, (case, got) in enumerate(zip(cases, parts, strict=False)):
         plain = [_without_place(x, alone, place) for x, alone in zip(got, case.outputs, strict=True)]
+        if place in blank and all(map(_has_like_values, plain, case.outputs)):
+            continue
         if compare(case, plain, tolerance).status == "fail":
             return False
     return True

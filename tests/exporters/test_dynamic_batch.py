@@ -59,6 +59,9 @@ INDEPENDENT = {
     "a list of dicts": lambda x: [{"kept": item[item[:, 0] > 0], "top": item.max()} for item in x],
     "a tensor and a list": lambda x: (x.sum(1), [item[item > 0] for item in x]),
     "rounded otherwise in a batch": lambda x: x * (1.001 if len(x) > 1 else 1),
+    "ties broken by a batch's rounding": lambda x: (
+        x.sum((1, 2))[:, None] * torch.arange(8) + 1e-30 * (len(x) > 1) * torch.arange(8)
+    ).argsort(dim=1, descending=True, stable=True),
     "squeezed": lambda x: x.mean(1).squeeze(),
     "a constant too": lambda x: (x * 2, torch.arange(4)),
     "padded to the longest": lambda x: nn.utils.rnn.pad_sequence([item[item > 0] for item in x], True),
@@ -77,6 +80,7 @@ MIXING = {
     "a running sum": lambda x: x.cumsum(0),
     "a norm in training": lambda x: F.batch_norm(x, None, None, training=True),
     "the batch's size": lambda x: x / len(x),
+    "the batch's size on blanks": lambda x: x + len(x) * (x == 0).all(2, True).all(1, True),
     "a slight leak": lambda x: x + 0.003 * x.mean(0),
     "pairs": lambda x: (x.flatten(1) @ x.flatten(1).T).sum(1),
 }
