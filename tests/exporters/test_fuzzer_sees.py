@@ -54,7 +54,7 @@ FAULTS = [
         state,
     ),
     ("exporters.from_torch.capture.meetings:_joined", "all(other.get", "all(True or other.get", state),
-    ("exporters.from_torch.capture.state:beside_frames", "in heap.changed()", "in ()", state),
+    ("exporters.from_torch.capture.state:beside_frames", "record in changed", "record in ()", state),
     ("exporters.from_torch.capture.state:beside_frames", "tuple(real.overwritten())", "()", state),
     ("exporters.from_torch.capture.state:_Description._described", "_Same(value))\n    else", "0)\n    else", state),
     ("exporters.from_torch.capture.state:_Description._add_traced", "len(tensors) == 1", "len(tensors) >= 1", state),

@@ -227,7 +227,7 @@ CONDITIONS = [
 EXPRESSIONS = [
     "x = x * {g} + (x if {when} else 1) * gated(c[{u}], x)",
     "x = torch.stack([x * place if flag > 0 else -x for place, flag in enumerate(c[:3])]).sum(0)",
-    "x = x * sum({g} if flag > 0 else 1 for flag in c[:2])",
+    "x = x * functools.reduce(operator.add, ({g} if flag > 0 else 1 for flag in c[:2]))",
     "x = x + max(map(lambda flag: {g} if flag > 0 else 0, c[1:3]))",
     "x = sum({{place: x for place in range(2) if c[place] > 0}}.values(), x)",
 ]
