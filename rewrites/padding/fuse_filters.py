@@ -22,6 +22,7 @@ from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import CHEAP_SLOTS
 
 _WIDE_ELEMENTS = 1 << 22  # work on rows that a filter drops is worth it up to this size
+_MOST_LINKS = 6  # gathers that are made anew to take rows of rows; `x = x[x]` in a loop would double them each turn
 
 
 @graph_pass(requires=Stage.WITHOUT_NMS)
@@ -46,6 +47,7 @@ class _Fusion:
         self._ragged: dict[Size, Node] = {}
         memo = Memo()
         self._take, self._at = memo.remembering(self._taken), memo.remembering(self._find_rows)
+        self._links = memo.remembering(self._count_links)
 
     def replace(self, node: Node) -> Node:
         if takes_listed_rows(node):
@@ -81,9 +83,12 @@ class _Fusion:
             return direct
         if x.op is prims.FILTERED_INDEX:
             return ops.filtered_index(x.inputs[0], self._take(x.inputs[1], index))
-        if takes_listed_rows(x) and sizes.high(index.shape[0]) <= sizes.high(x.shape[0]):
+        if 0 < self._links(x) <= _MOST_LINKS and sizes.high(index.shape[0]) <= sizes.high(x.shape[0]):
             return self._take(x.inputs[0], self._take(x.inputs[1], index))
         return ops.gather(x, index, 0)
+
+    def _count_links(self, x: Node) -> int:
+        return min(1 + sum(map(self._links, x.inputs)), _MOST_LINKS + 1) if takes_listed_rows(x) else 0
 
     def _find_rows(self, x: Node, mask: Node, places: Node) -> Node | None:
         """The rows of a filtered `x` that came from `places`, if they can be had without compacting."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
@@ -136,7 +135,6 @@ class _Runner:
         return was_used
 
     def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
-        most_turns = functools.cache(lambda: self._most_turns(samples, loops))
         joins, adviser, inputs = Joins.ALL, Adviser(), self._subject.ports.inputs
         plain_forks = 0  # of the example, before any plan
         incomplete: Captured | None = None
@@ -147,7 +145,9 @@ class _Runner:
             except redirect.Restart:
                 continue
             except NeedsCapacity as needing:
-                loops.choose(needing.line, most_turns(), any(sample.is_real for sample in samples))
+                loops.learn(self._most_turns(samples, loops), any(sample.is_real for sample in samples))
+                with contextlib.suppress(redirect.Restart):
+                    loops.require_capacity(needing.line)
             except JoinedTooMuch:
                 joins = joins if self._stops_resuming() else _fewer(joins, adviser)
             except Unrepeatable:

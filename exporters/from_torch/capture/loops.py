@@ -59,6 +59,11 @@ class Loops:
     def known_while(self, frame: FrameType, number: int) -> Turning | None:
         return self._whiles.get((id(frame), number))
 
+    def used_up_at(self, frame: FrameType, place: int) -> Turning | None:
+        """The loop whose body begins at this place, if its capacity allows no further turn."""
+        loops = (self.known_while(frame, loop.number) for loop in while_loops(frame.f_code) if loop.body == place)
+        return next((loop for loop in loops if loop and self.limits.is_past_capacity(loop.line, loop.turn + 1)), None)
+
     def around(self) -> list[Turning]:
         """The `while` loops that the run stands in, the innermost first."""
         return [
@@ -75,6 +80,10 @@ class Loops:
         for loop in reversed(around):
             self.limits.note_on_data(loop.line)
         return around
+
+    def note_side(self, place: Hashable, side: bool) -> None:
+        for loop in self.around()[:1]:
+            loop.sides[place] = side
 
     def begin_turn(self, loop: Turning) -> None:
         self._count(current().built)
@@ -95,11 +104,11 @@ class Loops:
 
     def saved(self) -> Callable[[], None]:
         """Gives a function that puts each `while` back to its present turn."""
-        turns = [(key, loop, loop.turn) for key, loop in self._whiles.items()]
+        turns = [(key, loop, loop.turn, dict(loop.sides)) for key, loop in self._whiles.items()]
 
         def undo() -> None:
-            for key, loop, turn in turns:
-                self._whiles[key], loop.turn = loop, turn
+            for key, loop, turn, sides in turns:
+                self._whiles[key], loop.turn, loop.sides = loop, turn, sides
 
         return undo
 

@@ -8,11 +8,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph._torch.private import Operator, active_modes, schema
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import numbers, subscripts
 from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.merging import list_calls
+from stillgraph.exporters.from_torch.capture.merging.copies import Copied
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.gradients import GRADIENT_FUNCTIONS, without_gradients
 
@@ -25,6 +27,11 @@ _OF_THE_STAND_IN = {
     *"data_ptr untyped_storage storage storage_offset is_set_to".split(),
 }
 _TO_NUMPY = ("numpy", "__array__")
+TRUTH_TESTS = {
+    getattr(owner, name): getattr(torch.ops.aten, name).default
+    for name in ("equal", "allclose", "is_nonzero")
+    for owner in (torch, torch.Tensor)
+}
 
 
 class PythonMethods(TorchFunctionMode):
@@ -59,6 +66,8 @@ class PythonMethods(TorchFunctionMode):
                 dtype = kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None)
                 device = kwargs.get("device") or (args[0].device if name == "new_tensor" else None)
                 return subscripts.tensor_from(data, dtype).to(torch.get_default_device() if device is None else device)
+        if func in TRUTH_TESTS and self._only_we_would_see(TRUTH_TESTS[func], args, kwargs):
+            return tracer.truth_of(TRUTH_TESTS[func], args, kwargs)
         if func in GRADIENT_FUNCTIONS:
             raise without_gradients()
         try:
@@ -66,6 +75,17 @@ class PythonMethods(TorchFunctionMode):
         except Unsupported as refusal:
             refusal.called = func
             raise
+
+    def _only_we_would_see(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether torch, which has checked the arguments, would hand them to the tracer as they are."""
+        tensors = [value for value in args if isinstance(value, torch.Tensor)]
+        return (
+            len(tensors) == sum(str(argument.type) == "Tensor" for argument in schema(operator).arguments)
+            and all(type(x) in (torch.Tensor, torch.nn.Parameter, Traced, Copied) for x in tensors)
+            and all(type(x) in (int, float, bool) for x in (*args[len(tensors) :], *kwargs.values()))
+            and self._tracer.depends_on_data(tensors)
+            and active_modes() == [self._tracer]
+        )
 
     def _to_numpy(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         array = func(*args, **kwargs)

@@ -61,6 +61,10 @@ class End(Point):
     error: BaseException | None = None
     cut: Unsupported | None = None  # where a loop ran out of turns
 
+    @staticmethod
+    def at_capacity(cut: Unsupported) -> End:
+        return End(Outcome(None, {}), cut=cut)
+
 
 def arrive(stretch: Stretch) -> None:
     stretch.source.sides[stretch.side] = stretch

@@ -175,8 +175,7 @@ class Run:
             raise Unrepeatable(line)
         trail.go_to(fork)
         trail.side = self._guide.choose(fork)
-        for loop in around[:1]:
-            loop.sides[place] = trail.side
+        self._guide.loops.note_side(place, trail.side)
         return trail.side
 
     def _meet(self, spot: Spot) -> None:
@@ -227,7 +226,7 @@ def _raised(error: BaseException) -> End:
     if isinstance(error, Refused):
         raise error
     if isinstance(error, OutOfTurns):
-        return End(Outcome(None, {}), cut=error)
+        return End.at_capacity(error)
     if isinstance(error, Exception) and blame.is_from_stand_in(error):
         error = blame.as_refusal(error)
     if isinstance(error, Unsupported):

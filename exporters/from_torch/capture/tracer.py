@@ -23,7 +23,7 @@ from stillgraph.exporters.from_torch import lowering, oracle, tracing
 from stillgraph.exporters.from_torch.capture import complex_calls, entries, noise, numbers, probes, strides
 from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.memory import QUANTISED, RealTensors
-from stillgraph.exporters.from_torch.capture.methods import PythonMethods
+from stillgraph.exporters.from_torch.capture.methods import TRUTH_TESTS, PythonMethods
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.views import Layout
 from stillgraph.exporters.from_torch.capture.writes import broadcast_views, in_place, pair_up, view_or_copy
@@ -86,7 +86,12 @@ class Tracer(private.TorchDispatchMode):
         with unwatched(), entries.keeping_refusal():
             result = self._call(func, args, kwargs or {})
             self.writes += private.schema(func).is_mutable
-            return result
+            return numbers.plain(result) if type(result) is numbers.DataBool and func in TRUTH_TESTS.values() else result
+
+    def truth_of(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """The dispatcher needs a plain bool. Without it, the branch is where the model tests the result."""
+        with unwatched():
+            return self._call(func, args, kwargs)
 
     def _call(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         schema, name = private.schema(func), func.name()

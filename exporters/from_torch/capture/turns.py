@@ -7,6 +7,7 @@ and asks one turn more of the limit than it has.
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -34,6 +35,8 @@ def turns_for(needed: int) -> int:
 
 
 class NeedsCapacity(Abandoned):
+    """The samples' turns have yet to be counted."""
+
     def __init__(self, line: SourceLine) -> None:
         self.line = line
 
@@ -76,6 +79,9 @@ class LoopLimits:
     is_measuring: bool = False  # the samples are followed, to see how many turns they take
     _limits: dict[SourceLine, PlannedLimit] = field(default_factory=dict)
     _turns_in_all: int = 0
+    _seen: Mapping[SourceLine, int] | None = None  # the most turns that a sample takes
+    _has_real_samples: bool = False
+    _unrolled: Counter[SourceLine] = field(default_factory=Counter)  # the most turns on any path so far
 
     def __contains__(self, line: SourceLine) -> bool:
         return line in self._limits
@@ -93,8 +99,18 @@ class LoopLimits:
             self._limits[line].macs = max(self._limits[line].macs, macs)
 
     def require_capacity(self, line: SourceLine) -> None:
-        if not self._limits[line].capacity and not self.is_measuring:
+        limit = self._limits[line]
+        if limit.capacity or self.is_measuring:
+            return
+        if self._seen is None:
             raise NeedsCapacity(line)
+        limit.capacity = turns_for(self._seen.get(line, 0))
+        limit.origin = "samples" if self._has_real_samples else "floor"
+        if self._unrolled[line] > limit.capacity:
+            raise Restart
+
+    def learn(self, seen: Mapping[SourceLine, int], has_real_samples: bool) -> None:
+        self._seen, self._has_real_samples = seen, has_real_samples
 
     def admit(self, line: SourceLine, turn: int, nodes: int, trend: Trend, is_bounded: bool) -> None:
         """`nodes` were built by the loop's turns so far."""
@@ -106,22 +122,22 @@ class LoopLimits:
         self._turns_in_all += 1
         if self._turns_in_all > MAX_TURNS_IN_ALL:
             raise self._refusal(line, f"Unrolling this loop on every path takes more than {MAX_TURNS_IN_ALL:,} turns.")
-        if limit.capacity and turn > limit.capacity and not (self.is_measuring and limit.origin != "user"):
+        # Each turn describes the whole state, so one that keeps growing costs the square of the turns.
+        is_costly = nodes > _PROVEN_NODES or (turn > _AMPLE and trend.growth > turn)
+        if not is_bounded and (turn > _PROVEN_TURNS or (turn > _FLOOR and (is_costly or trend.stands_still))):
+            self.require_capacity(line)
+        if self.is_past_capacity(line, turn):
             raise OutOfTurns(
                 f"This loop takes more turns than its capacity, {limit.capacity}.", self._way_out(line), line
             )
         if turn > MAX_TURNS:
             raise self._refusal(line, f"This loop depends on the data, and takes more than {MAX_TURNS:,} turns.")
-        # Each turn describes the whole state, so one that keeps growing costs the square of the turns.
-        is_costly = nodes > _PROVEN_NODES or (turn > _AMPLE and trend.growth > turn)
-        if not is_bounded and (turn > _PROVEN_TURNS or (turn > _FLOOR and (is_costly or trend.stands_still))):
-            self.require_capacity(line)
+        if not self.is_measuring:
+            self._unrolled[line] = max(self._unrolled[line], turn)
 
-    def choose(self, line: SourceLine, seen: Mapping[SourceLine, int], has_real_samples: bool) -> None:
-        """`seen` has the most turns that a sample takes."""
-        limit = self._limits[line]
-        limit.capacity = turns_for(seen.get(line, 0))
-        limit.origin = "samples" if has_real_samples else "floor"
+    def is_past_capacity(self, line: SourceLine, turn: int) -> bool:
+        limit = self._limits.get(line)
+        return limit is not None and 0 < limit.capacity < turn and not (self.is_measuring and limit.origin != "user")
 
     def settled(self, demands: Mapping[SourceLine, Node]) -> list[tuple[PlannedLimit, Node]]:
         """Each limit with what an input asks of it. A loop whose turns the data does not decide has none."""

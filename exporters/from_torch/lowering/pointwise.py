@@ -335,26 +335,26 @@ def item(x: Node) -> Number:
 
 
 @lowers("is_nonzero")
-def is_nonzero(x: Node) -> bool:
-    return decide(ops.cast(_only_entry(x), torch.bool))
+def is_nonzero(x: Node) -> Number:
+    return Number(ops.cast(_only_entry(x), torch.bool))
 
 
 @lowers("equal")
-def equal(x: Node, other: Node) -> bool:
+def equal(x: Node, other: Node) -> Number | bool:
     if x.rank != other.rank or not all(decide(sizes.equal(m, n)) for m, n in zip(x.shape, other.shape, strict=True)):
         return False
-    return not decide(ops.any_of(ops.invert(computed(ops.eq, x, other, exact=True))))
+    return Number(ops.invert(ops.any_of(ops.invert(computed(ops.eq, x, other, exact=True)))))
 
 
 @lowers("allclose")
-def allclose(x: Node, other: Node, rtol: float, atol: float, equal_nan: bool) -> bool:
+def allclose(x: Node, other: Node, rtol: float, atol: float, equal_nan: bool) -> Number:
     def is_close(a: Node, b: Node) -> Node:
         gap = _abs(ops.sub(a, b))
         near = ops.both(arithmetic.is_finite(gap), ops.le(gap, ops.add(ops.mul(_abs(b), rtol), atol)))
         near = ops.either(near, ops.eq(a, b))
         return ops.either(near, ops.both(is_nan(a), is_nan(b))) if equal_nan else near
 
-    return not decide(ops.any_of(ops.invert(computed(is_close, x, other, to_float=True))))
+    return Number(ops.invert(ops.any_of(ops.invert(computed(is_close, x, other, to_float=True)))))
 
 
 @lowers("_assert_async")

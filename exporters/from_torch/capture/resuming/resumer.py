@@ -11,10 +11,11 @@ from types import CodeType, FrameType
 from stillgraph._torch.frames import owner
 from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture.callers import Held, Unknown, held_by_callers
+from stillgraph.exporters.from_torch.capture.entries import Entry
 from stillgraph.exporters.from_torch.capture.exits import Onward
 from stillgraph.exporters.from_torch.capture.flow import flow_of
 from stillgraph.exporters.from_torch.capture.meetings import Meetings, Spot
-from stillgraph.exporters.from_torch.capture.points import Fork, Meeting, Point, Stretch
+from stillgraph.exporters.from_torch.capture.points import End, Fork, Meeting, Point, Stretch
 from stillgraph.exporters.from_torch.capture.redirect import Rerun, Restart
 from stillgraph.exporters.from_torch.capture.resuming.checkpoints import Checkpoint, sees_lifetimes
 from stillgraph.exporters.from_torch.capture.resuming.stops import (
@@ -28,6 +29,7 @@ from stillgraph.exporters.from_torch.capture.resuming.stops import (
 from stillgraph.exporters.from_torch.capture.stack import EMPTY
 from stillgraph.exporters.from_torch.capture.state import State
 from stillgraph.exporters.from_torch.capture.trail import Trail
+from stillgraph.exporters.from_torch.capture.turns import OutOfTurns
 from stillgraph.rewrites.ir.graph import Node
 
 _PLAIN_RUNS = 6  # a model that needs no more keeps its code
@@ -149,9 +151,35 @@ class Resumer:
 
     def at_stop(self, stop: Stop) -> bool:
         """Tells whether the frame is to jump."""
-        entry, trail = tracing.required().entries.current, self._trail
-        assert entry and entry.frame.f_back
-        frame = entry.frame.f_back
+        entry = tracing.required().entries.current
+        assert entry
+        return self._lets_others_catch_up(stop, entry) or self._leaves_used_up_loop(stop, entry)
+
+    def _leaves_used_up_loop(self, stop: Stop, entry: Entry) -> bool:
+        """This path ends, and the run goes on with one that waits. Else each entry of a loop would cost a run."""
+        trail, frame = self._trail, entry.frame.f_back
+        assert frame
+        loop = trail.guide.loops.used_up_at(frame, stop.place)
+        if loop is None or trail.known or not (waiting := self._of(frame)):
+            return False
+        with oracle.building(), contextlib.suppress(Unknown):
+            self._check()
+            trail.stamps()
+            held = held_by_callers(entry.frame, stop.onward)
+            while waiting:
+                waiting.remove(first := min(waiting, key=lambda other: other.position))
+                if jump := self._jump_to(first, held):
+                    try:
+                        trail.guide.loops.begin_turn(loop)
+                    except OutOfTurns as cut:
+                        trail.go_to(End.at_capacity(cut.with_traceback(None)))
+                    self._resume(first, held, jump)
+                    return True
+        return False
+
+    def _lets_others_catch_up(self, stop: Stop, entry: Entry) -> bool:
+        trail, frame = self._trail, entry.frame.f_back
+        assert frame
         if resumed := self._resumed:
             self._resumed = self.jump = None
             with oracle.building():
@@ -226,7 +254,9 @@ class Resumer:
         with contextlib.suppress(Unknown):
             state = self._meetings.described(spot)
             if state.is_same_as(resumed.state) and self._trail.stamps() == resumed.stamps:
-                if isinstance(resumed.point, Meeting):
+                if isinstance(resumed.point, Fork):
+                    self._trail.guide.loops.note_side(resumed.point.place, resumed.side)
+                else:
                     self._meetings.take_joined(state)
                 return
         self._resumption.failures[id(_caller(spot).f_code)] += 1
