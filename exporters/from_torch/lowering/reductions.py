@@ -69,7 +69,12 @@ def extreme(kind: str, x: Node, dim: Dims = None, keepdim: bool = False) -> Node
     axes = axes_of(dim, x.rank)
     require_entries(x, axes)
     best = ops.reduce(x, kind, axes, keepdim)
-    return ops.where(ops.any_of(is_nan(x), axes, keepdim), torch.nan, best) if x.is_float else best
+    if x.is_float:
+        return ops.where(ops.any_of(is_nan(x), axes, keepdim), torch.nan, best)
+    if best.bounds == x.bounds:
+        return best
+    # The axis may be empty. Eager raises then, so the result may as well keep the entries' range.
+    return ops.maximum(best, x.bounds[0]) if kind == "max" else ops.minimum(best, x.bounds[1])
 
 
 def _place_of_extreme(largest: bool, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:

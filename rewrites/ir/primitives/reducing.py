@@ -18,7 +18,6 @@ from stillgraph.rewrites.ir.primitives.record import (
     on_next_axis,
     places_in_first_input,
     rows_unless_on_axis,
-    same_entries,
 )
 from stillgraph.rewrites.ir.primitives.shapes import (
     KnownShape,
@@ -55,9 +54,13 @@ def _reduce(shape: Dims, x: Tensor, kind: str, axes: tuple[int, ...], keep: bool
 
 
 def _reduce_bounds(node: Node) -> Range | None:
-    if node.attrs["kind"] == "sum":
-        return _sum_bounds(node, node.attrs["axes"])
-    return same_entries(node) if node.attrs["kind"] in ("max", "min") else None
+    x, kind, axes = node.inputs[0], node.attrs["kind"], node.attrs["axes"]
+    if kind not in ("max", "min"):
+        return _sum_bounds(node, axes) if kind == "sum" else None
+    if all(bounds.of(x.shape[axis])[0] for axis in axes):
+        return x.bounds
+    of_no_entries = bounds.of_dtype(x.dtype)[kind == "min"]
+    return bounds.union(x.bounds, (of_no_entries, of_no_entries))
 
 
 REDUCE = Primitive(
