@@ -68,6 +68,12 @@ def collected(items: Iterable[Any]) -> list[Any]:
     return found
 
 
+def enumerated(items: Iterator[Any], count: Any) -> Iterator[tuple[Any, Any]]:
+    for item in items:
+        yield count, item
+        count = count + 1
+
+
 def _is_one_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Or an iterator of ours. `list` asks any other for its length first."""
     return not kwargs and builtins.len(args) == 1 and builtins.type(args[0]) in (GeneratorType, *ORIGINALS)

@@ -90,6 +90,14 @@ def _range(*args: Any) -> Any:
     return _stepping(start, step, (stop - start + step - (1 if step > 0 else -1)) // step)
 
 
+def _enumerate(*args: Any, **kwargs: Any) -> Any:
+    """The original keeps its count in C, where it can be neither merged nor put back."""
+    plain = enumerate(*args, **kwargs)
+    if is_capturing() and looping_builtins.runs_python(plain) and is_looped_over(_enumerate, sys._getframe(1)):
+        return looping_builtins.enumerated(*plain.__reduce__()[1])  # type: ignore[arg-type]
+    return plain
+
+
 def _whole_number(value: Any) -> Any:
     is_whole_tensor = isinstance(value, Traced) and not value.is_floating_point() and value.numel() == 1
     if is_whole_tensor or type(value) is numbers.DataInt or type(value) is numbers.DataBool:
@@ -152,6 +160,7 @@ _TIME = {real: clock.steadied(real) for real in clock.CLOCKS}
 _GLOBALS: dict[Any, Any] = {
     len: _len,
     range: _range,
+    enumerate: _enumerate,
     type: _type,
     id: _id,
     issubclass: lambda kind, other: issubclass(undisguised(kind), other),

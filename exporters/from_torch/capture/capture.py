@@ -24,7 +24,7 @@ from stillgraph.exporters.from_torch.capture.draws import Draws, refuse_unknown_
 from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters.from_torch.capture.points import End
-from stillgraph.exporters.from_torch.capture.resuming.resumer import Resumption
+from stillgraph.exporters.from_torch.capture.resuming.resumption import Resumption
 from stillgraph.exporters.from_torch.capture.runs import Run, Subject
 from stillgraph.exporters.from_torch.capture.trail import Guide, Unrepeatable
 from stillgraph.exporters.from_torch.capture.turns import LoopLimits, NeedsCapacity
@@ -71,6 +71,7 @@ class _Runner:
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
         self._resumption, self._complex_memory = Resumption(), ComplexMemory()
+        self._plain_forks = 0  # of the example, before any plan
         self._changed: dict[str, bool] = {}
         self.on_run: Callable[[], None] = lambda: None
 
@@ -128,20 +129,24 @@ class _Runner:
         finally:
             loops.is_measuring = False
 
-    def _stops_resuming(self) -> bool:
-        """Tells whether that changes anything. Paths join earlier at stops, so it is the first thing to give up."""
-        was_used = self._resumption.is_allowed and bool(self._resumption.tried)
-        self._resumption.is_allowed = self._resumption.is_allowed and not was_used
-        return was_used
-
     def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
-        joins, adviser, inputs = Joins.ALL, Adviser(), self._subject.ports.inputs
-        plain_forks = 0  # of the example, before any plan
-        incomplete: Captured | None = None
+        adviser = Adviser()
+        explorer, captured = self._explored_from(Joins.ALL, adviser, samples, max_paths, loops)
+        # Merged numbers are data, so to sort them takes more paths than there were before.
+        if not explorer.has_run_all_sides and explorer.has_replaced and 2**self._plain_forks <= max_paths:
+            explorer, unmerged = self._explored_from(Joins.BETWEEN_EQUAL_OBJECTS, adviser, samples, max_paths, loops)
+            captured = unmerged if explorer.has_run_all_sides else captured
+        return self._finished(captured)
+
+    def _explored_from(
+        self, joins: Joins, adviser: Adviser, samples: Sequence[Sample], max_paths: int, loops: LoopLimits
+    ) -> tuple[Explorer, Captured]:
+        """Joins less until that works. Paths join earlier at stops, so resuming is the first thing to give up."""
         while True:
             objects, explorer = len(self._heap), Explorer(self._run, max_paths, joins, loops, adviser)
+            self._resumption.start(max_paths)
             try:
-                captured = explorer.explore(inputs, samples)
+                return explorer, explorer.explore(self._subject.ports.inputs, samples)
             except redirect.Restart:
                 continue
             except NeedsCapacity as needing:
@@ -149,23 +154,16 @@ class _Runner:
                 with contextlib.suppress(redirect.Restart):
                     loops.require_capacity(needing.line)
             except JoinedTooMuch:
-                joins = joins if self._stops_resuming() else _fewer(joins, adviser)
+                joins = joins if self._resumption.give_up() else _fewer(joins, adviser)
             except Unrepeatable:
-                if len(self._heap) != objects:  # states are described in another way now
-                    continue
-                if self._stops_resuming():
+                # With more objects on the heap, states are described in another way.
+                if len(self._heap) != objects or self._resumption.give_up():
                     continue
                 if joins is Joins.NONE:
                     raise
-                joins = _fewer(joins, adviser) if joins is Joins.ALL and adviser.plan else Joins.NONE
-            else:
-                # Merged numbers are data, so to sort them takes more paths than there were before.
-                may_do_better = joins is Joins.ALL and adviser.plan and 2**plain_forks <= max_paths
-                if explorer.has_run_all_sides or not may_do_better:
-                    return self._finished(captured if explorer.has_run_all_sides else incomplete or captured)
-                incomplete, joins = captured, _fewer(joins, adviser)
+                joins = _fewer(joins, adviser) if explorer.has_replaced else Joins.NONE
             finally:
-                plain_forks = plain_forks or explorer.example_forks
+                self._plain_forks = self._plain_forks or explorer.example_forks
 
     def _finished(self, captured: Captured) -> Captured:
         refuse_unknown_numbers(captured.program)

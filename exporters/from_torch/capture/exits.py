@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import CodeType, GeneratorType
 from typing import Any
 
-from stillgraph._torch.frames import owner
+from stillgraph._torch.frames import is_looping_builtin, owner
 from stillgraph.exporters.from_torch.capture.flow import Flow, flow_of, while_loops
 
 
@@ -65,7 +65,7 @@ def _reaches(flow: Flow, start: int, head: int, first: int) -> bool:
 def ends_quietly(iterator: Any) -> bool:
     """A generator of the model's runs its `finally` when it is dropped."""
     kind = type(iterator)
-    if kind is GeneratorType:
+    if kind is GeneratorType and not is_looping_builtin(iterator.gi_code.co_filename):
         return owner(iterator.gi_code.co_filename) == "ours"
     held = [
         part

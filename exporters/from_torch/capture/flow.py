@@ -79,6 +79,9 @@ class Flow:
             found.append((place + 1, False))
         return found
 
+    def is_in_loop(self, place: int) -> bool:
+        return any(head <= place for later in range(place, self.handlers_begin) for head, _ in self.following(later))
+
     def handlers(self, place: int) -> list[tuple[int, int]]:
         """Where an exception leads from here, with the depth of the stack there."""
         offset = self.steps[place].offset

@@ -85,6 +85,12 @@ class Loops:
         for loop in self.around()[:1]:
             loop.sides[place] = side
 
+    def note_way_out(self, place: Hashable, side: bool) -> None:
+        """This side of the fork leaves a loop, even if one around that goes on."""
+        self._staying[place] = not side
+        for loop in self.around()[:1]:
+            loop.sides.pop(place, None)
+
     def begin_turn(self, loop: Turning) -> None:
         self._count(current().built)
         if loop.turn:

@@ -6,6 +6,7 @@ Before: `select(c, head(a), head(b))`. After: `head(select(c, a, b))`.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -50,20 +51,36 @@ def _interchangeable(a: Node, b: Node) -> bool:
     return a.dtype == b.dtype and a.rank == b.rank and all(same_kind)
 
 
+class _Ages:
+    """Depths, as of points. What the fold itself builds is later than all."""
+
+    def __init__(self, first_built: Mapping[Node, int]) -> None:
+        self._first_built = first_built
+        self.of_last_layer = Memo().remembering(self._of_last_layer)
+
+    def of(self, x: Node) -> float:
+        return self._first_built.get(x, math.inf)
+
+    def _of_last_layer(self, x: Node) -> float:
+        if x.op in (prims.CONV, prims.MATMUL) and x.is_float and x.inputs[1].is_constant:
+            return self.of(x)
+        return min(self.of(x), max(map(self.of_last_layer, x.inputs), default=0)) if x.is_float else 0
+
+
 class Choices:
     """The choices of one fold, from its last fork to its first.
 
     Two ways to one value, as `if a or b` has, become one condition. Else that value would be merged with itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_built: Mapping[Node, int]) -> None:
+        """`first_built` has the depth of the earliest point before which a run built each node."""
+        self._ages = _Ages(first_built)
         self._made: dict[Node, tuple[Node, Node, Node]] = {}  # the condition and both values behind each result
 
-    def between(
-        self, condition: Node, line: SourceLine, is_earlier: Callable[[Node], bool]
-    ) -> Callable[[Node, Node], Node]:
+    def between(self, condition: Node, line: SourceLine, depth: int) -> Callable[[Node, Node], Node]:
         """Gives `a` where the condition holds, else `b`. The nodes from before the branch stay as they are."""
-        mergers = functools.cache(lambda condition: _Merger(condition, line, is_earlier))
+        mergers = functools.cache(lambda condition: _Merger(condition, line, depth, self._ages))
 
         def choose(a: Node, b: Node) -> Node:
             with at(line):
@@ -103,11 +120,10 @@ def chosen_outcome(choose: Callable[[Node, Node], Node], a: Outcome, b: Outcome)
 
 
 class _Merger:
-    def __init__(self, condition: Node, line: SourceLine, is_earlier: Callable[[Node], bool]) -> None:
-        self._condition, self._line, self._is_earlier = condition, line, is_earlier
+    def __init__(self, condition: Node, line: SourceLine, depth: int, ages: _Ages) -> None:
+        self._condition, self._line, self._depth, self._ages = condition, line, depth, ages
         memo = Memo()
         self.join, self._on_shared = memo.remembering(self._join), memo.remembering(self._rebuilt_on_shared)
-        self._follows_layer = memo.remembering(self._has_layer_before)
         self._shared_for: dict[tuple[Node, bool], Node] = {}  # by a node and its side, where the two are equal
 
     def _join(self, a: Node, b: Node) -> Node:
@@ -122,9 +138,11 @@ class _Merger:
     def _is_own_value(self, x: Node) -> bool:
         return x.is_float and bool(x.inputs) and not self._is_earlier(x)
 
-    def _has_layer_before(self, x: Node) -> bool:
-        is_layer = x.op in (prims.CONV, prims.MATMUL) and x.inputs[1].is_constant
-        return self._is_own_value(x) and (is_layer or any(map(self._follows_layer, x.inputs)))
+    def _is_earlier(self, x: Node) -> bool:
+        return self._ages.of(x) <= self._depth
+
+    def _follows_layer(self, x: Node) -> bool:
+        return self._ages.of_last_layer(x) > self._depth
 
     def _rebuilt_on_shared(self, x: Node, side: bool) -> Node:
         """Else one step that differs in each block of a network would keep a copy of all of it for each side."""

@@ -44,6 +44,12 @@ def value_of(number: Any) -> Node:
     return value
 
 
+def settled(value: Any) -> Any:
+    """The plain number for a stand-in that has been hashed. Anything else is left as it is."""
+    pinned = value.node.pinned if is_symbolic(value) else None
+    return value if pinned is None else pinned
+
+
 def replace_value(number: Any, value: Node) -> None:
     number.node = SymbolicNode(value)
 
@@ -140,7 +146,12 @@ class _DataNumber(metaclass=Disguised):
 
     @entry
     def __hash__(self) -> int:
-        return hash(plain(self))
+        """A dict or a set keeps the hash, so from now on no join may give this number another value."""
+        if self.node.pinned is None:
+            number = plain(self)
+            with oracle.building():
+                self.node = SymbolicNode(scalar(number, value_of(self).dtype), pinned=number)
+        return hash(self.node.pinned)
 
     @entry
     def __round__(self, digits: int | None = None) -> Any:

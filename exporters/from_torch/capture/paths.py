@@ -85,7 +85,7 @@ class Explorer:
         return self._next_open() is None
 
     @property
-    def _has_replaced(self) -> bool:
+    def has_replaced(self) -> bool:
         return bool(self._adviser and self._adviser.plan)
 
     def explore(self, inputs: list[Node], samples: Sequence[Sample]) -> Captured:
@@ -126,7 +126,7 @@ class Explorer:
         while end is None:
             end = self._run(side_of, may_resume=False)
         if end.error is not None and sample.runs_in_eager():
-            raise JoinedTooMuch if self._has_joined or self._has_replaced else blame.as_refusal(end.error)
+            raise JoinedTooMuch if self._has_joined or self.has_replaced else blame.as_refusal(end.error)
         return end
 
     def _run_open_sides(self, budget: int) -> None:
@@ -170,7 +170,7 @@ class Explorer:
                 )
             )
             self._runs += 1
-            if isinstance(end.error, Unsupported) and (self._has_joined_constants or self._has_replaced):
+            if isinstance(end.error, Unsupported) and (self._has_joined_constants or self.has_replaced):
                 raise JoinedTooMuch
             return end
         return None
@@ -196,7 +196,7 @@ class Explorer:
 
     def _folded(self, example: End) -> Outcome:
         everything = points.following(self._start)
-        fold, results = points.Fold(everything), dict[Point, Outcome]()
+        choices, results = points.choices_among(everything), dict[Point, Outcome]()
         obstacles = [point.obstacle for point in everything if isinstance(point, Fork) and point.obstacle]
 
         def after(point: Point, side: bool) -> Outcome:
@@ -211,7 +211,7 @@ class Explorer:
             if isinstance(point, End):
                 results[point] = self._accepted(point, example)
             elif isinstance(point, Fork):
-                results[point] = chosen_outcome(fold.at(point), after(point, True), after(point, False))
+                results[point] = chosen_outcome(point.chooser(choices), after(point, True), after(point, False))
             else:
                 results[point] = after(point, True)
         return results[self._start]

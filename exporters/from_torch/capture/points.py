@@ -45,6 +45,10 @@ class Fork(Point):
     place: tuple[Hashable, ...]  # the whole call stack
     obstacle: str = ""  # why no paths can join here
 
+    def chooser(self, choices: Choices) -> Callable[[Node, Node], Node]:
+        """Of a value on the True side and one on the False side, it makes one."""
+        return choices.between(self.condition, self.line, self.depth)
+
 
 @dataclass(eq=False)
 class Meeting(Point):
@@ -114,28 +118,19 @@ def way_to(point: Point) -> dict[Point, bool]:
     return sides
 
 
-class Fold:
-    """Chooses between the values of each fork's sides."""
-
-    def __init__(self, points: Iterable[Point]) -> None:
-        """`points` has the latest first."""
-        self._choices = Choices()
-        self._first_built: dict[Node, int] = {}
-        for point in points:
-            for stretch in point.arrivals:
-                self._first_built.update(dict.fromkeys(stretch.built, point.depth))
-
-    def at(self, fork: Fork) -> Callable[[Node, Node], Node]:
-        def is_earlier(node: Node) -> bool:
-            return self._first_built.get(node, fork.depth + 1) <= fork.depth
-
-        return self._choices.between(fork.condition, fork.line, is_earlier)
+def choices_among(points: Iterable[Point]) -> Choices:
+    """`points` has the latest first."""
+    first_built: dict[Node, int] = {}
+    for point in points:
+        for stretch in point.arrivals:
+            first_built.update(dict.fromkeys(stretch.built, point.depth))
+    return Choices(first_built)
 
 
 def joined_values(meeting: Meeting) -> list[Node]:
     """Each value as a choice between its arrivals', made by the conditions that lead to them."""
     points = leading_to(meeting)
-    fold, values = Fold(points), dict[Point, list[Node]]()
+    choices, values = choices_among(points), dict[Point, list[Node]]()
     for point in points[1:]:
         sides = {
             side: list(stretch.values) if stretch.target is meeting else values[stretch.target]
@@ -144,7 +139,7 @@ def joined_values(meeting: Meeting) -> list[Node]:
         }
         values[point] = next(iter(sides.values()))
         if isinstance(point, Fork) and len(sides) == 2 and sides[True] is not sides[False]:
-            values[point] = list(map(fold.at(point), sides[True], sides[False]))
+            values[point] = list(map(point.chooser(choices), sides[True], sides[False]))
     return values[points[-1]]
 
 

@@ -24,7 +24,7 @@ from bytecode import BinaryOp, Instr
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Refused
-from stillgraph._torch.frames import line_from, model_frames
+from stillgraph._torch.frames import line_from, model_frames, outward
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.watch import unwatched
 from stillgraph.exporters.from_torch import tracing
@@ -93,7 +93,7 @@ class Redirector:
 
     def replace_running(self, old: CodeType, new: CodeType) -> None:
         """Also inside the running functions that make a function of `old`, as they do for a comprehension."""
-        running = [function_of(frame) for frame in model_frames()]
+        running = [function_of(frame) for frame in outward(sys._getframe())]
         replaced = functools.cache(lambda code: _with_replaced(code, old, new))
         for function in {*running, *itertools.chain.from_iterable(self._heap.functions.values())}:
             if type(function) is FunctionType and any(part is old for part in _with_inner(function.__code__)):

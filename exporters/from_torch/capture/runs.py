@@ -32,7 +32,8 @@ from stillgraph.exporters.from_torch.capture.merge import Outcome, failure
 from stillgraph.exporters.from_torch.capture.merging import lists
 from stillgraph.exporters.from_torch.capture.merging.lists import DataList
 from stillgraph.exporters.from_torch.capture.points import End, Fork
-from stillgraph.exporters.from_torch.capture.resuming.resumer import Resumer, Resumption
+from stillgraph.exporters.from_torch.capture.resuming.resumer import Resumer
+from stillgraph.exporters.from_torch.capture.resuming.resumption import Resumption
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.tracer import Tracer
 from stillgraph.exporters.from_torch.capture.trail import Guide, Trail, Unrepeatable
@@ -71,6 +72,7 @@ class Run:
         self._trail = Trail(guide, answers, watcher)
         self._meetings = Meetings(self._trail, self._tracer)
         self._resumer = Resumer(self._trail, self._meetings, resumption, self._check_at_point)
+        self._trail.on_open_side = self._resumer.note_open_side
         self._tracing = Tracing(
             answers,
             self._entries,
@@ -174,8 +176,7 @@ class Run:
         if not isinstance(fork, Fork) or fork.condition is not condition:
             raise Unrepeatable(line)
         trail.go_to(fork)
-        trail.side = self._guide.choose(fork)
-        self._guide.loops.note_side(place, trail.side)
+        trail.take_side(fork)
         return trail.side
 
     def _meet(self, spot: Spot) -> None:
@@ -194,6 +195,8 @@ class Run:
         taken, other = (side_of_test(caller.f_code, place, truth) for truth in (answer, not answer))
         if not (taken and other) or entry.effects != self._effects:
             return
+        if taken.is_exit != other.is_exit:
+            self._guide.loops.note_way_out(fork.place, side == taken.is_exit)
         with oracle.building():
             if self._guide.may_join and (not side) not in fork.sides:
                 with contextlib.suppress(Unknown):

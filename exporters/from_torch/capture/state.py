@@ -159,6 +159,8 @@ class _Description:
             raise Unknown(f"something runs when a {kind.__qualname__} is freed")
         if issubclass(kind, numbers.SYMBOLIC):
             self._key.append(id(kind))
+            if (number := numbers.settled(value)) is not value:
+                return (number,)
             self._add_value(numbers.value_of(value), lambda node: numbers.replace_value(value, node))
             return ()
         if kind is DataList:

@@ -19,8 +19,8 @@ DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 class SymbolicNode:
     expr = hint = _hint = shape_env = constant = None  # there is no sympy expression to ask
 
-    def __init__(self, value: Node) -> None:
-        self.value = value
+    def __init__(self, value: Node, pinned: float | None = None) -> None:
+        self.value, self.pinned = value, pinned
 
     def is_int(self) -> bool:
         return self.value.dtype == torch.int64

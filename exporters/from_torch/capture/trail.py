@@ -49,6 +49,8 @@ class Trail:
         self.guide, self.oracle, self._watcher = guide, oracle, watcher
         self.point, self.side = guide.start, True
         self.stops = 0  # since that point
+        self.way: dict[Point, bool] = {}  # sides to take, whatever the guide says
+        self.on_open_side: Callable[[], None] = lambda: None  # where known stretches have led to one
         self.questions: Counter[Hashable] = Counter()  # by their place
         self.last_stamps: tuple[Hashable, ...] = ()
         self._unseen_changes = watcher.unseen_changes
@@ -63,12 +65,21 @@ class Trail:
         """Tells the guide if the way there is new."""
         space, failures = current(), self.oracle.failures
         turns = self.guide.loops.pass_point(space.built)
-        if not self.known:
+        was_known = self.known is not None
+        if not was_known:
             facts = dict(self.oracle.facts) if isinstance(target, Meeting) else {}
             built = set(space.built)
             self.guide.add(Stretch(self.point, self.side, target, built, failures, values, facts, turns, self.stops))
         space.built, self.oracle.failures = [], []
         self.point, self.side, self.stops = target, True, 0
+        if was_known and isinstance(target, Meeting) and not self.known:
+            self.on_open_side()
+
+    def take_side(self, fork: Fork) -> None:
+        self.side = self.way.pop(fork) if fork in self.way else self.guide.choose(fork)
+        self.guide.loops.note_side(fork.place, self.side)
+        if fork.sides and not self.known:
+            self.on_open_side()
 
     def stamps(self) -> tuple[Hashable, ...]:
         """When this run last changed what cannot be compared. Equal stamps are from before two paths parted."""

@@ -14,8 +14,9 @@ from stillgraph.exporters.from_torch.capture.merging.copies import copied
 from stillgraph.exporters.from_torch.capture.merging.forms import Form, NumberForm, TensorForm
 from stillgraph.exporters.from_torch.capture.symbolic import DTYPES
 from stillgraph.exporters.from_torch.lowering.common import as_extent
+from stillgraph.exporters.from_torch.lowering.shapes import slice_
 from stillgraph.rewrites.ir import ops, sizes
-from stillgraph.rewrites.ir.graph import Node, Size
+from stillgraph.rewrites.ir.graph import Node, Size, as_size
 
 
 class Columns:
@@ -37,6 +38,13 @@ class Columns:
         rows = [list(self._row(item)) for item in items]
         new.nodes = [ops.concat(pieces, 0) for pieces in zip(self.nodes, *rows, strict=True)]
         new.length = sizes.node(sizes.add(self.length, len(items)))
+        return new
+
+    def sliced(self, start: Size | None, stop: Size | None) -> Columns:
+        """Not for ragged tensors."""
+        new = Columns(self.form)
+        new.nodes = [slice_(column, 0, start, stop, 1) for column in self.nodes]
+        new.length = sizes.node(slice_(ops.iota(as_size(self.length)), 0, start, stop, 1).shape[0])
         return new
 
     def _row(self, item: Any) -> Iterator[Node]:

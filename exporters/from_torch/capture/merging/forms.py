@@ -130,5 +130,14 @@ def built(form: Form, values: Iterator[Any]) -> Any:
     return form.value if isinstance(form, ValueForm) else next(values)
 
 
+def is_ragged(form: Form) -> bool:
+    return any(isinstance(leaf, TensorForm) and leaf.is_ragged for leaf in leaves(form))
+
+
+def is_mere_value(form: Form) -> bool:
+    """Whether nothing can be changed through such an item."""
+    return not is_mutable(form) and all(isinstance(leaf, NumberForm) for leaf in leaves(form))
+
+
 def is_mutable(form: Form) -> bool:
     return isinstance(form, GroupForm) and (form.kind is not tuple or any(map(is_mutable, form.members)))

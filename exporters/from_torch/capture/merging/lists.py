@@ -21,6 +21,7 @@ from stillgraph.exporters.from_torch.capture.merging.columns import Columns
 from stillgraph.exporters.from_torch.capture.merging.copies import refuse_identity
 from stillgraph.exporters.from_torch.capture.merging.forms import Form, NumberForm, TensorForm
 from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir.graph import as_size
 
 
 def _is_asked_by_us() -> bool:
@@ -98,6 +99,13 @@ class DataList(metaclass=ContainerClass):
     def __getitem__(self, index: Any) -> Any:
         if type(index) is slice and index.start is index.stop is index.step is None:
             return self.copy()
+        if type(index) is slice and _is_plain_slice(index) and not forms.is_mutable(self.head.form) and _is_cuttable(self):
+            with oracle.building():
+                other = DataList(self.head.form, [])
+                other.head = self.head.sliced(*(_size_of(bound) for bound in (index.start, index.stop)))
+            return other
+        if type(index) is int and index == -1 and forms.is_mutable(self.head.form) and self:
+            self.append(self.pop())  # the model may change it, so it must be the list's own
         if type(index) is int and -len(self.tail) <= index < 0:
             return self.tail[index]
         if forms.number_kind(index) is not int or self.tail or forms.is_mutable(self.head.form):
@@ -106,7 +114,26 @@ class DataList(metaclass=ContainerClass):
         if place < 0 or place >= length_of(self):
             raise IndexError("list index out of range")
         with oracle.building():
-            return self.head.item(numbers.value_of(place) if numbers.is_symbolic(place) else place)
+            return self.head.item(_size_of(place))
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        if type(index) is int and index == -1 and self:
+            self.pop()
+            self.append(item)
+        else:
+            _on_plain_list("__setitem__")(self, index, item)
+
+    def pop(self, index: Any = -1, /) -> Any:
+        if type(index) is int and index == -1 and self.tail:
+            return self.tail.pop()
+        if type(index) is not int or index not in (0, -1) or not _is_cuttable(self):
+            return _on_plain_list("pop")(self, index)
+        if not self:
+            raise IndexError("pop from empty list")
+        with oracle.building():
+            item = self.head.item(sizes.maximum(sizes.sub(self.head.length, 1), 0) if index else 0)
+            self.head = self.head.sliced(None, -1) if index else self.head.sliced(1, None)
+        return item
 
     def __iter__(self) -> Iterator[Any]:
         place = 0
@@ -124,6 +151,23 @@ class DataList(metaclass=ContainerClass):
         refuse_identity()
 
 
+def _size_of(number: Any) -> Any:
+    return as_size(numbers.value_of(number)) if numbers.is_symbolic(number) else number
+
+
+def _is_plain_slice(key: slice) -> bool:
+    return key.step is None and all(x is None or forms.number_kind(x) is int for x in (key.start, key.stop))
+
+
+def _is_cuttable(items: DataList) -> bool:
+    """Whether all is in columns of one row for each item. Items that are mere values are moved there first."""
+    form = items.head.form
+    with oracle.building():
+        if items.tail and forms.is_mere_value(form) and all(forms.fits(item, form) for item in items.tail):
+            items.head, items.tail = items.head.with_items(items.tail), []
+    return not items.tail and not forms.is_ragged(form)
+
+
 def _backward(items: DataList, place: Any) -> Iterator[Any]:
     while 0 < place <= length_of(items):
         place = place - 1
@@ -133,8 +177,7 @@ def _backward(items: DataList, place: Any) -> Iterator[Any]:
 def _holds(items: DataList, number: Any) -> Any:
     with oracle.building():
         (column,) = items.head.with_items(items.tail).nodes
-        wanted = numbers.value_of(number) if numbers.is_symbolic(number) else number
-        return numbers.number_of(ops.any_of(ops.eq(column, wanted)))
+        return numbers.number_of(ops.any_of(ops.eq(column, _size_of(number))))
 
 
 def length_of(items: DataList) -> Any:
@@ -162,12 +205,12 @@ def _on_plain_list(name: str) -> Callable[..., Any]:
 
 def _as_argument(method: str, value: Any) -> Any:
     """No branch may come between spelling a list out and using it."""
-    return list(value) if type(value) is DataList and method in ("__add__", *_OF_TWO_LISTS) else value
+    return list(value) if type(value) is DataList and method in _OF_TWO_LISTS else value
 
 
-_OF_TWO_LISTS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__".split()
-_OTHERS = "__setitem__ __delitem__ __mul__ __rmul__ __imul__ __repr__"
-for _name in (*_OF_TWO_LISTS, *_OTHERS.split(), *"clear count index insert pop remove reverse sort".split()):
+_OF_TWO_LISTS = "__add__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__".split()
+_OTHERS = "__delitem__ __mul__ __rmul__ __imul__ __repr__ clear count index insert remove reverse sort".split()
+for _name in {*_OF_TWO_LISTS, *_OTHERS} - vars(DataList).keys():
     setattr(DataList, _name, _on_plain_list(_name))
 MutableSequence.register(DataList)
 

@@ -34,7 +34,7 @@ def follow_plan(plan: Plan, surveyed: Callable[[], Survey]) -> None:
             done.add(id(value))
             holders = survey.holders(value)
             is_done = type(value) is Copied and len(holders) == 1 and not survey.shares_memory(value)
-            if not is_done and survey.can_copy(value) and all(holder.put for holder in holders):
+            if not is_done and survey.can_copy(value) and survey.can_replace(value):
                 _copy_for(survey, value, holders)
 
 
@@ -61,9 +61,7 @@ def _containers(item: Any, form: Form) -> Iterator[Any]:
 def _merge_set(survey: Survey, reference: Reference, plan: Plan) -> bool:
     """Tells whether it changed anything."""
     value = reference.value
-    if reference.pattern not in plan or not sets.can_stand_in_for(value) or survey.is_fixed(value):
-        return False
-    if not all(holder.put for holder in survey.holders(value)):
+    if reference.pattern not in plan or not sets.can_stand_in_for(value) or not survey.can_replace(value):
         return False
     _put_for_all(survey, value, sets.DataSet(value))
     return True
@@ -78,8 +76,8 @@ def _put_for_all(survey: Survey, value: Any, stand_in: Any) -> None:
 def _merge_list(survey: Survey, reference: Reference, plan: Plan) -> bool:
     """Moves the items into columns. Tells whether it changed anything."""
     value = reference.value
-    if type(value) is list and (form := plan.get(reference.pattern or ())) and not survey.is_fixed(value):
-        if not all(holder.put for holder in survey.holders(value)) or not _release(survey, value, form):
+    if type(value) is list and (form := plan.get(reference.pattern or ())):
+        if not survey.can_replace(value) or not _release(survey, value, form):
             return False
         merged = DataList(form, list(value))
         _put_for_all(survey, value, merged)

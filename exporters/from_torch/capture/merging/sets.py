@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable, MutableSet
 from typing import Any
 
+from stillgraph.exporters.from_torch.capture import numbers
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.merging import forms
 from stillgraph.exporters.from_torch.capture.merging.copies import refuse_identity
@@ -20,7 +21,7 @@ _refuse = entry(refuse_identity)
 
 def can_stand_in_for(value: Any) -> bool:
     is_plain = type(value) is set and not weakref.getweakrefcount(value)
-    return is_plain and all(type(member) is int and forms.number_kind(member) for member in value)
+    return is_plain and all(type(n) is int and forms.number_kind(n) for n in map(numbers.settled, value))
 
 
 class DataSet(metaclass=ContainerClass):
@@ -31,7 +32,7 @@ class DataSet(metaclass=ContainerClass):
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, members: Iterable[int]) -> None:
-        self.members = DataList(forms.NumberForm(int), sorted(members))
+        self.members = DataList(forms.NumberForm(int), sorted(map(numbers.settled, members)))
 
     def __len__(self) -> int:
         return self.members.__len__()

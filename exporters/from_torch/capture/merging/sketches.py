@@ -39,10 +39,13 @@ def sketch_of(survey: Survey) -> Sketch:
 
 
 def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
-    value, kind = reference.value, type(reference.value)
+    value = numbers.settled(reference.value)
+    kind = type(value)
     if number := forms.number_kind(value):
-        detail = ("from data", len(survey.holders(value))) if numbers.is_symbolic(value) else repr(value)
-        return _replaceable(number, reference, detail)
+        if not numbers.is_symbolic(value):
+            return _replaceable(number, reference, repr(value))
+        holders = len(survey.holders(value)) if reference.put and reference.pattern else None
+        return _replaceable(number, reference, holders)
     if parts.is_value(value):
         return Sketch(repr(value))
     if kind is not tuple and survey.is_fixed(value):
@@ -50,7 +53,7 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
     if issubclass(kind, torch.Tensor):
         return _replaceable((value.dtype, value.dim()), reference, _detail_of_tensor(survey, value))
     if kind is sets.DataSet or sets.can_stand_in_for(value):
-        return _replaceable(set, reference, None if kind is sets.DataSet else frozenset(value))
+        return _replaceable(set, reference, None if kind is sets.DataSet else frozenset(map(numbers.settled, value)))
     if not depth:
         return Sketch(id(kind))
     named = members(value, reference.pattern)
@@ -61,7 +64,8 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
         if kind is DataList:
             item_forms.append(value.head.form)
         return Sketch("list", reference.pattern, id(kind), inside, tuple(item_forms))
-    return Sketch((id(kind), tuple(value) if issubclass(kind, dict) and named is not None else None), inside=inside)
+    keys = tuple(map(numbers.settled, value)) if issubclass(kind, dict) and named is not None else None
+    return Sketch((id(kind), keys), inside=inside)
 
 
 def _replaceable(kind: Hashable, reference: Reference, detail: Hashable) -> Sketch:

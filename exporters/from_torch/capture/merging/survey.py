@@ -34,6 +34,7 @@ Put = Callable[[Any], None]
 
 _ITEM = "[]"
 _TABLES = (dict, OrderedDict, defaultdict, Counter)
+_OVER_LISTS = (type(iter([])), type(reversed([])), enumerate, zip)  # the items that they lead to can be replaced
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,13 @@ def members(value: Any, pattern: Pattern | None) -> list[Reference] | None:
     if kind is list or kind is DataList:
         items = value if kind is list else value.tail
         return [Reference(x, inside(_ITEM), functools.partial(items.__setitem__, i)) for i, x in enumerate(items)]
-    if any(kind is table for table in _TABLES) and all(map(parts.is_value, value)):
-        named = [Reference(x, inside(key), functools.partial(value.__setitem__, key)) for key, x in value.items()]
+    if any(kind is table for table in _TABLES) and all(parts.is_value(numbers.settled(key)) for key in value):
+        items = [(numbers.settled(key), x) for key, x in dict.items(value)]
+        named = [Reference(x, inside(key), functools.partial(value.__setitem__, key)) for key, x in items]
         others = () if kind is dict else (parts.attributes_of(value), getattr(value, "default_factory", None))
         return [*named, *(Reference(held, None, None) for held in others)]
+    if kind in _OVER_LISTS and (found := parts.parts_of(value)) is not None:
+        return [Reference(part, inside(place), None) for place, part in enumerate(found)]
     if kind is types.CellType:
         put = functools.partial(setattr, value, "cell_contents")
         return [Reference(held, inside("cell"), put) for held in gc.get_referents(value)]
@@ -150,6 +154,10 @@ class Survey:
     def objects(self) -> list[Any]:
         """All that the run has made and can reach, each once."""
         return [holders[0].value for holders in self._holders.values() if not self.is_fixed(holders[0].value)]
+
+    def can_replace(self, value: Any) -> bool:
+        """Whether all that hold it can be given another object."""
+        return not self.is_fixed(value) and all(holder.put for holder in self.holders(value))
 
     def holders(self, value: Any) -> list[Reference]:
         return self._holders[id(value)]

@@ -58,7 +58,7 @@ class Checkpoint:
         if _acts_when_freed(value):
             raise Unknown("something may run when an object is freed")
         if numbers.is_symbolic(value):
-            self._undo.append(functools.partial(numbers.replace_value, value, numbers.value_of(value)))
+            self._undo.append(functools.partial(setattr, value, "node", value.node))
         elif type(value) is DataList:
             self._undo.append(_saved_list(value))
         elif issubclass(type(value), torch.Tensor):

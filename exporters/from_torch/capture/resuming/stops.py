@@ -23,7 +23,7 @@ from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.exits import Onward, side_of_test
 from stillgraph.exporters.from_torch.capture.flow import Flow, Mark, flow_of
 
-_SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 _FORWARD = "FORWARD_" if sys.version_info < (3, 12) else ""
 
@@ -43,6 +43,7 @@ class Stop(Mark):
     place: int
     onward: Onward  # all steps that return are one place
     position: Position
+    ends_turn: bool = True  # or the call
 
     @entry
     def __bool__(self) -> bool:
@@ -73,18 +74,18 @@ def stops_of(code: CodeType) -> dict[int, Stop]:
 
 
 def can_have_stops(code: CodeType) -> bool:
-    """While a generator waits, its callers move on."""
-    return bool(code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _SUSPENDING and flow_of(code).depths)
+    return bool(code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _ASYNC and flow_of(code).depths)
 
 
 def _planned(flow: Flow) -> dict[int, Stop]:
-    """Where a test leads, where ways come together, and before each return."""
+    """Where a test leads, where ways come together, where a turn of a `for` begins, and before each return."""
     edges = [(place, after) for place in sorted(flow.depths) for after, _ in flow.following(place)]
     ends = {head: place for place, head in edges if head <= place}
     sides = (side_of_test(flow.code, place, truth) for place in flow.depths for truth in (False, True))
     places = {side.place for side in sides if side}
     places |= {place for place, ways in Counter(after for _, after in edges).items() if ways > 1}
-    stops = {at: Stop(at, Onward(at), (ends[at] + 0.5 if at in ends else at, at)) for at in places}
+    places |= {place + 1 for place in flow.depths if flow.steps[place].opname == "FOR_ITER"}
+    stops = {at: Stop(at, Onward(at), (ends[at] + 0.5 if at in ends else at, at), at in ends) for at in places}
     first_returns: dict[tuple[str, int | None], int] = {}
     for place in sorted(flow.depths):
         if (step := flow.steps[place]).opname in _RETURNS:

@@ -117,7 +117,7 @@ def levels_used(program, use, path, monkeypatch):
     """Checks the file, and tells for each exploration whether it had stand-ins for plain objects."""
     exec(compile(TEMPLATE.format(start=program[0], step=program[1], use=use), "m.py", "exec"), names := dict(globals()))
     explore, replaced = paths.Explorer.explore, []
-    monkeypatch.setattr(paths.Explorer, "explore", lambda *a: replaced.append(a[0]._has_replaced) or explore(*a))
+    monkeypatch.setattr(paths.Explorer, "explore", lambda *a: replaced.append(a[0].has_replaced) or explore(*a))
     stillgraph.export(names["model"], SAMPLES[0], path, verify=False, simplify=False)
     file = judge.File(path)
     assert {file.outcome(names["model"], sample) for sample in SAMPLES} <= {"exact", "raises"}
