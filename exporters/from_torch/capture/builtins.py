@@ -94,7 +94,7 @@ def _enumerate(*args: Any, **kwargs: Any) -> Any:
     """The original keeps its count in C, where it can be neither merged nor put back."""
     plain = enumerate(*args, **kwargs)
     if is_capturing() and looping_builtins.runs_python(plain) and is_looped_over(_enumerate, sys._getframe(1)):
-        return looping_builtins.enumerated(*plain.__reduce__()[1])  # type: ignore[arg-type]
+        return looping_builtins.enumerated(*plain.__reduce__()[1])
     return plain
 
 

@@ -112,7 +112,7 @@ def _is_python(kind: type, method: str) -> bool:
 def _of_call(frame: Frame, inner: types.FrameType) -> list[Any] | None:
     callee = frame.callee()
     if any(callee is function for function in _STATELESS):
-        return frame.operands()
+        return frame.operands() if frame.has_live_operands else None
     if any(callee is function for function in _STEPPING):
         is_plain = frame.step.opname == "CALL" and _steps_plainly(frame.operands()[2])
         return frame.operands() if is_plain else None

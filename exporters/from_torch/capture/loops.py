@@ -6,7 +6,7 @@ Rewritten code reports each turn of a `while`. A `for` over something of data-de
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -73,6 +73,11 @@ class Loops:
             if loop.first <= flow_of(frame.f_code).place_at(frame.f_lasti) <= loop.last
             and (id(frame), loop.number) in self._whiles
         ]
+
+    def turns_after_leaving(self, frame: FrameType, lines: Iterable[int]) -> list[int]:
+        """Of the loops around, but for those of this frame that stand on these lines."""
+        left = [self.known_while(frame, number) for number in lines]
+        return [loop.turn for loop in self.around() if all(loop is not other for other in left)]
 
     def note_question(self) -> list[Turning]:
         """The loops around a question about the data are loops on data. Gives them."""

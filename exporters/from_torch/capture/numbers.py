@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from stillgraph.exporters.from_torch import oracle
-from stillgraph.exporters.from_torch.capture import redirect, text
+from stillgraph.exporters.from_torch import oracle, tracing
+from stillgraph.exporters.from_torch.capture import caches, redirect, text
 from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent_class, is_asked_by_model, undisguised
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.symbolic import DTYPES, SymbolicNode
@@ -93,6 +93,8 @@ def plain(number: Any) -> Any:
 @entry
 def apply(name: str, *operands: Any) -> Any:
     """Python's operator or `math` function `name`."""
+    if name == "eq" and not any(is_symbolic(settled(operand)) for operand in operands) and tracing.active() is None:
+        return operator.eq(*map(settled, operands))  # keys are compared when a run's changes are listed
     if any(isinstance(operand, (np.generic, np.ndarray)) for operand in operands):
         return _with_numpy(name, operands)
     if not all(is_symbolic(operand) or isinstance(operand, Number) for operand in operands):
@@ -147,6 +149,8 @@ class _DataNumber(metaclass=Disguised):
     @entry
     def __hash__(self) -> int:
         """A dict or a set keeps the hash, so from now on no join may give this number another value."""
+        if self.plain is int:
+            caches.keep_out_of_caches(self)
         if self.node.pinned is None:
             number = plain(self)
             with oracle.building():

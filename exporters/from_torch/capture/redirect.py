@@ -150,15 +150,15 @@ class Redirector:
         for found in (comprehensions := branching_comprehensions(code)):
             box = ("COPY", flow_of(code).steps[found.append].argval + 1)
             edits[found.start] = [("BUILD_LIST", 0), ("BUILD_LIST", 1)]
-            edits[found.append] = [box, ("BUILD_TUPLE", 2), *_filtered(Filter(append_to_box)), ("POP_TOP",)]
+            edits[found.append] = [box, ("BUILD_TUPLE", 2), *filtered(Filter(append_to_box)), ("POP_TOP",)]
         extensions = _extensions_by_generators(flow_of(code))
         if not any(edits) and not loops and not extensions:
             return code
         # What follows the step before a loop is passed on the way in only, since jumps lead past it.
         after = {loop.first - 1: _told(self._rewrites.loop_entered, loop.number) for loop in loops}
         before = {loop.body: _told(self._rewrites.turn_begun, loop.number) for loop in loops}
-        before |= {found.end: _filtered(Filter(unboxed)) for found in comprehensions}
-        before |= {place: [*before.get(place, ()), *_filtered(self._rewrites.extended)] for place in extensions}
+        before |= {found.end: filtered(Filter(unboxed)) for found in comprehensions}
+        before |= {place: [*before.get(place, ()), *filtered(self._rewrites.extended)] for place in extensions}
 
         def edit(at: int, own: Instr) -> list[Any]:
             return [*before.get(at, ()), *(edits[at] or (own,)), *after.get(at, ())]
@@ -173,16 +173,16 @@ class Redirector:
             null = [("PUSH_NULL",)] if (step.arg or 0) & 1 else []
             return [*load, *null] if sys.version_info >= (3, 13) else [*null, *load]
         if _tests_identity(code, place):
-            return [("BUILD_TUPLE", 2), *_filtered(self._rewrites.identity), *([("UNARY_NOT",)] if step.arg else [])]
-        return [("PUSH_EXC_INFO",), *_filtered(self._rewrites.caught)] if step.opname == "PUSH_EXC_INFO" else []
+            return [("BUILD_TUPLE", 2), *filtered(self._rewrites.identity), *([("UNARY_NOT",)] if step.arg else [])]
+        return [("PUSH_EXC_INFO",), *filtered(self._rewrites.caught)] if step.opname == "PUSH_EXC_INFO" else []
 
 
-def _filtered(function: Filter) -> list[tuple[Any, ...]]:
+def filtered(function: Filter) -> list[tuple[Any, ...]]:
     return [("LOAD_CONST", function), ("SWAP", 2), ("BINARY_OP", BinaryOp.MATRIX_MULTIPLY)]
 
 
 def _told(function: Filter, number: int) -> list[tuple[Any, ...]]:
-    return [("LOAD_CONST", number), *_filtered(function), ("POP_TOP",)]
+    return [("LOAD_CONST", number), *filtered(function), ("POP_TOP",)]
 
 
 def _tests_identity(code: CodeType, place: int) -> bool:

@@ -209,10 +209,9 @@ class Run:
                     self._meetings.join(self._spot_after(fork, entry, taken))
 
     def _spot_after(self, fork: Fork, entry: entries.Entry, onward: Onward) -> Spot:
-        caller, loops = entry.frame.f_back, self._guide.loops
+        caller = entry.frame.f_back
         assert caller is not None
-        left = [loops.known_while(caller, number) for number in onward.whiles]
-        stamps = (*self._trail.last_stamps, *(loop.turn for loop in loops.around() if all(loop is not x for x in left)))
+        stamps = (*self._trail.last_stamps, *self._guide.loops.turns_after_leaving(caller, onward.whiles))
         return Spot("exit", entry, onward, stamps, (fork.place[1:], id(caller.f_code), onward.place, stamps))
 
 

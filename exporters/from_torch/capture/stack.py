@@ -80,7 +80,15 @@ class Frame:
 
     def operands(self) -> list[Any]:
         """Not for a step that may call a Python function directly: that one takes them over, and may free them."""
+        assert self.has_live_operands
         return self._stack(self._waiting, self._depth)
+
+    @property
+    def has_live_operands(self) -> bool:
+        """`f(*items)` makes a tuple of a list, which is then freed unless a variable holds it."""
+        before = flow_of(self.frame.f_code).steps[self.place - 1].opname
+        is_held = before in ("LOAD_FAST", "LOAD_FAST_BORROW") and not self.step.arg and not self.step.is_jump_target
+        return self.step.opname != "CALL_FUNCTION_EX" or is_held
 
 
 def _operand_count(step: dis.Instruction) -> int:

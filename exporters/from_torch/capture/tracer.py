@@ -86,7 +86,9 @@ class Tracer(private.TorchDispatchMode):
         with unwatched(), entries.keeping_refusal():
             result = self._call(func, args, kwargs or {})
             self.writes += private.schema(func).is_mutable
-            return numbers.plain(result) if type(result) is numbers.DataBool and func in TRUTH_TESTS.values() else result
+            return (
+                numbers.plain(result) if type(result) is numbers.DataBool and func in TRUTH_TESTS.values() else result
+            )
 
     def truth_of(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
         """The dispatcher needs a plain bool. Without it, the branch is where the model tests the result."""

@@ -148,7 +148,10 @@ def _of_generator(value: types.GeneratorType[Any, Any, Any]) -> Parts:
     if frame is None or value.gi_running:  # a running one is on the call stack
         return [frame is None]
     names = " ".join(frame.f_locals)
-    return [frame.f_lasti, names, *(part for part in gc.get_referents(value) if part is not frame)]
+    held = [part for part in gc.get_referents(value) if part is not frame]
+    while held[-1] is None:  # one more, once anything that it called has handled an exception
+        held.pop()
+    return [frame.f_lasti, names, *held]
 
 
 def _of_array(value: np.ndarray[Any, Any]) -> Parts:

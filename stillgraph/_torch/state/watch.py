@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import logging
 import sys
 import warnings
@@ -11,8 +12,10 @@ from types import FrameType
 from typing import Any
 
 from stillgraph._torch.frames import code_owner, owner
+from stillgraph._torch.state.carried import holds_stand_in
 from stillgraph._torch.state.effects import changes_unseen_state, enters_unseen_state
 from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.parts import attributes_of
 
 _NOTHING = contextlib.nullcontext()
 _IMPORT = "_find_and_load"
@@ -32,6 +35,7 @@ class Watcher:
         self.on_new_library_code: Callable[[FrameType], None] = lambda frame: None
         self.on_native_call: Callable[[FrameType, Any], None] = lambda frame, function: None
         self._is_model: dict[int, bool] = {}
+        self._hashing: set[int] = set()  # the ids of `__hash__` methods
         self._codes: list[object] = []  # keeps their ids taken
         self._muted = contextlib.ExitStack()
         self._muting: FrameType | None = None
@@ -52,6 +56,9 @@ class Watcher:
             self.calls += self._is_model[code]
             if code in self.on_entry:
                 self.on_entry[code](frame)
+        elif event == "return":
+            if self._hashing and id(frame.f_code) in self._hashing:
+                self._on_hash(frame)
         elif event == "c_call":
             self.on_native_call(frame, argument)
             self.unseen_changes += self._is_model.get(id(frame.f_code), False) and changes_unseen_state(argument)
@@ -60,6 +67,8 @@ class Watcher:
         code = frame.f_code
         self._codes.append(code)
         self._is_model[id(code)] = code_owner(code, frame.f_globals) in ("user", "package")
+        if code.co_name == "__hash__" and code.co_argcount and owner(code.co_filename) not in ("ours", "torch"):
+            self._hashing.add(id(code))
         if code in _REPORTING or (code.co_name == _IMPORT and owner(code.co_filename) == "python"):
             self.on_entry[id(code)] = self._mute
         elif self._is_model[id(code)]:
@@ -69,6 +78,12 @@ class Watcher:
             self.on_entry[id(code)] = self._on_unseen_state
         elif owner(code.co_filename) == "python":
             self.on_new_library_code(frame)
+
+    def _on_hash(self, frame: FrameType) -> None:
+        """A dict or a set keeps the hash out of sight, and it may follow from values that a join would merge."""
+        key = frame.f_locals.get(frame.f_code.co_varnames[0])
+        is_new = key not in self.heap and not issubclass(type(key), enum.Enum)
+        self.unseen_changes += is_new or holds_stand_in(attributes_of(key))
 
     def _on_unseen_state(self, frame: FrameType) -> None:
         self.unseen_changes += frame.f_back is not None and self._is_model.get(id(frame.f_back.f_code), False)

@@ -19,6 +19,10 @@ def first_above(values, least):
     return -1
 
 
+def doubled_if(row, least):
+    return row * 2 if row[0] > least else None
+
+
 def rising(values):
     for value in values:
         if value < -1:
@@ -30,7 +34,7 @@ def rising(values):
 START = [
     "h, g, n, total, flag = x[0] * 1, x[1] * 1, 0, 0.0, False",
     "ids, rows, pieces, records, slots = [], [], [], [], [torch.zeros(0)] * 3",
-    "notes, seen, marked = [], [], set()",
+    "notes, seen, marked, table = [], [], set(), {}",
     "box = types.SimpleNamespace(count=0, last=x[2, :2] * 1)",
     "KEPT.count, KEPT.stats['hits'], KEPT.ids = 0, 0, []",
 ]
@@ -52,6 +56,8 @@ CONDITIONS = [
     "{j} not in ids and x[{i}, {j}] > {c}",
     "max(x[{i}, 0], x[{i}, 1]) > 0.5",
     "first_above(x[{i}], {c}) == 1",
+    "doubled_if(x[{i}], {c}) is not None",
+    "torch.equal(x[{i}, :2] > {c}, h[:2] > 0)",
 ]
 STEPS = [
     *["n += 1", "ids.append({i})", "rows.append(x[{i}] * 2)", "h = h * 0.5 + x[{i}]"] * 3,
@@ -67,6 +73,14 @@ STEPS = [
     "KEPT.ids.append({i})",
     "ids = ids + [{i}]",
     "marked.add({i}); n += {j} in marked",
+    "marked.add(int(x[{i}, :2].argmax())); n += 1 in marked",
+    "n += table.get(1, 2); table[int(x[{i}, :2].argmax())] = {j}",
+    "n += 0 in table; table = {{int(x[{i}, :2].argmin()): {j}}}",
+    "ids = ids[-2:]",
+    "n += ids.pop(0) if ids else 2",
+    "g = g + rows.pop() if rows else g",
+    "records and records[-1].update(id={j})",
+    "rows = [row for row in rows[:2] if row[{j}] > -1]",
     "rows = rows[:] + [h]",
     "box.last = x[{i}, :{j}] * 1",
     "h = (h @ WEIGHT).tanh()",

@@ -99,7 +99,12 @@ class DataList(metaclass=ContainerClass):
     def __getitem__(self, index: Any) -> Any:
         if type(index) is slice and index.start is index.stop is index.step is None:
             return self.copy()
-        if type(index) is slice and _is_plain_slice(index) and not forms.is_mutable(self.head.form) and _is_cuttable(self):
+        if (
+            type(index) is slice
+            and _is_plain_slice(index)
+            and not forms.is_mutable(self.head.form)
+            and _is_cuttable(self)
+        ):
             with oracle.building():
                 other = DataList(self.head.form, [])
                 other.head = self.head.sliced(*(_size_of(bound) for bound in (index.start, index.stop)))

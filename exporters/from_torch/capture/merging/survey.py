@@ -34,7 +34,8 @@ Put = Callable[[Any], None]
 
 _ITEM = "[]"
 _TABLES = (dict, OrderedDict, defaultdict, Counter)
-_OVER_LISTS = (type(iter([])), type(reversed([])), enumerate, zip)  # the items that they lead to can be replaced
+# The items that these lead to can be replaced.
+_OVER_LISTS: tuple[type, ...] = (type(iter([])), type(reversed([])), enumerate, zip)
 
 
 @dataclass(frozen=True)

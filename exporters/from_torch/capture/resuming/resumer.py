@@ -125,9 +125,9 @@ class Resumer:
         trail, spot = self._trail, Spot("stop", entry, stop.onward, None, None)
         with oracle.building(), contextlib.suppress(Unknown):
             trail.stamps()
-            here = trail.point, trail.side, None, dict(trail.oracle.facts)
-            saved = self._saved(spot, self._meetings.described(spot))
-            self._bases[_key(_caller(spot))] = Waiting((_AT_ONCE, 0), stop, *here, *saved, retracings=retracings)
+            facts, saved = dict(trail.oracle.facts), self._saved(spot, self._meetings.described(spot))
+            base = Waiting((_AT_ONCE, 0), stop, trail.point, trail.side, None, facts, *saved)
+            base.retracings, self._bases[_key(_caller(spot))] = retracings, base
 
     def _plan_retracing(self, frame: FrameType) -> None:
         """Lets the frame's base wait, if a call since then has left a side open."""
@@ -171,9 +171,9 @@ class Resumer:
         has_passed = resumed and isinstance(resumed.point, Meeting) and resumed.point.kind == "stop"
         if (not has_passed and self._lets_others_catch_up(stop, entry)) or self._leaves_used_up_loop(stop, entry):
             return True
-        if not trail.known and self._resumption.is_base(stop, frame.f_code):
-            if self._resumption.allows(frame.f_code, trail):
-                self._keep_base(stop, entry, 0)
+        is_base = not trail.known and self._resumption.is_base(stop, frame.f_code)
+        if is_base and self._resumption.allows(frame.f_code, trail):
+            self._keep_base(stop, entry, 0)
         return False
 
     def _leaves_used_up_loop(self, stop: Stop, entry: Entry) -> bool:
@@ -215,7 +215,7 @@ class Resumer:
             return False
         with oracle.building():
             self._check()
-            stamps = (*trail.stamps(), *(loop.turn for loop in trail.guide.loops.around()))
+            stamps = (*trail.stamps(), *trail.guide.loops.turns_after_leaving(frame, stop.onward.whiles))
             name = next((other.name for other in waiting if other.position == stop.position), object())
             try:
                 return self._meet(stop, Spot("stop", entry, stop.onward, stamps, name))
@@ -275,11 +275,9 @@ class Resumer:
         with contextlib.suppress(Unknown):
             state = self._meetings.described(spot)
             if state.is_same_as(resumed.state) and self._trail.stamps() == resumed.stamps:
-                if resumed.way:
-                    pass
-                elif isinstance(resumed.point, Fork):
+                if not resumed.way and isinstance(resumed.point, Fork):
                     self._trail.guide.loops.note_side(resumed.point.place, resumed.side)
-                else:
+                elif not resumed.way:
                     self._meetings.take_joined(state)
                 return
         self._resumption.failures[id(_caller(spot).f_code)] += 1

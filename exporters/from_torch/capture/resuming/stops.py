@@ -21,7 +21,7 @@ from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.editing import edited, spelled_out
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.exits import Onward, side_of_test
-from stillgraph.exporters.from_torch.capture.flow import Flow, Mark, flow_of
+from stillgraph.exporters.from_torch.capture.flow import Flow, Mark, flow_of, while_loops
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
@@ -86,11 +86,12 @@ def _planned(flow: Flow) -> dict[int, Stop]:
     places |= {place for place, ways in Counter(after for _, after in edges).items() if ways > 1}
     places |= {place + 1 for place in flow.depths if flow.steps[place].opname == "FOR_ITER"}
     stops = {at: Stop(at, Onward(at), (ends[at] + 0.5 if at in ends else at, at), at in ends) for at in places}
+    whiles = tuple(loop.number for loop in while_loops(flow.code))
     first_returns: dict[tuple[str, int | None], int] = {}
     for place in sorted(flow.depths):
         if (step := flow.steps[place]).opname in _RETURNS:
             first = first_returns.setdefault((step.opname, step.arg), place)
-            stops[place] = Stop(place, Onward(first), (len(flow.steps), first))
+            stops[place] = Stop(place, Onward(first, whiles=whiles), (len(flow.steps), first))
     return stops
 
 

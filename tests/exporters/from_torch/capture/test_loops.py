@@ -102,6 +102,45 @@ def test_each_entry_of_an_inner_loop_has_the_whole_capacity(path):
     assert judge.File(path).outcome(model, samples[2]) == "flagged"
 
 
+def to_the_roots(parents):
+    while True:
+        merged = torch.minimum(parents, parents.roll(1) + 1)
+        while True:
+            further = merged[merged]
+            if torch.equal(further, merged):
+                break
+            merged = further
+        if merged.equal(parents):
+            return parents
+        parents = merged
+
+
+def test_nested_loops_take_few_runs_and_nodes_grow_in_step(path, runs):
+    samples = [(torch.tensor(x),) for x in ([0, 0, 1, 2, 4, 4], [0] * 6, [0, 1, 2, 3, 4, 5], [0, 0, 2, 2, 3, 4])]
+    small, large = (judge.check(to_the_roots, samples, path, capacity={"turns": n, "turns2": n}).nodes for n in (6, 12))
+    assert large <= 4.4 * small and len(runs) <= 24
+
+
+def test_a_filtered_list_that_indexes_itself(path):
+    def model(x):
+        places = torch.arange(len(x[x > 0])).roll(1)
+        for _ in range(40):
+            places = places[places]
+        return places
+
+    assert judge.check(model, ordinary.SAMPLES, path).nodes < 2000
+
+
+@pytest.mark.parametrize(
+    "test", ["torch.allclose(y, x, atol=0.1)", "y.allclose(x, 0, 0.1)", "not y.round().any().is_nonzero()"]
+)
+def test_a_loop_that_ends_on_a_comparison_takes_no_run_for_each_turn(test, path, runs):
+    text = f"def model(x):\n while True:\n  y = x / 2\n  done = {test}\n  if done: return y\n  x = y"
+    exec(compile(text, "m.py", "exec"), names := {"torch": torch})
+    judge.check(names["model"], [taking(n) for n in (2, 0, 20)], path, capacity={"turns": 80})
+    assert len(runs) <= 20
+
+
 def test_the_budget_of_turns_names_the_loop(path, monkeypatch):
     monkeypatch.setattr(turns, "MAX_TURNS_IN_ALL", 40)
     with pytest.raises(stillgraph.StillgraphError, match=r"(?s)more than 40 turns.*while x.abs.*--capacity turns=N"):

@@ -62,7 +62,7 @@ def bent(value):
     return -value
 
 
-@right
+@quick
 def a_helper_that_steers_its_caller(x):
     total = x[0] * 0
     for value in x:
@@ -72,6 +72,76 @@ def a_helper_that_steers_its_caller(x):
 
 def is_large(value):
     return True if value > 1 else None
+
+
+@quick
+def a_function_that_an_index_picks(x):
+    total = x[0] * 0
+    for value in x:
+        total = [torch.sin, torch.cos][int(value > 0)](total + value)
+    return total
+
+
+@quick
+def in_a_generator(x):
+    return x * sum(place for place, value in enumerate(x) if value > 0)
+
+
+@quick
+def over_listed_positions(x):
+    total = x[0] * 0
+    for place in (x > 0).nonzero()[:, 0].tolist():
+        total = total * 0.5 + place
+    return total
+
+
+@quick
+def over_numbered_rows_of_each_group(x):
+    total = x[0] * 0
+    for group in x.view(-1, 3):
+        for place, value in enumerate(group[group > 0], start=1):
+            total = total * 0.5 + place * value
+    return total
+
+
+@quick
+def sides_that_differ_for_a_step(x):
+    return torch.stack([value if value > 0 else value * 3 for value in x])
+
+
+@right
+def a_generator_whose_consumer_leaves(x):
+    taken = []
+    for place, value in enumerate(value * 2 for value in x[:3] if value > 0):
+        taken.append(value + place)
+        if value > 3:
+            break
+    return x + sum(taken)
+
+
+@right
+def a_generator_that_is_sent_values(x):
+    def running():
+        total = 0
+        while True:
+            value = yield total
+            total += 2 if value > 0 else -1
+
+    counter = running()
+    next(counter)
+    return x * sum([counter.send(value) for value in x[:3]])
+
+
+@right
+def a_helper_that_changes_its_callers_list(x):
+    def moved(value, kept):
+        kept.append(len(kept))
+        return "far" if value > 0 else kept.pop()
+
+    kept, total = [], 0
+    for value in x[:3]:
+        total = total * 3 + (2 if moved(value, kept) == "far" else len(kept))
+    return x * total
 
 
 @quick

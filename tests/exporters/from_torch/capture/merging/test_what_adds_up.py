@@ -87,6 +87,32 @@ def a_counter(x):
     return x * totals["above"] + totals["below"]
 
 
+def greedy_decoding(x):
+    tokens, previous = [], None
+    for token in x.argmax(1).tolist():
+        if token != previous:
+            tokens.append(token)
+        previous = token
+    return torch.tensor(tokens)
+
+
+def suppression_on_a_list(x):
+    left, kept = list(x[:6]), []
+    while left:
+        kept.append(best := left.pop(0))
+        left = [row for row in left if (row * best).sum() < 0.3]
+    return torch.stack(kept)
+
+
+def the_last_few(x):
+    places = [0]
+    for place in range(12):
+        if x[place, 0] > 0:
+            places.append(place)
+        places = places[-3:]
+    return torch.tensor(places)
+
+
 class Counting(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -121,6 +147,9 @@ class Counting(torch.nn.Module):
         a_longer_list_in_each_turn,
         a_set_of_places,
         a_counter,
+        greedy_decoding,
+        suppression_on_a_list,
+        the_last_few,
         Counting(),
     ],
 )
