@@ -108,7 +108,7 @@ def _operands_with_text(frame: Frame, count: int) -> list[Any]:
     """Of a step that is making the text. Any argument may be the stand-in."""
     if frame.step.opname not in CALLS:
         return [*[_OTHER] * (count - 1), _TEXT]
-    if _runs_python(frame.callee()) or count == 2:
+    if _runs_python(frame.callee()) or count == 2 or not frame.has_live_operands:
         return [frame.callee(), *[_TEXT] * (count - 1)]
     operands = frame.operands()
     arguments = [value if isinstance(value, io.IOBase) else _TEXT for value in operands[2:]]
