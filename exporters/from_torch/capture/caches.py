@@ -8,15 +8,15 @@ from __future__ import annotations
 import functools
 import gc
 import operator
-import types
-from typing import Any, NoReturn, SupportsIndex
+from types import CodeType, FunctionType, MethodType
+from typing import Any, SupportsIndex
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.state.parts import CACHE
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.editing import edited
-from stillgraph.exporters.from_torch.capture.flow import CALLS, Mark, flow_of
-from stillgraph.exporters.from_torch.capture.redirect import Filter, Restart, filtered
+from stillgraph.exporters.from_torch.capture.flow import CALLS, flow_of
+from stillgraph.exporters.from_torch.capture.redirect import Filter, edit_running, filtered
 from stillgraph.exporters.from_torch.capture.stack import Frame
 
 _PASSING_ON = (functools.partial, map, filter, enumerate, zip, tuple)
@@ -30,13 +30,11 @@ def keep_out_of_caches(number: Any) -> None:
     if frame is None or frame.step.opname not in (*CALLS, "FOR_ITER"):
         return
     callee = frame.callee() if frame.step.opname in CALLS else None
-    if isinstance(callee, (types.FunctionType, types.MethodType)) or (
-        type(callee) is CACHE and _passes_more(frame, number)
-    ):
+    if isinstance(callee, (FunctionType, MethodType)) or (type(callee) is CACHE and _passes_more(frame, number)):
         return
-    has_stops = any(isinstance(const, Mark) for const in frame.frame.f_code.co_consts)
-    if type(callee) is CACHE and frame.step.opname == "CALL" and not has_stops:
-        _pass_plainly(frame, type(number))
+    if type(callee) is CACHE and frame.step.opname == "CALL":
+        start = _start_of_call(frame)
+        edit_running(frame.frame.f_code, lambda code: _with_plain_argument(code, start, type(number)))
     if _leads_to_cache(frame.operands() if frame.has_live_operands else [callee]):
         raise Unsupported(
             "A cached function gets an int that depends on the data, in a way that may miss its cache.",
@@ -57,12 +55,9 @@ def _passes_more(frame: Frame, number: Any) -> bool:
     return frame.step.arg != 1 or frame.operands()[-1] is not number or before.opname == "KW_NAMES"
 
 
-def _pass_plainly(frame: Frame, kind: type[SupportsIndex]) -> NoReturn:
-    code, start = frame.frame.f_code, _start_of_call(frame)
+def _with_plain_argument(code: CodeType, start: int, kind: type[SupportsIndex]) -> CodeType:
     to_plain = filtered(Filter(lambda value: operator.index(value) if type(value) is kind else value))
-    listing = edited(code, lambda place, step: [*to_plain, step] if place == start else [step])
-    tracing.required().redirector.replace_running(code, listing.to_code())
-    raise Restart
+    return edited(code, lambda place, step: [*to_plain, step] if place == start else [step]).to_code()
 
 
 def _leads_to_cache(values: list[Any], depth: int = 4) -> bool:

@@ -186,7 +186,7 @@ def while_loops(code: CodeType) -> list[WhileLoop]:
                 jumps.setdefault(head, []).append(place)
     found: list[WhileLoop] = []
     for head, sources in sorted(jumps.items()):
-        before = [head - 1] if flow.steps[head - 1].opname == "NOP" else []  # all that is left of `while True`
+        before = [head - 1] if _follows_while_true(flow, head) else []
         positions = (flow.steps[place].positions for place in (*before, head, *sources))
         number = min((at.lineno for at in positions if at and at.lineno), default=code.co_firstlineno)
         if found and head <= found[-1].last < sources[-1]:
@@ -195,6 +195,12 @@ def while_loops(code: CodeType) -> list[WhileLoop]:
         else:
             found.append(WhileLoop(number, head, head, sources[-1]))
     return [_past_the_test(flow, loop) for loop in found] if sys.version_info >= (3, 14) else found
+
+
+def _follows_while_true(flow: Flow, head: int) -> bool:
+    """An idle step is all that is left of that line, or of a `try`. From Python 3.14 on, it is inside the loop."""
+    is_try = flow.handlers(head - 1) != flow.handlers(head)
+    return flow.steps[head - 1].opname == "NOP" and not is_try and sys.version_info < (3, 14)
 
 
 def _past_the_test(flow: Flow, loop: WhileLoop) -> WhileLoop:

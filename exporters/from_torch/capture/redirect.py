@@ -24,14 +24,14 @@ from bytecode import BinaryOp, Instr
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Refused
-from stillgraph._torch.frames import line_from, model_frames, outward
+from stillgraph._torch.frames import is_looping_builtin, line_from, model_frames, outward, owner
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.watch import unwatched
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.comprehensions import append_to_box, branching_comprehensions, unboxed
 from stillgraph.exporters.from_torch.capture.editing import edited
 from stillgraph.exporters.from_torch.capture.entries import Abandoned
-from stillgraph.exporters.from_torch.capture.flow import Flow, effect, flow_of, while_loops
+from stillgraph.exporters.from_torch.capture.flow import Flow, Mark, effect, flow_of, while_loops
 from stillgraph.exporters.from_torch.capture.stack import function_of
 
 _MOST_ATTEMPTS = 16
@@ -72,6 +72,7 @@ class Redirector:
         self._new: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the old code
         self._pending: dict[int, tuple[CodeType, Any, SourceLine]] = {}  # with its function, and where that was called
         self._attempts: Counter[int] = Counter()
+        self.edits: Counter[tuple[str, int]] = Counter()  # of running code, by its file and first line
 
     def wants(self, code: CodeType, variables: dict[str, Any]) -> bool:
         return self._rewritten(code, variables) is not code
@@ -156,6 +157,8 @@ class Redirector:
             return code
         # What follows the step before a loop is passed on the way in only, since jumps lead past it.
         after = {loop.first - 1: _told(self._rewrites.loop_entered, loop.number) for loop in loops}
+        for place in (place for place in after if flow_of(code).steps[place].opname == "NOP"):
+            after[place].append(("NOP",))  # it may tell the loop's line
         before = {loop.body: _told(self._rewrites.turn_begun, loop.number) for loop in loops}
         before |= {found.end: filtered(Filter(unboxed)) for found in comprehensions}
         before |= {place: [*before.get(place, ()), *filtered(self._rewrites.extended)] for place in extensions}
@@ -224,6 +227,24 @@ def redirecting(rewrites: Rewrites, heap: Heap) -> Iterator[Redirector]:
 def apply_pending() -> None:
     if tracing.required().redirector.apply():
         raise Rerun
+
+
+def may_be_edited(code: CodeType) -> bool:
+    """The model's code, and those loops of ours that run between its frames."""
+    source = owner(code.co_filename)
+    is_own_iterator = source == "ours" and bool(code.co_flags & inspect.CO_GENERATOR)
+    return source in ("user", "package") or is_own_iterator or is_looping_builtin(code.co_filename)
+
+
+def edit_running(code: CodeType, edit: Callable[[CodeType], CodeType]) -> None:
+    """Starts the capture again with the edited code. Returns where the code has stops, or keeps being made anew."""
+    apply_pending()
+    redirector, origin = tracing.required().redirector, (code.co_filename, code.co_firstlineno)
+    has_stops = any(isinstance(const, Mark) for const in code.co_consts)
+    if may_be_edited(code) and not has_stops and redirector.edits[origin] < _MOST_ATTEMPTS:
+        redirector.edits[origin] += 1
+        redirector.replace_running(code, edit(code))
+        raise Restart
 
 
 def request(names: Collection[str] = ()) -> None:

@@ -18,7 +18,7 @@ from stillgraph._torch.frames import current_line
 from stillgraph._torch.state.watch import Watcher
 from stillgraph._torch.trees import Call, Outline
 from stillgraph.exporters.from_torch import oracle, tracing
-from stillgraph.exporters.from_torch.capture import blame, budget, entries, points, redirect
+from stillgraph.exporters.from_torch.capture import blame, budget, comparisons, entries, points, redirect
 from stillgraph.exporters.from_torch.capture.callers import Unknown
 from stillgraph.exporters.from_torch.capture.carrying.carrier import Carrier
 from stillgraph.exporters.from_torch.capture.clock import Clock
@@ -156,6 +156,7 @@ class Run:
     def _choose(self, condition: Node) -> bool:
         self._check_at_point()
         trail, line, entry = self._trail, current_line(), self._entries.current
+        comparisons.request_tests_apart(entry.frame.f_back if entry else None)
         place = tuple([(id(frame.f_code), frame.f_lineno) for frame in frames.model_frames()])
         around = self._guide.loops.note_question()
         blamed = around[0].line if around else line

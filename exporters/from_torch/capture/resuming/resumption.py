@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from dataclasses import dataclass, field
 from types import CodeType
 
-from stillgraph._torch.frames import is_looping_builtin, owner
 from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.capture.comparisons import with_tests_apart
 from stillgraph.exporters.from_torch.capture.points import Fork, Point
-from stillgraph.exporters.from_torch.capture.redirect import Restart
+from stillgraph.exporters.from_torch.capture.redirect import Restart, may_be_edited
 from stillgraph.exporters.from_torch.capture.resuming.checkpoints import sees_lifetimes
 from stillgraph.exporters.from_torch.capture.resuming.stops import Stop, can_have_stops, stops_of, with_stops
 from stillgraph.exporters.from_torch.capture.trail import Trail
@@ -54,7 +53,7 @@ class Resumption:
         if self._is_worth_stops(trail) and id(code) not in self.tried and may_be_edited(code):
             self.tried[id(code)] = code
             if can_have_stops(code):
-                run.redirector.replace_running(code, with_stops(code))
+                run.redirector.replace_running(code, with_stops(with_tests_apart(code)))
                 raise Restart
         return False
 
@@ -72,10 +71,3 @@ class Resumption:
     def is_base(self, stop: Stop, code: CodeType) -> bool:
         """To retrace only adds work where the sides do not join afterwards."""
         return stop in self.bases and self.retracings_left > 0 and self.partings[id(code)] < _MOST_PARTINGS
-
-
-def may_be_edited(code: CodeType) -> bool:
-    """The model's code, and those loops of ours that run between its frames."""
-    source = owner(code.co_filename)
-    is_own_iterator = source == "ours" and bool(code.co_flags & inspect.CO_GENERATOR)
-    return source in ("user", "package") or is_own_iterator or is_looping_builtin(code.co_filename)

@@ -12,7 +12,7 @@ from stillgraph._torch.frames import outward
 from stillgraph.exporters.from_torch.capture.exits import side_of_test
 from stillgraph.exporters.from_torch.capture.flow import flow_of
 from stillgraph.exporters.from_torch.capture.points import End, Fork, Point, Stretch
-from stillgraph.exporters.from_torch.capture.resuming.resumption import may_be_edited
+from stillgraph.exporters.from_torch.capture.redirect import may_be_edited
 
 Side = tuple[Point, bool]
 

@@ -297,6 +297,19 @@ def while_on_a_flag(x):
 
 
 @right
+def continue_in_try(x):
+    try:
+        while x.abs().max() > 1:
+            x = x / 2
+            if x[0] > 0:
+                continue
+            x = x * 0.75
+    finally:
+        x = x + 1
+    return x
+
+
+@right
 def while_in_try(x):
     try:
         while x.max() < 8:
