@@ -297,6 +297,13 @@ def while_on_a_flag(x):
 
 
 @right
+def a_range_of_starred_bounds(x):
+    count = (x > 0).sum().item()
+    print(*["positive:", count])
+    return x * sum(range(*[1, count]))
+
+
+@right
 def continue_in_try(x):
     try:
         while x.abs().max() > 1:
