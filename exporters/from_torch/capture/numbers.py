@@ -93,7 +93,7 @@ def plain(number: Any) -> Any:
 @entry
 def apply(name: str, *operands: Any) -> Any:
     """Python's operator or `math` function `name`."""
-    if name == "eq" and not any(is_symbolic(settled(operand)) for operand in operands) and tracing.active() is None:
+    if name == "eq" and tracing.active() is None and not any(is_symbolic(settled(operand)) for operand in operands):
         return operator.eq(*map(settled, operands))  # keys are compared when a run's changes are listed
     if any(isinstance(operand, (np.generic, np.ndarray)) for operand in operands):
         return _with_numpy(name, operands)

@@ -86,9 +86,10 @@ class Frame:
     @property
     def has_live_operands(self) -> bool:
         """`f(*items)` makes a tuple of a list, which is then freed unless a variable holds it."""
+        if self.step.opname != "CALL_FUNCTION_EX":
+            return True
         before = flow_of(self.frame.f_code).steps[self.place - 1].opname
-        is_held = before in ("LOAD_FAST", "LOAD_FAST_BORROW") and not self.step.arg and not self.step.is_jump_target
-        return self.step.opname != "CALL_FUNCTION_EX" or is_held
+        return before in ("LOAD_FAST", "LOAD_FAST_BORROW") and not self.step.arg and not self.step.is_jump_target
 
 
 def _operand_count(step: dis.Instruction) -> int:
