@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.errors import UsageError
 from stillgraph._base.noise import Distribution
+from stillgraph._base.records import record_from, value_from
 
 KEY = "stillgraph"
 BATCH = "batch"  # the name of the axis that a file may leave open
@@ -185,26 +186,20 @@ class Manifest:
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:
+        """Checks its form. `manifest_of` also checks it against the graph."""
         if KEY not in metadata:
             return None
         try:
-            stored = json.loads(metadata[KEY])
-            if stored["format"] > FORMAT:
-                raise UsageError(f"{file} has manifest format {stored['format']}. Upgrade stillgraph to read it.")
-            for output in stored["outputs"]:
-                output["counts"] = output["counts"][output["name"] in stored.get("batch_added", ()) :]
-            stored["state"] = [known_fields(StatePair, pair) for pair in stored.get("state", ())]
-            stored["tiers"] = [known_fields(Tier, tier) for tier in stored.get("tiers", ())]
-            stored["outputs"] = [known_fields(Output, output) for output in stored["outputs"]]
-            stored["inputs"] = [known_fields(Output, given) for given in stored.get("inputs", ())]
-            stored["noise"] = [known_fields(Noise, noise) for noise in stored.get("noise", ())]
-            stored["limits"] = [known_fields(Limit, limit) for limit in stored["limits"]]
-            if precision := stored.get("precision"):
-                kept = [known_fields(KeptLayer, layer) for layer in precision.get("kept", ())]
-                stored["precision"] = known_fields(Precision, precision | {"kept": kept})
-            return known_fields(cls, stored)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"The manifest of {file} is damaged ({first_line(error)}). Export it again.") from error
+            stored = value_from(dict[str, Any], json.loads(metadata[KEY]), "it")
+            if (version := value_from(int, stored.get("format"), "format")) > FORMAT:
+                raise UsageError(f"{file} has manifest format {version}. Upgrade stillgraph to read it.")
+            manifest = record_from(cls, stored)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise damaged(file, f"it is not JSON ({error})") from error
+        except ValueError as error:
+            raise damaged(file, str(error)) from error
+        outputs = [replace(x, counts=x.counts[x.name in manifest.batch_added :]) for x in manifest.outputs]
+        return replace(manifest, outputs=outputs)
 
     def real_part(self, output: Output, raw: Mapping[str, Array]) -> tuple[slice, ...]:
         return tuple(slice(None if count is None else int(raw[count].item())) for count in output.counts)
@@ -214,6 +209,10 @@ class Manifest:
 
     def demands(self, raw: Mapping[str, Array]) -> dict[str, int]:
         return {limit.site: int(needed) for limit, needed in zip(self.limits, raw[self.needed], strict=True)}
+
+
+def damaged(file: object, problem: str) -> UsageError:
+    return UsageError(f"The manifest of {file} is damaged: {problem}. Export it again.")
 
 
 def known_fields(cls: type[T], stored: Mapping[str, Any]) -> T:

@@ -13,10 +13,11 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
-from stillgraph._base.manifest import Array, Manifest, Noise, causes, known_fields, with_way_out
+from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
 from stillgraph._runtime.feeding import Feed
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo
-from stillgraph._runtime.onnx_files import PathLike, metadata_of, read_model
+from stillgraph._runtime.manifest_fit import manifest_of
+from stillgraph._runtime.onnx_files import PathLike, read_model
 from stillgraph._runtime.providers import resolve
 from stillgraph._runtime.tiers import Answered, Tiers
 
@@ -59,7 +60,7 @@ class LoadedModel:
     def __init__(self, path: PathLike, provider: str, on_inexact: OnInexact, seed: int | None = None) -> None:
         if on_inexact not in ("raise", "warn", "return"):
             raise UsageError(f"on_inexact is 'raise', 'warn' or 'return', not {on_inexact!r}.")
-        provider, manifest = resolve(provider), Manifest.read(metadata_of(read_model(path)), path)
+        provider, manifest = resolve(provider), manifest_of(read_model(path), path)
         if manifest is None:
             raise UsageError(
                 f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."

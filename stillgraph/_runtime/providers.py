@@ -16,12 +16,13 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper
 
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Array, Manifest
+from stillgraph._base.manifest import Array
 from stillgraph._runtime.common_work import start_at
 from stillgraph._runtime.external_data import checked_data_files, entries_of, external_tensors, set_entries
 from stillgraph._runtime.feeding import Feed, Feeder
 from stillgraph._runtime.low_precision import conversion_fault
-from stillgraph._runtime.onnx_files import PathLike, existing_file, fix_batch, metadata_of, read_model
+from stillgraph._runtime.manifest_fit import manifest_of
+from stillgraph._runtime.onnx_files import PathLike, existing_file, fix_batch, read_model
 from stillgraph._runtime.placement import Placement, line_named_in, lines_of
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._runtime.toolchains.process import Built, Partition, ToolchainError
@@ -178,7 +179,7 @@ class Session:
         self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16
         is_other = model is not None
         model = read_model(self.path) if model is None else ModelProto.FromString(model.SerializeToString())
-        self.manifest, lines = Manifest.read(metadata_of(model), self.path), lines_of(model)
+        self.manifest, lines = manifest_of(model, self.path), lines_of(model)
         self.conversion_fault = conversion_fault(model, self.manifest)
         if with_sides and self.manifest and self.manifest.sides_taken:
             inner = [*inner, self.manifest.sides_taken]

@@ -20,7 +20,8 @@ from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
 from stillgraph._runtime.declared import declared_type, input_flags
 from stillgraph._runtime.low_precision import conversion_fault
-from stillgraph._runtime.onnx_files import Fault, all_nodes, fix_batch, metadata_of, read_model, static_faults
+from stillgraph._runtime.manifest_fit import manifest_of
+from stillgraph._runtime.onnx_files import Fault, all_nodes, fix_batch, read_model, static_faults
 from stillgraph._runtime.placement import lines_of
 from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
@@ -107,7 +108,7 @@ def command_for(model: onnx.ModelProto, path: Path) -> str:
 
 def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Inspection:
     model = read_model(path)
-    graph, faults = model.graph, static_faults(model)
+    graph, manifest, faults = model.graph, manifest_of(model, path), static_faults(model)
     found, macs = None, "not counted, since the graph is not static"
     try:
         if not faults:
@@ -133,7 +134,7 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
         "",
         Table("", ["", "name", "type"], values).as_text(),
     ]
-    if manifest := Manifest.read(metadata_of(model), path):
+    if manifest:
         lines += _manifest_lines(manifest)
     if converted := conversion_fault(model, manifest):
         lines += ["", f"Converted: {converted}."]

@@ -137,10 +137,6 @@ WRONG_FILES = {
     ),
     "exact inverted": (lambda m: edit_output(m, "exact", "Not"), "contradicts"),
     "needed too high": (lambda m: edit_output(m, "needed", "Add", np.int64([999])), "contradicts"),
-    "a manifest for other outputs": (
-        lambda m: edit_manifest(m, lambda x: x["outputs"][0].update(name="b")),
-        "lacks",
-    ),
     "a manifest in another order": (lambda m: edit_manifest(m, lambda x: x["outputs"].reverse()), "int64"),
 }
 
@@ -153,6 +149,15 @@ def test_a_damaged_file(fault, path):
     edit(model)
     onnx.save(model, path)
     with pytest.raises(AssertionError, match=f"FAIL.*({message})"):
+        stillgraph.testing.assert_equivalent(TinyDetector(), path, images())
+
+
+def test_a_manifest_for_other_outputs(path):
+    stillgraph.export(TinyDetector(), images()[0], path)
+    model = onnx.load(path)
+    edit_manifest(model, lambda x: x["outputs"][0].update(name="b"))
+    onnx.save(model, path)
+    with pytest.raises(stillgraph.StillgraphError, match="the output 'b', which the graph lacks"):
         stillgraph.testing.assert_equivalent(TinyDetector(), path, images())
 
 
