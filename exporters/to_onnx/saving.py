@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import glob
+import itertools
 import os
 import re
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import KEY, Manifest, Tier
-from stillgraph._base.staging import publish, require_plain_file, staging, writing
+from stillgraph._base.staging import alone_beside, publish, require_plain_file, staging, writing
 from stillgraph._runtime.external_data import checksum_of, data_files, point_at
 from stillgraph._runtime.onnx_files import metadata_of, read_model
 from stillgraph.exporters.to_onnx import model as onnx_model
@@ -92,8 +93,13 @@ class Staged:
         path.write_bytes(model.SerializeToString())
 
     def publish(self) -> None:
+        """It takes several renames, and those of another export must not come between them."""
+        with alone_beside(self.target):
+            self._publish_all()
+
+    def _publish_all(self) -> None:
         data, outdated = data_path(self.target), _own_data_files(self.target)
-        outdated |= _own_tiers(self.target)
+        outdated |= _own_tiers(self.target) | _left_by_a_kill(self.target)
         if self._checksum:
             if data in outdated:
                 outdated.add(self._publish_under_a_spare_name(data))
@@ -103,12 +109,14 @@ class Staged:
             self._publish_data(tier, data.with_name(tier.name))
             outdated.discard(data.with_name(tier.name))
         publish(self._graph, self.target)
-        for file in outdated:
-            file.unlink(missing_ok=True)
+        for file in sorted(outdated, reverse=True):  # what is left of the tiers still starts at the first
+            with contextlib.suppress(OSError):
+                file.unlink()
 
     def _publish_under_a_spare_name(self, data: Path) -> Path:
         """Two files cannot be replaced at once. Meanwhile the path holds the new model with a copy of its weights."""
-        spare = data.with_suffix(f".{secrets.token_hex(4)}.data")
+        assert self._checksum
+        spare = _spare_path(data, self._checksum)
         with writing(self.target):
             shutil.copyfile(self._data, self.folder / spare.name)
             self._write_graph(self.folder / f"{spare.name}.onnx", spare.name)
@@ -121,6 +129,24 @@ class Staged:
             if data.is_symlink():  # what it leads to may serve other models
                 os.unlink(data)
         publish(staged, data)
+
+
+def _spare_path(data: Path, checksum: str) -> Path:
+    return data.with_suffix(f".{checksum[:8]}.data")
+
+
+def _left_by_a_kill(path: Path) -> set[Path]:
+    """Spare weights, and tiers on the weights of `path`. Its manifest may list neither."""
+    data, found = data_path(path), set()
+    for file in data.parent.glob(f"{glob.escape(data.stem)}.{'?' * 8}.data"):
+        with contextlib.suppress(OSError):
+            if file.is_file() and file == _spare_path(data, checksum_of(file)):
+                found.add(file)
+    for file in itertools.takewhile(Path.is_file, (tier_path(path, n) for n in itertools.count(1))):
+        with contextlib.suppress(UsageError):
+            if data.name in data_files(read_model(file), file):
+                found.add(file)
+    return found
 
 
 def _own_data_files(path: Path) -> set[Path]:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stillgraph._base.errors import UsageError
+from stillgraph._base.locks import locked
 
 PathLike = str | os.PathLike[str]
+
+_SCRATCH, _LOCK = ".stillgraph-staging-", ".stillgraph-lock"
 
 
 def require_plain_file(target: Path) -> None:
@@ -26,11 +30,33 @@ def require_plain_file(target: Path) -> None:
 def staging(target: Path) -> Iterator[Path]:
     """A scratch folder on the target's file system. A failure to write in it is told as the target's."""
     require_plain_file(target)
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".stillgraph-", dir=target.resolve().parent)
-    with scratch as folder:
-        yield Path(folder)
+    with contextlib.ExitStack() as stack:
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with alone_beside(target) as home:
+            _remove_abandoned(home)
+            folder = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=home))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(locked(folder / _LOCK))
+        yield folder
+
+
+@contextlib.contextmanager
+def alone_beside(target: Path) -> Iterator[Path]:
+    """Gives the folder that `target` really lies in, once no other writer is changing it. Hold it briefly."""
+    home = target.resolve().parent
+    with writing(target), locked(home / _LOCK):
+        yield home
+
+
+def _remove_abandoned(home: Path) -> None:
+    """The scratch folders of writers that were killed."""
+    for folder in home.glob(f"{_SCRATCH}*"):
+        with contextlib.suppress(OSError):  # another user's, or its writer has just ended
+            with locked(folder / _LOCK, wait=False) as is_abandoned:
+                pass
+            if is_abandoned:
+                shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
