@@ -20,12 +20,14 @@ import torch
 from stillgraph._api import export
 from stillgraph._api.capacities import capacities_and_tiers
 from stillgraph._api.torch_axes import DeclaredAxes
+from stillgraph._api.torch_call import TorchCall
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError
 from stillgraph._torch import frames, samples
 from stillgraph._torch.trees import Call
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.from_torch.hooks import patching, registry
+from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 from stillgraph.exporters.result import ExportResult
 from stillgraph.rewrites.ir.graph import has_workspace
 
@@ -117,25 +119,15 @@ class _TorchExport:
     """One call of `torch.onnx.export`, with the meaning that torch gives its arguments."""
 
     def __init__(self, given: Mapping[str, Any], options: Mapping[str, Any], batch_sizes: Sequence[int]) -> None:
-        self._given, self._batch_sizes = given, batch_sizes
+        self._given, self._own, self._batch_sizes = given, options, batch_sizes
         for name, usual in _NO_STATIC_MEANING.items():
             if given.get(name) is not None and (given[name] or None) != (usual or None):
                 raise UsageError(f"static_export does not support {name}={given[name]!r}. Leave it out.")
         if given.get("training") not in (None, torch.onnx.TrainingMode.EVAL):
             raise UsageError("static_export writes the inference graph. Leave out `training`.")
-        model, args, kwargs = given["model"], given["args"], given.get("kwargs")
-        if isinstance(model, torch.export.ExportedProgram):
-            args, kwargs = (args, kwargs) if args else model.example_inputs
-            model = model.module()
-        if not given["dynamo"] and isinstance(args, tuple) and args and isinstance(args[-1], dict) and not kwargs:
-            args, kwargs = args[:-1], args[-1]
-        self._model, self._example = samples.checked_model(model), Call.of(args, kwargs)
-        named = {
-            "opset": given["opset_version"],
-            "input_names": given["input_names"],
-            "output_names": given["output_names"],
-        }
-        declared = DeclaredAxes(self._model, self._example, given)
+        self._call = call = TorchCall(given)
+        self._example, declared = call.example, DeclaredAxes(call)
+        named = {"opset": given["opset_version"], "input_names": call.input_names}
         self._options = {name: value for name, value in named.items() if value} | dict(options)
         self._options |= declared.options(options, bool(batch_sizes))
         self._batched = declared.with_first_axis or {at for at, x in enumerate(self._example.tensors) if x.dim()}
@@ -159,9 +151,15 @@ class _TorchExport:
             ]
             resized = [self._resized(s, size) if isinstance(s, Call) else s for s in listed]
             options["samples"] = [s.with_tensors(s.tensors)[0] if isinstance(s, Call) else s for s in resized]
-        result = pipeline.run(
-            export.make_job(self._model, args, path, kwargs=kwargs, drops_surplus_names=True, **options)
-        )
+        job = export.make_job(self._call.model, args, path, kwargs=kwargs, drops_surplus_names=True, **options)
+        unused = [] if "input_names" in self._own else self._call.names_of_numbers
+        doubts = [f"the name {name!r} falls to a number, which is fixed at export and is no input" for name in unused]
+        if "output_names" not in self._own:
+            with export_flag(job.in_onnx_export):
+                job.output_names, unused = self._call.output_names_dealt(job.inputs[0].load())
+            doubts += [f"the name {name!r} falls to a number, and only tensors are outputs" for name in unused]
+        result = pipeline.run(job)
+        result.warnings.extend(doubts)
         for warning in result.warnings:
             warnings.warn(f"stillgraph, {path.name}: {warning}", stacklevel=_depth_of_users_frame())
         if self._given.get("verbose"):
@@ -169,7 +167,7 @@ class _TorchExport:
         return result
 
     def run(self, results: list[ExportResult]) -> Any:
-        target, dynamo = self._given["f"], self._given["dynamo"]
+        target, dynamo = self._given["f"], self._call.is_dynamo
         if isinstance(target, (str, os.PathLike)):
             path, external = Path(target), bool(dynamo and self._given["external_data"])
             own = len(self._example.tensors[min(self._batched)]) if self._batch_sizes else None

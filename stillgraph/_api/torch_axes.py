@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
-import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from stillgraph._api.capacities import input_names_in_file, named_axes
+from stillgraph._api.torch_call import TorchCall
 from stillgraph._base.errors import UsageError
-from stillgraph._torch.samples import Model
-from stillgraph._torch.trees import Call, named_tensors
 from stillgraph.rewrites.planning.limits import EVERY_SITE
 
 _UNNAMED_BATCH = "batch"
 
 
 class DeclaredAxes:
-    def __init__(self, model: Model, example: Call, given: Mapping[str, Any]) -> None:
-        self._names = input_names_in_file(model, example, given["input_names"] or ())
+    def __init__(self, call: TorchCall) -> None:
+        tensors = call.example.tensors
+        self._names = input_names_in_file(call.model, call.example, call.input_names)
         self._largest: dict[str, int] = {}
-        by_name = given.get("dynamic_axes") or {}
         self._axes = [
-            named_axes(name, tensor, by_name.get(name, ()))
-            for name, tensor in zip(self._names, example.tensors, strict=True)
+            named_axes(name, tensor, call.dynamic_axes.get(name) or ())
+            for name, tensor in zip(self._names, tensors, strict=True)
         ]
         for name, axes in zip(self._names, self._axes, strict=True):
-            axes |= {0: _UNNAMED_BATCH} if 0 in axes and not isinstance(by_name[name], Mapping) else {}
-        for place, spec in enumerate(_shape_specs(model, example, given.get("dynamic_shapes"))):
-            for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
+            axes |= {0: _UNNAMED_BATCH} if 0 in axes and not isinstance(call.dynamic_axes[name], Mapping) else {}
+        for place, shape in enumerate(call.shapes):
+            dims = shape if isinstance(shape, Mapping) else dict(enumerate(shape or ()))
+            for axis, dim in zip(
+                named_axes(self._names[place], tensors[place], list(dims)), dims.values(), strict=False
+            ):
                 if not isinstance(dim, (int, type(None))) and dim != torch.export.Dim.STATIC:
-                    self._add(place, axis % example.tensors[place].dim(), dim)
+                    self._add(place, axis, dim)
+        if call.program:
+            self._read_program(call.program)
 
     def _add(self, place: int, axis: int, dim: Any) -> None:
         unnamed = f"{self._names[place]}_{axis}" if axis else _UNNAMED_BATCH
@@ -40,6 +43,22 @@ class DeclaredAxes:
         self._axes[place][axis] = own
         if isinstance(largest := getattr(dim, "max", None), int):
             self._largest[own] = largest
+
+    def _read_program(self, program: torch.export.ExportedProgram) -> None:
+        """Its symbols tell which axes vary. They have lost their names, which `dynamic_shapes` may give again."""
+        inputs = (
+            x for x in program.graph.nodes if x.op == "placeholder" and x.name in program.graph_signature.user_inputs
+        )
+        tensors = [x.meta["val"] for x in inputs if isinstance(x.meta.get("val"), torch.Tensor)]
+        declared, self._axes, names = self._axes, [{} for _ in self._axes], dict[Any, str]()
+        for place, tensor in enumerate(tensors):
+            for axis, size in enumerate(tensor.shape):
+                if isinstance(size, torch.SymInt) and not (symbol := size.node.expr).is_number:
+                    is_first = axis == 0 and _UNNAMED_BATCH not in names.values()
+                    unnamed = _UNNAMED_BATCH if is_first else f"{self._names[place]}_{axis}"
+                    own = self._axes[place][axis] = names.setdefault(symbol, declared[place].get(axis, unnamed))
+                    if (bounds := program.range_constraints.get(symbol)) and bounds.upper.is_Integer:
+                        self._largest[own] = int(bounds.upper)
 
     @property
     def with_first_axis(self) -> set[int]:
@@ -80,25 +99,3 @@ def _require_capacities(varying: Mapping[str, Mapping[int, str]], capacity: Mapp
             f"The input {name} is declared dynamic on the axes {list(varying[name])}, and a static graph needs "
             f"their largest sizes. Write {line}, or give each Dim a max.{other if axis == 0 else ''}"
         )
-
-
-def _shape_specs(model: Model, example: Call, specs: Any) -> list[Any]:
-    """`dynamic_shapes` as one entry for each tensor."""
-    if not specs:
-        return []
-    args, kwargs = example.with_tensors(example.tensors)
-    if isinstance(specs, Mapping):
-        parameters = list(inspect.signature(getattr(model, "forward", model)).parameters)
-        specs = [specs.get(name) for name in (*parameters[: len(args)], *kwargs)]
-    return _flattened([*args, *kwargs.values()], specs)
-
-
-def _flattened(value: Any, spec: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor) or spec is None:
-        return [spec for _ in named_tensors(value)]
-    pairs: Sequence[tuple[Any, Any]] = (
-        [(part, spec.get(key)) for key, part in value.items()]
-        if isinstance(value, Mapping)
-        else list(zip(value, spec, strict=False))
-    )
-    return [entry for part, own in pairs for entry in _flattened(part, own)]
