@@ -15,6 +15,7 @@ from stillgraph._runtime.providers import Session
 from stillgraph._torch.trees import Call
 from stillgraph._verification import agreement
 from stillgraph._verification.eager import eager_case
+from stillgraph._verification.measures import pooled
 
 MODELS = ("ssd300_vgg16", "retinanet_resnet50_fpn", "fasterrcnn_resnet50_fpn", "detr")
 BASE = "float32"
@@ -63,7 +64,7 @@ def _agreement(session: Session, cases: list[Any]) -> float:
     for case in cases:
         raw = session.run(dict(zip(session.inputs, case.inputs, strict=True)))
         found += agreement.measures(case, session.manifest.trim(raw), session.manifest)
-    return min(measure.value for measure in agreement.pooled(found))
+    return min(measure.value for measure in pooled(found))
 
 
 def measure(name: str, provider: str, seconds: float, folder: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stillgraph._base.errors import RefusalError, UsageError, VerificationError
 from stillgraph._base.manifest import KEY, KeptLayer, Precision
+from stillgraph._verification.agreement import EXPLAINED
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker, Criteria
 from stillgraph._verification.report import Report
@@ -33,7 +34,9 @@ ADVISED_SAMPLES = 32
 _FEWEST_TO_HOLD_OUT, _HELD_OUT_EVERY = 16, 4
 _SAMPLES_FOR_RANKING = 3
 _REMEMBERED_CASES = 32
-_MOST_KEPT = 0.5  # of the weights; with more in float32, the file is not of the precision that was asked for
+_MOST_KEPT = (
+    0.5  # of the weights, and of the MACs; with more in float32, the file is not of the precision that was asked for
+)
 _KEPT_AS = {Keep.ARITHMETIC: "int8 weights, float32 arithmetic", Keep.ALL: "float32"}
 
 
@@ -99,9 +102,11 @@ class Approximation:
             best = report if best is None or (report.agreement or 0) > (best.agreement or 0) else best
         assert best is not None
         other = ", give more samples, or use float16" if job.precision == "int8" else ""
+        if min(best.agreements, key=lambda found: found.value).kind == EXPLAINED:
+            other += ". The errors are large beside what tells the samples apart, so see that those differ enough"
         raise VerificationError(
-            f"In {job.precision} the agreement reaches {best.agreement:.3f} with up to half of the weights in float32, "
-            f"and min_agreement is {job.min_agreement:g}. Lower that{other}.\n\n{best}",
+            f"In {job.precision} the agreement reaches {best.agreement:.3f} with up to half of the weights and of the "
+            f"arithmetic in float32, and min_agreement is {job.min_agreement:g}. Lower that{other}.\n\n{best}",
             best,
         )
 
@@ -116,21 +121,35 @@ class Approximation:
     def _attempts(self) -> Iterator[dict[Layer, Keep]]:
         """Each keeps twice as much as the one before, of what takes the most noise out of a layer."""
         kept = dict(self._conversion.out_of_range)
+        if too_much := self._undelivered(kept):
+            first = _described(next(iter(kept)), Keep.ALL, self._job.precision)
+            why = "are not finite" if self._job.precision == "int8" else "are too large or too small for it"
+            raise RefusalError(
+                f"The file would not be in {self._job.precision}: {too_much} must stay in float32, since on the "
+                f"samples their values {why}, first in the {first.weights} at {first.source or 'an unknown line'}. "
+                "Check the samples and their scale, or leave out the precision."
+            )
         yield dict(kept)
         self._job.on_stage("find the layers that lose most")
         gains = self._conversion.gains(self._samples[:_SAMPLES_FOR_RANKING])
-        room = _MOST_KEPT * sum(layer.size for layer in self._border.layers)
-        room -= sum(layer.size for layer, keep in kept.items() if keep is Keep.ALL)
         steps = tried = 0
         for layer, keep in sorted((step for step in gains if gains[step] > 0), key=lambda step: -gains[step]):
-            if keep > kept.get(layer, Keep.NOTHING) and (keep is not Keep.ALL or layer.size <= room):
+            if keep > kept.get(layer, Keep.NOTHING) and not self._undelivered(kept | {layer: keep}):
                 kept[layer], steps = keep, steps + 1
-                room -= layer.size if keep is Keep.ALL else 0
                 if steps >= 2 * tried:
                     tried = steps
                     yield dict(kept)
         if steps > tried:
             yield kept
+
+    def _undelivered(self, kept: Mapping[Layer, Keep]) -> str | None:
+        """What is too much, if those layers are kept."""
+        weights = sum(layer.size for layer, keep in kept.items() if keep is Keep.ALL)
+        shares = {
+            "weights": weights / sum(layer.size for layer in self._border.layers),
+            "MACs": min(sum(layer.macs for layer in kept) / (self._conversion.converted_macs or 1), 1),
+        }
+        return next((f"layers with {x:.0%} of the {what}" for what, x in shares.items() if x > _MOST_KEPT), None)
 
     def _assembled(self, kept: Mapping[Layer, Keep]) -> tuple[Converted, Assembled]:
         job, border = self._job, self._border

@@ -6,6 +6,7 @@ import zoo
 from torchvision.transforms import functional as F
 
 import stillgraph
+from stillgraph._verification import agreement
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("precision", ["float16", "int8"])]
 MOST_SIZE = {"float16": 0.55, "int8": 0.35}
@@ -17,7 +18,7 @@ def assert_agrees(model, samples, precision, path):
     result = stillgraph.export(model, samples[0], path, samples=samples[1:], precision=precision)
     print(result)
     assert result.report.passed and result.report.held_out
-    assert {found.kind for found in result.report.agreements} == {"same top class"}
+    assert {found.kind for found in result.report.agreements} == {agreement.TOP_CLASS, agreement.EXPLAINED}
     listed = sum(layer.bytes for layer in result.precision.kept)  # what reaching the agreement has cost
     assert path.stat().st_size - listed < MOST_SIZE[precision] * sum(x.nbytes for x in model.parameters())
 

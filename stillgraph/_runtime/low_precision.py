@@ -1,11 +1,11 @@
-"""Finds decisions that a file makes in 8 or 16 bits. It reads the graph alone, whoever made or converted it."""
+"""Finds what a file computes in 8 or 16 bits. It reads the graph alone, whoever made or converted it."""
 
 from __future__ import annotations
 
 import onnx
 
 from stillgraph._base.manifest import Manifest
-from stillgraph._runtime.onnx_files import inferred
+from stillgraph._runtime.onnx_files import PathLike, inferred, read_model
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _FLOATS = (*_HALVES, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
@@ -89,3 +89,18 @@ def conversion_fault(model: onnx.ModelProto, manifest: Manifest | None) -> str |
         f"this file's decisions are {how} in {len(found)} nodes, first {where}, so exact says nothing. "
         'Do not convert a file after its export: export with precision="int8" or "float16", or --precision'
     )
+
+
+def delivery_fault(path: PathLike, manifest: Manifest | None) -> str | None:
+    """For a file of ours that names a precision, and computes nothing in it."""
+    if manifest is None or manifest.precision is None:
+        return None
+    graph, name = read_model(path).graph, manifest.precision.name
+    stored = {tensor.data_type for tensor in graph.initializer}
+    if name == "int8":
+        has_products = any(layer.macs for layer in manifest.precision.kept)  # else it may have only lookups
+        is_quantised = any(node.op_type in _QUANTISING for node in graph.node)
+        is_delivered = is_quantised or (onnx.TensorProto.INT8 in stored and not has_products)
+    else:
+        is_delivered = onnx.TensorProto.FLOAT16 in stored
+    return None if is_delivered else f"this file is said to be in {name}, but no layer computes in it. Export it again"

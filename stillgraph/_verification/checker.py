@@ -14,6 +14,7 @@ import numpy as np
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Manifest, causes
+from stillgraph._runtime.low_precision import delivery_fault
 from stillgraph._runtime.onnx_files import PathLike
 from stillgraph._runtime.providers import Session
 from stillgraph._runtime.tiers import smaller_tiers
@@ -21,6 +22,7 @@ from stillgraph._verification import agreement
 from stillgraph._verification.cases import Case
 from stillgraph._verification.compare import Comparison, compare
 from stillgraph._verification.driving import Driver
+from stillgraph._verification.measures import Measure, by_group, pooled
 from stillgraph._verification.report import Agreement, Report, SampleResult
 from stillgraph._verification.tolerance import FLOAT16_RUNTIME
 
@@ -60,6 +62,7 @@ class Checker:
         self._report.providers = {session.provider: session.placement() for session in self._sessions}
         self._sides = np.zeros((len(manifest.branches) if manifest else 0, 2), bool)
         self._saw_content, self.conversion_fault = False, self._sessions[0].conversion_fault
+        self.conversion_fault = self.conversion_fault or delivery_fault(path, manifest)
         # A tolerance that is given asks for a comparison of entries, whatever the file is.
         self._precision = (
             manifest.precision if manifest and criteria.tolerance is None and not criteria.strict else None
@@ -67,7 +70,7 @@ class Checker:
         self._report.precision = manifest.precision.name if manifest and manifest.precision else "float32"
         self.reference_name = "eager"  # for the verdict
         self._held_out, self._place = held_out, 0
-        self._measures: dict[str, list[agreement.Measure]] = {}
+        self._measures: dict[str, list[Measure]] = {}
 
     @property
     def inputs(self) -> dict[str, tuple[str, Sequence[Any]]]:
@@ -149,12 +152,12 @@ class Checker:
         kinds = [[(x.dtype, x.ndim) for x in arrays] for arrays in (case.outputs, got)]
         if kinds[0] != kinds[1]:
             return Comparison("fail", ["the file's outputs differ from eager's in number, dtype or rank"])
-        measures = agreement.pooled(agreement.measures(case, got, self.manifest))
+        measures = pooled(agreement.measures(case, got, self.manifest))
         result.agreement = min(measure.value for measure in measures)
         if not case.derived:
             which = "held out" if self._place in self._held_out else "calibration" if self._held_out else "all"
             group = which if len(self._sessions) == 1 else f"{which}, on {result.provider}"
-            self._measures[group] = agreement.pooled([*self._measures.get(group, ()), *measures])
+            self._measures[group] = pooled([*self._measures.get(group, ()), *measures])
         return Comparison("pass")
 
     def _compare(self, session: Session, case: Case, got: Sequence[Array]) -> Comparison:
@@ -176,9 +179,7 @@ class Checker:
         undecided = [sample for sample in samples if sample.is_undecided and not sample.derived]
         if not failed:
             report.gaps = self._gaps()
-        report.agreements = [
-            Agreement(x.outputs, x.kind, group, x.value) for group, found in self._measures.items() for x in found
-        ]
+        report.agreements = [Agreement(x.outputs, x.kind, group, value) for group, x, value in by_group(self._measures)]
         lowest = min(report.agreements, key=lambda found: found.value, default=None)
         report.agreement = lowest.value if lowest else None
         if fault := self.conversion_fault:

@@ -16,7 +16,7 @@ from torchvision.ops import box_convert, nms, roi_align
 
 import stillgraph
 from stillgraph._tools.inspection import inspect_file
-from stillgraph._verification import formats, page
+from stillgraph._verification import agreement, formats, page
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.legalize.precision import border, to_float16
 
@@ -119,6 +119,65 @@ def test_an_agreement_out_of_reach_leaves_no_file(path):
     assert not list(path.parent.iterdir())
 
 
+def operators(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def test_a_regression_that_int8_ruins_is_not_saved_by_its_mean(path):
+    model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1)).requires_grad_(False)
+    model[2].bias += 20
+    export(model, drawn(4, 64, 16), path, "int8")
+    model[0].weight[:, 0] /= 1000  # a feature in other units takes all of the input's range
+    samples = [(x * torch.tensor([1000.0] + [1] * 15),) for (x,) in drawn(4, 64, 16)]
+    with pytest.raises(stillgraph.VerificationError, match=r"reaches 0\.000.*what tells the samples apart"):
+        export(model, samples, path, "int8")
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "openvino", "dynamic_batch": True}])
+def test_an_agreement_is_not_bought_with_all_of_the_arithmetic(options, path):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)), nn.Flatten())
+    with torch.no_grad():
+        for layer in model[:4]:  # each layer's input has one channel that takes all of the range
+            layer.bias[0], layer.weight[:, 0] = 3000, 0
+    samples = [(x.index_fill(2, torch.tensor(0), 3000),) for (x,) in drawn(4, 1, 8, 64)]
+    with pytest.raises(stillgraph.VerificationError, match="half of the weights and of the arithmetic"):
+        export(lambda x: model(x)[:, 1:64], samples, path, "int8", **options)
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize(("precision", "value"), [("float16", 1e6), ("int8", torch.inf)])
+def test_a_network_whose_values_the_precision_cannot_hold_is_refused(precision, value, verify, path):
+    layer = nn.Linear(64, 8)
+    samples = [(torch.cat([x, torch.full((1, 64), value)]),) for (x,) in drawn(2, 4, 64)]
+    with pytest.raises(stillgraph.StillgraphError, match=rf"would not be in {precision}.*100% .*test_approximation"):
+        export(lambda x: layer(x)[:4], samples, path, precision, verify=verify)
+
+
+@pytest.mark.parametrize("kind", ["transposed", "grouped", "weights first", "stacked"])
+def test_layers_that_few_runtimes_fuse_read_int8_where_they_are_the_network(kind, path):
+    weights = torch.randn(4, 8, 8)
+    model = {
+        "transposed": nn.ConvTranspose2d(4, 4, 4, 2),
+        "grouped": nn.ConvTranspose2d(4, 4, 4, 2, groups=2),
+        "weights first": lambda x: weights[0] @ x,
+        "stacked": lambda x: x @ weights,
+    }[kind]
+    assert not export(model, drawn(3, 1, 4, 8, 8), path, "int8").precision.kept
+    assert "QuantizeLinear" in operators(path)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_verify_fails_a_file_that_only_names_its_precision(precision, path):
+    model, samples = nn.Linear(64, 8), drawn(2, 4, 64)
+    stillgraph.export(model, samples[0], path)
+    file = onnx.load(path)
+    manifest = json.loads(file.metadata_props[0].value) | {"precision": {"name": precision, "min_agreement": 0.9}}
+    file.metadata_props[0].value = json.dumps(manifest)
+    onnx.save(file, path)
+    assert f"FAIL: this file is said to be in {precision}" in stillgraph.verify(model, path, samples).headline
+
+
 def test_a_value_beyond_float16_keeps_its_layer_or_clears_exact(path):
     model, samples = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 8)), drawn(3, 2, 64)
     assert not export(model, samples, path, "float16").precision.kept
@@ -149,8 +208,8 @@ def test_embeddings_shrink_and_logits_are_judged_by_their_top_class(precision, p
         nn.Embedding(500, 32), nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), nn.Linear(32, 5)
     )
     samples = [(ids,) for ids in torch.randint(500, (4, 1, 20))]
-    (found,) = export(model, samples, path, precision).report.agreements
-    assert found.kind == "same top class"
+    found = export(model, samples, path, precision).report.agreements
+    assert [x.kind for x in found] == [agreement.TOP_CLASS, agreement.EXPLAINED]
     assert [str(array.dtype) for array in stored(path).values() if array.shape == (500, 32)] == [precision]
 
 

@@ -30,6 +30,7 @@ class Converted:
 
 class Conversion(Protocol):
     out_of_range: Mapping[Layer, Keep]  # what must be kept, whatever the agreement
+    converted_macs: int  # of the layers that compute in this precision, if none is kept
 
     def convert(self, kept: Mapping[Layer, Keep], planner: Planner) -> Converted: ...
 

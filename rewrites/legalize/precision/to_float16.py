@@ -42,6 +42,7 @@ class ToFloat16(Conversion):
         able = [node for node in border.network if node.dtype == torch.float32 and _can_be_halved(node)]
         spans = spans_of((x for node in able for x in (*_floats(node), node)), samples)
         self._halved = {node for node in able if all(_fits(spans[x]) for x in (*_floats(node), node))}
+        self.converted_macs = sum(layer.macs for layer in border.layers)
         self.out_of_range = {layer: Keep.ALL for layer in border.layers if not self._halved.issuperset(layer.calls)}
 
     def convert(self, kept: Mapping[Layer, Keep], planner: Planner) -> Converted:

@@ -33,16 +33,23 @@ class ToInt8(Conversion):
         self._macs = sum(layer.macs for layer in border.layers)
         self._own = {node: found for node in border.users if (found := grids.OwnQuantiser.ending_at(node))}
         self._before_own = {found.x for found in self._own.values()}
-        self._ends = {call: self._end_of(call) for call in border.layer_of if _reads_int8(call)}
-        measured = [x for call, end in self._ends.items() for x in (call.inputs[0], end) if x]
+        products = [call for call in border.layer_of if call.op is not prims.GATHER]
+        fused = list(filter(_is_fused, products))
+        in_int8 = fused if 2 * sum(map(macs_of, fused)) >= self._macs else products
+        self._ends = {call: self._end_of(call) for call in in_int8}
+        measured = [x for call, end in self._ends.items() for x in (self._read_by(call), end) if x]
         self._spans = spans_of(measured, samples)
         self.out_of_range = {
             border.layer_of[call]: Keep.ARITHMETIC
             for call, end in self._ends.items()
-            if not all(self._spans[x].is_finite for x in (call.inputs[0], end) if x)
+            if not all(self._spans[x].is_finite for x in (self._read_by(call), end) if x)
         }
+        self.converted_macs = sum(map(macs_of, in_int8))
         self._levels = functools.cache(self._levels_of)
         self._grid = functools.cache(self._grid_of)
+
+    def _read_by(self, call: Node) -> Node:
+        return call.inputs[call.inputs[0] is self._border.layer_of[call].weights]
 
     def _end_of(self, call: Node) -> Node | None:
         """The tensor that is stored in 8 bits after `call`. Runtimes fuse the two, with a ReLU between them."""
@@ -67,7 +74,11 @@ class ToInt8(Conversion):
         span = self._spans[source if source in self._ends.values() else node]
         return Grid.covering(span, self._form.is_symmetric)
 
-    def _levels_of(self, layer: Layer, axis: int, top: int) -> tuple[Node, torch.Tensor]:
+    def _levels_of(self, layer: Layer, axis: int | None, top: int) -> tuple[Node, torch.Tensor]:
+        """With no axis, there is one scale for all."""
+        if axis is None:
+            levels, scale = grids.weights_by_channel(layer.weights.value[None], 0, top)
+            return constant(levels.value[0]), scale.view(())
         return grids.weights_by_channel(layer.weights.value, axis, top)
 
     def _call(self, call: Node, inputs: list[Node], keep: Keep) -> Node:
@@ -76,16 +87,19 @@ class ToInt8(Conversion):
         if keep is Keep.ALL:
             return remake(call, inputs, call.shape)
         in_int8 = keep is Keep.NOTHING and call in self._ends
-        top = self._form.largest_weight if keep is Keep.NOTHING and any(map(_reads_int8, layer.calls)) else 127
-        levels, scales = self._levels(layer, _channel_axis(call, place), top)
+        top = self._form.largest_weight if keep is Keep.NOTHING and any(x in self._ends for x in layer.calls) else 127
+        is_stack = (
+            in_int8 and call.op is prims.MATMUL and layer.weights.rank > 2
+        )  # onnxruntime's kernel takes one scale
+        levels, scales = self._levels(layer, None if is_stack else _channel_axis(call, place), top)
         if call.op is prims.GATHER:
             rows, factors = (ops.gather(x, inputs[1], 0) for x in (levels, constant(scales)))
             return ops.mul(ops.cast(rows, torch.float32), factors)
         inputs = [*inputs[:place], grids.dequantized(levels, constant(scales)), *inputs[place + 1 :]]
         if in_int8:
-            grid = self._grid(call.inputs[0])
-            inputs[0] = grid.through(inputs[0])
-            if len(inputs) > 2 and inputs[2].is_constant and not self._form.is_symmetric:
+            grid = self._grid(call.inputs[1 - place])
+            inputs[1 - place] = grid.through(inputs[1 - place])
+            if len(inputs) > 2 and inputs[2].is_constant and _is_fused(call) and not self._form.is_symmetric:
                 inputs[2] = _bias_on_grid(inputs[2], scales.flatten() * grid.scale)
         return remake(call, inputs, call.shape)
 
@@ -126,8 +140,8 @@ class ToInt8(Conversion):
         return gains | {(x, Keep.ALL): noise[x, Keep.ARITHMETIC] for x in layers}
 
 
-def _reads_int8(call: Node) -> bool:
-    """For other layers runtimes have no such kernel, so only their weights are stored in 8 bits."""
+def _is_fused(call: Node) -> bool:
+    """Few runtimes have an int8 kernel for other layers. They read floats, unless they are most of the network."""
     if call.op is prims.CONV:
         return not call.attrs["transposed"]
     return call.op is prims.MATMUL and call.inputs[1].is_constant and call.inputs[1].rank == 2
