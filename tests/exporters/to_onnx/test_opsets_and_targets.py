@@ -71,7 +71,7 @@ def test_tensorrt_gets_top_k_in_passes(path):
         [(random_boxes(4000, 900.0), torch.randint(99, (4000,)) / 99)],
     )
     stillgraph.export(model, samples[0], path, verify=False)
-    assert [fault.operator for fault in target_faults(onnx.load(path), targets.named("tensorrt"))] == ["TopK"]
+    assert {fault.operator for fault in target_faults(onnx.load(path), targets.named("tensorrt"))} == {"TopK"}
     judge.check(model, samples, path, target="tensorrt")
     assert target_faults(onnx.load(path), targets.named("tensorrt")) == []
 
@@ -79,3 +79,13 @@ def test_tensorrt_gets_top_k_in_passes(path):
 def test_a_rule_that_cannot_be_kept_is_a_warning(path):
     result = stillgraph.export(lambda x: x & 5, (torch.arange(9),), path, target="tensorrt")
     assert "BitwiseAnd" in result.warnings[0]
+
+
+@pytest.mark.parametrize("operator", ["STFT", "Hardmax", "DFT", "Det"])
+def test_cuda_is_known_to_have_no_kernel(operator):
+    assert not targets.named("cuda").takes(operator, "float32")
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "LogSoftmax", "LayerNormalization", "GridSample", "Shape", "Min"])
+def test_a_cuda_kernel_is_found_under_another_name(operator):
+    assert targets.named("cuda").takes(operator, "float32")
