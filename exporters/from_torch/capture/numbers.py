@@ -19,9 +19,13 @@ from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.symbolic import DTYPES, SymbolicNode
 from stillgraph.exporters.from_torch.lowering import arithmetic
+from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.graph import Node, Size, scalar
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PYTHON_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+# The others, such as `math.sqrt` and `int`, give Python's own numbers.
+_NUMPY_OPERATORS = set("add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge".split())
 
 
 def is_symbolic(value: Any) -> bool:
@@ -87,7 +91,8 @@ def plain(number: Any) -> Any:
     if not is_symbolic(number):
         return number
     node = number.node
-    return node.guard_float() if node.is_float() else node.guard_bool() if node.is_bool() else node.guard_int()
+    found = node.guard_float() if node.is_float() else node.guard_bool() if node.is_bool() else node.guard_int()
+    return kind(found) if (kind := _numpy_kind(number)) else found
 
 
 @entry
@@ -95,7 +100,7 @@ def apply(name: str, *operands: Any) -> Any:
     """Python's operator or `math` function `name`."""
     if name == "eq" and tracing.active() is None and not any(is_symbolic(settled(operand)) for operand in operands):
         return operator.eq(*map(settled, operands))  # keys are compared when a run's changes are listed
-    if any(isinstance(operand, (np.generic, np.ndarray)) for operand in operands):
+    if any(isinstance(x, (np.generic, np.ndarray)) or (is_symbolic(x) and _numpy_kind(x)) for x in operands):
         return _with_numpy(name, operands)
     if not all(is_symbolic(operand) or isinstance(operand, Number) for operand in operands):
         return NotImplemented
@@ -116,10 +121,37 @@ def _plainly(name: str, operands: tuple[Any, ...]) -> Any:
 
 
 def _with_numpy(name: str, operands: tuple[Any, ...]) -> Any:
-    """A NumPy scalar of 64 bits acts as Python's number does."""
-    if all(is_symbolic(x) or type(x) in (np.int64, np.float64, np.float32, np.bool_) for x in operands):
-        return apply(name, *(x if is_symbolic(x) else x.item() for x in operands))
-    return _plainly(name, operands)
+    """Python's arithmetic, rounded to the type that NumPy gives the operands: beside a float32, that is float32."""
+    kinds = [_numpy_kind(x) or _PYTHON_KINDS[value_of(x).dtype] if is_symbolic(x) else type(x) for x in operands]
+    if not set(kinds) <= {bool, int, float, np.bool_, np.int64, np.float64, np.float32}:
+        return _plainly(name, operands)
+    own = [_holding(value_of(x)) if is_symbolic(x) else x.item() if isinstance(x, np.generic) else x for x in operands]
+    if name not in _NUMPY_OPERATORS:
+        return apply(name, *own)
+    common = type(sum(kind(1) for kind in kinds))
+    result = apply(name, *(map(_in_float32, own) if common is np.float32 else own))
+    if type(result) is bool or type(result) is DataBool:
+        return result
+    is_float = issubclass(type(result), (float, DataFloat))
+    kind = np.float32 if common is np.float32 else np.float64 if is_float else np.int64
+    result = _in_float32(result) if kind is np.float32 else result
+    if not is_symbolic(result):
+        return kind(result)
+    result = DataFloat32(result.node) if kind is np.float32 else result
+    result.numpy_kind = kind
+    return result
+
+
+def _numpy_kind(number: Any) -> Any:
+    """The type that eager has for a stand-in, if it is NumPy's. It decides the type of the next result."""
+    return getattr(number, "numpy_kind", None)
+
+
+def _in_float32(number: Any) -> Any:
+    if not is_symbolic(number):
+        return float(np.float32(number))
+    with oracle.building():
+        return number_of(ops.cast(ops.cast(value_of(number), torch.float32), torch.float64))
 
 
 class _DataNumber(metaclass=Disguised):
@@ -127,6 +159,7 @@ class _DataNumber(metaclass=Disguised):
 
     plain: ClassVar[type] = Number
     node: Any
+    numpy_kind: type | None = None
 
     __class__ = apparent_class
     __array_priority__ = 1  # NumPy's scalars then leave `scalar * n` to us
@@ -161,7 +194,7 @@ class _DataNumber(metaclass=Disguised):
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None:
             return apply("round", self)
-        if self.plain is not float:
+        if not value_of(self).is_float:
             return +self if digits >= 0 else round(plain(self), digits)  # type: ignore[operator]
         return apply("round_to", self, digits)
 
@@ -238,6 +271,13 @@ class DataFloat(_DataNumber, torch.SymFloat):  # type: ignore[misc]
 
     def is_integer(self) -> Any:
         return apply("is_integer", self)
+
+
+class DataFloat32(DataFloat):
+    """What arithmetic with a NumPy float32 gives. Its node is a float64, as torch expects of a number."""
+
+    plain = np.float32  # type: ignore[assignment]
+    numpy_kind = np.float32
 
 
 class DataBool(_DataWhole, torch.SymBool):
