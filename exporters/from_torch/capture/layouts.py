@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from stillgraph.exporters.from_torch.capture.views import Layout, View, steps_of
+from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir import sizes
 from stillgraph.rewrites.ir.evaluator import Evaluator
-from stillgraph.rewrites.ir.graph import Node, Size, order
+from stillgraph.rewrites.ir.graph import Node, Size, order, scalar
 
 CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 _UNKNOWN = (prims.INPUT, prims.NOISE)
@@ -79,6 +80,64 @@ def viewed_as(tensor: torch.Tensor, extents: list[int]) -> torch.Tensor | None:
         except (RuntimeError, ValueError):
             continue
     return None
+
+
+def can_be_viewed(view: View, shape: Sequence[Size]) -> Node:
+    """Whether `view(shape)` works at the sizes that the data gives. True where the strides are not known.
+
+    Each gap in memory between two axes must fall between two of the new axes.
+    """
+    holds, strides = scalar(True, torch.bool), _strides(view)
+    if strides is None:
+        return holds
+    cuts = [sizes.product(shape[axis:]) for axis in range(len(shape))]
+    inner: Size = 1
+    following: Size = 1  # the stride with which the axes so far would go on
+    for size, stride in zip(view.chain.shape[::-1], strides[::-1], strict=True):
+        ways = [(size, 1), (inner, 1), (stride, following), *((inner, cut) for cut in cuts)]
+        holds = ops.both(holds, functools.reduce(ops.either, (sizes.equal(*way) for way in ways)))
+        inner, following = (
+            sizes.mul(inner, size),
+            sizes.choose(sizes.equal(size, 1), following, sizes.mul(stride, size)),
+        )
+    return ops.either(holds, sizes.equal(inner, 0))
+
+
+def _strides(view: View) -> list[Size] | None:
+    """As those of `shadow`, for all sizes."""
+    layout, shape, steps = view.memory.layout, view.memory.value.shape, steps_of(view.chain)
+    if layout == "unknown" or steps is None:
+        return None
+    axes = list(layout or range(len(shape)))
+    strides = [sizes.product(shape[inner] for inner in axes[axes.index(axis) + 1 :]) for axis in range(len(shape))]
+    for step in steps:
+        attrs, old = step.attrs, step.inputs[0].shape
+        if step.op is prims.PERMUTE:
+            strides = [strides[axis] for axis in attrs["axes"]]
+        elif step.op is prims.SLICE:
+            strides[attrs["axis"]] = sizes.mul(strides[attrs["axis"]], attrs["step"])
+        elif step.op is prims.GATHER:
+            axis, index = attrs["axis"], step.inputs[1]
+            if index.rank > 1 and not index.is_static:
+                return None
+            strides[axis : axis + 1] = [sizes.mul(strides[axis], n) for n in _steps(index)]
+        elif step.op is prims.EXPAND:
+            kept = [stride if size != 1 else 0 for stride, size in zip(strides, old, strict=True)]
+            strides = [*[0] * (step.rank - len(old)), *kept]
+        else:
+            strides = [_stride_past(sizes.product(step.shape[axis + 1 :]), old, strides) for axis in range(step.rank)]
+    return strides
+
+
+def _stride_past(entries: Size, shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """How far the entry that comes after that many lies from the first."""
+    found: Size = 1
+    inner: Size = 1
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        steps = sizes.exact_quotient(entries, inner) or sizes.floor_div(entries, sizes.maximum(inner, 1))
+        found = sizes.choose(sizes.less_equal(inner, entries), sizes.mul(stride, steps), found)
+        inner = sizes.mul(inner, size)
+    return found
 
 
 def reshape_copies(view: View, shape: Sequence[Size]) -> bool | None:

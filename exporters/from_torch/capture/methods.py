@@ -10,13 +10,15 @@ from torch.overrides import TorchFunctionMode
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.private import Operator, active_modes, schema
 from stillgraph.exporters.from_torch import oracle
-from stillgraph.exporters.from_torch.capture import numbers, subscripts
+from stillgraph.exporters.from_torch.capture import layouts, numbers, subscripts, views
 from stillgraph.exporters.from_torch.capture.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.capture.entries import entry
 from stillgraph.exporters.from_torch.capture.merging import list_calls
 from stillgraph.exporters.from_torch.capture.merging.copies import Copied
 from stillgraph.exporters.from_torch.capture.tensor import Traced
+from stillgraph.exporters.from_torch.capture.views import View
 from stillgraph.exporters.from_torch.gradients import GRADIENT_FUNCTIONS, without_gradients
+from stillgraph.rewrites.ir.graph import Shape
 
 if TYPE_CHECKING:
     from stillgraph.exporters.from_torch.capture.tracer import Tracer
@@ -27,11 +29,19 @@ _OF_THE_STAND_IN = {
     *"data_ptr untyped_storage storage storage_offset is_set_to".split(),
 }
 _TO_NUMPY = ("numpy", "__array__")
+_VIEWING = (torch.Tensor.view, torch.Tensor.view_as)
 TRUTH_TESTS = {
     getattr(owner, name): getattr(torch.ops.aten, name).default
     for name in ("equal", "allclose", "is_nonzero")
     for owner in (torch, torch.Tensor)
 }
+
+
+def _require_view(base: View, shape: Shape) -> None:
+    """With fixed sizes, the operator itself has raised."""
+    if not (base.chain.is_static and base.memory.value.is_static) and not views.is_plain(base.chain, base.memory):
+        with oracle.building():
+            oracle.require(layouts.can_be_viewed(base, shape), "a view does not fit the tensor's strides; use reshape")
 
 
 class PythonMethods(TorchFunctionMode):
@@ -71,10 +81,13 @@ class PythonMethods(TorchFunctionMode):
         if func in GRADIENT_FUNCTIONS:
             raise without_gradients()
         try:
-            return numbers.adopted(func(*args, **kwargs))
+            result = numbers.adopted(func(*args, **kwargs))
         except Unsupported as refusal:
             refusal.called = func
             raise
+        if func in _VIEWING and isinstance(args[0], Traced) and isinstance(result, Traced):
+            _require_view(args[0].stands_for, result.stands_for.chain.shape)
+        return result
 
     def _only_we_would_see(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether torch, which has checked the arguments, would hand them to the tracer as they are."""

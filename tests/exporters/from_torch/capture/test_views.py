@@ -53,3 +53,18 @@ def overlapping(x):
 )
 def test_as_strided_reads_the_memory_behind_a_view(model, path):
     judge.check(model, [(torch.arange(24.0).view(4, 6) + shift,) for shift in (0, 1)], path, verify=False)
+
+
+@pytest.mark.parametrize(
+    "viewed",
+    [
+        lambda rows: rows.t().view(-1),
+        lambda rows: rows[:, :2].view(-1),
+        lambda rows: rows[::2].view(-1),
+        lambda rows: rows[:, None].expand(-1, 2, 4).view(-1, 4),
+        lambda rows: rows.t().view(2, 2, len(rows)),
+        lambda rows: rows[:, ::2].view_as(rows[:, :2].flatten()),
+    ],
+)
+def test_a_view_that_fits_only_some_counts(viewed, path):
+    judge.check(lambda x, keep: viewed(x[keep]), judge.filtered_samples(counts=(1, 0, 2, 3, 10)), path)
