@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from stillgraph._base.errors import UsageError
 from stillgraph._torch.samples import Model, takes_image_list
 from stillgraph._torch.trees import Call, describe, unique_names
 from stillgraph._torch.variation import Variation
+from stillgraph.rewrites.padding.padder import MAX_TENSOR_BYTES
 from stillgraph.rewrites.planning.limits import EVERY_SITE
 
 _OWN_SITES = re.compile(r"(nms|mask|size|turns|state|check|range|branch)\d*(.kept|.rounds)?|stream|runtime.*")
@@ -67,7 +69,19 @@ def variation_for(
         named = named_axes(name, example.tensors[place], declared)
         axes[place] = {axis: own for axis, own in named.items() if axis or not dynamic_batch}
         capacities |= {own: _capacity_of(own, name, axis, capacity) for axis, own in axes[place].items()}
+    for place, own in axes.items():
+        _require_room(names[place], example.tensors[place], {axis: capacities[site] for axis, site in own.items()})
     return Variation(axes, capacities, bool(dynamic_batch), bool(stateful))
+
+
+def _require_room(name: str, tensor: torch.Tensor, capacities: Mapping[int, int]) -> None:
+    """Before the samples are padded to that shape."""
+    shape = [capacities.get(axis, size) for axis, size in enumerate(tensor.shape)]
+    if (needed := math.prod(max(size, 1) for size in shape) * tensor.itemsize) > MAX_TENSOR_BYTES:
+        raise UsageError(
+            f"At its capacities the input {name} has the shape {shape} and takes {needed / 2**30:,.1f} GiB. "
+            f"The limit for one tensor is {MAX_TENSOR_BYTES >> 30} GiB, so lower the capacity."
+        )
 
 
 def named_axes(name: str, tensor: torch.Tensor, declared: Any) -> dict[int, str]:
