@@ -95,14 +95,31 @@ def _levels(graph: onnx.GraphProto) -> int:
     return max((1 + _levels(inner) for node in graph.node for inner in subgraphs(node)), default=0)
 
 
+def _dense(sparse: onnx.SparseTensorProto, path: Path) -> onnx.TensorProto:
+    """Its indices are flat places, or a row of coordinates for each value."""
+    name = sparse.values.name
+    if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
+        raise RefusalError(f"The sparse initializer {name} of {path} lies in another file. Store it as a dense one.")
+    try:
+        values, places = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
+    except (IndexError, MemoryError, TypeError, ValueError) as error:
+        raise UsageError(f"The sparse initializer {name} of {path} is damaged ({first_line(error)}).") from error
+    return onnx.numpy_helper.from_array(dense, name)
+
+
 def _readable(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    """With its local functions written out."""
+    """With its local functions and its sparse initializers written out."""
     try:
         model = onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise RefusalError(f"The local functions of {path} cannot be written out ({first_line(error)}).") from error
     if _levels(model.graph) > MOST_LEVELS:
         raise RefusalError(f"{path} has subgraphs more than {MOST_LEVELS} levels deep, which is more than is read.")
+    for graph in (model.graph, *(inner for node in all_nodes(model.graph) for inner in subgraphs(node))):
+        graph.initializer.extend(_dense(stored, path) for stored in graph.sparse_initializer)
+        del graph.sparse_initializer[:]
     for node in all_nodes(model.graph):
         if node.domain not in _STANDARD:
             raise RefusalError(
