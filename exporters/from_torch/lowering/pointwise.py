@@ -36,6 +36,7 @@ Formula = Callable[..., Node]
 
 _ERFC_TAIL = 1.5
 _ERFC_TERMS = {torch.float32: 20, torch.float64: 80}
+_NEGATIVE_ZERO_HAS_AN_ANGLE = bool(torch.tensor(-0.0, device="cpu").angle())  # in newer releases of torch
 
 
 def computed(formula: Formula, *values: Value, to_float: bool = False, exact: bool = False) -> Node:
@@ -84,6 +85,11 @@ def _erfc(x: Node, is_scaled: bool = False) -> Node:
 def _is_negative(x: Node) -> Node:
     """The sign bit, so also true for -0.0."""
     return ops.either(ops.lt(x, 0), ops.lt(ops.div(1, x), 0))
+
+
+def _angle(x: Node) -> Node:
+    is_left = _is_negative(x) if _NEGATIVE_ZERO_HAS_AN_ANGLE else ops.lt(x, 0)
+    return ops.where(is_nan(x), x, ops.mul(ops.cast(is_left, x.dtype), math.pi))
 
 
 def _atan2(y: Node, x: Node) -> Node:
@@ -198,7 +204,7 @@ def _register_tables() -> None:
     _binary("bitwise_left_shift __lshift__", arithmetic.shifted_left)
     _binary("bitwise_right_shift __rshift__", arithmetic.shifted_right)
     _unary("log_sigmoid", lambda x: ops.sub(ops.minimum(x, 0), _log1p(_exp(ops.pointwise(prims.NEG, _abs(x))))))
-    _unary("angle", lambda x: ops.where(is_nan(x), x, ops.mul(ops.cast(ops.lt(x, 0), x.dtype), math.pi)))
+    _unary("angle", _angle)
 
 
 @lowers("add prims::add")
