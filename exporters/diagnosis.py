@@ -29,6 +29,7 @@ from stillgraph.exporters.recording import Recorder, array_of, differ
 from stillgraph.exporters.session import Fitted
 from stillgraph.exporters.to_onnx import model as onnx_model
 from stillgraph.exporters.to_onnx.assembly import assemble
+from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node, order
 from stillgraph.rewrites.ir.program import Program
@@ -47,6 +48,14 @@ class Evidence:
 
 def _at(what: str, line: SourceLine | None) -> str:
     return f" The first tensor that differs is {what}" + (f", from\n{line.show()}" if line else ".")
+
+
+def _is_near_tie(keys: Array, want: Array, got: Array, axis: int) -> bool:
+    """Whether the places `got` are distinct, and hold keys that rounding cannot tell from those at `want`."""
+    if want.shape != got.shape or got.min() < 0 or got.max() >= keys.shape[axis]:
+        return False
+    wanted, taken = (np.take_along_axis(keys, places, axis) for places in (want, got))
+    return bool(np.diff(np.sort(got, axis), axis=axis).all()) and not differ(wanted, taken)
 
 
 class _Diagnosis:
@@ -128,14 +137,23 @@ class _Diagnosis:
                 return False
         return not self._is_wrong(got)
 
-    def _first_departure(self, program: Program, held: Mapping[Node, Array]) -> str:
-        """The first captured node whose holder in `program` has other real entries."""
-        holders = program.holders or {}
-        nodes = [node for node in order(self._evidence.fitted.program.roots) if holders.get(node) in held]
-        for node, want in self._values(nodes).items():
-            if differ(want, np.asarray(held[holders[node]][tuple(map(slice, want.shape))])):
-                return _at(f"the result of {node.op}", node.line)
-        return ""
+    def _first_departure(self, program: Program, held: Mapping[Node, Array]) -> tuple[str, list[Node]]:
+        """The first captured node whose holder in `program` has other real entries, and the near ties before it.
+
+        At a top-k whose entries all but tie, the search goes on with the holder's choice.
+        """
+        holders, evaluator, ties = program.holders or {}, self._evaluator, list[Node]()
+        for node in order(self._evidence.fitted.program.roots):
+            if holders.get(node) not in held or (want := self._values([node], evaluator).get(node)) is None:
+                continue
+            got = np.asarray(held[holders[node]][tuple(map(slice, want.shape))])
+            if differ(want, got):
+                keys = self._values(node.inputs[:1], evaluator)[node.inputs[0]] if node.op is prims.TOPK else None
+                if keys is None or not _is_near_tie(keys, want, got, node.attrs["axis"]):
+                    return _at(f"the result of {node.op}", node.line), ties
+                evaluator = evaluator.assuming(node, torch.tensor(got))
+                ties.append(node)
+        return "", ties
 
     def passes(self) -> str | None:
         suspects = []  # since the last graph that was seen to be right
@@ -150,7 +168,8 @@ class _Diagnosis:
             is_right = self._is_right(step.program)
             if is_right is False:
                 held = self._values((step.program.holders or {}).values())
-                return f"The fault is in the pass {' or '.join(suspects)}." + self._first_departure(step.program, held)
+                where, _ = self._first_departure(step.program, held)
+                return f"The fault is in the pass {' or '.join(suspects)}.{where}"
             if is_right:
                 suspects = []
         return None
@@ -174,7 +193,14 @@ class _Diagnosis:
         if self._fails(plain, optimise=False):
             tensors = self._tensors(plain)
             held = {node: tensors[name] for node, name in assembled.tensor_names.items() if name in tensors}
-            return "The fault is in the translation to ONNX." + self._first_departure(static, held)
+            where, ties = self._first_departure(static, held)
+            if ties and not where:
+                return (
+                    "Scores all but tie in a top-k, and the file ranks them otherwise than eager. With that ranking, "
+                    "every tensor agrees. Export with another sample"
+                    + (f". The top-k is at\n{ties[0].line.show()}" if ties[0].line else ".")
+                )
+            return f"The fault is in the translation to ONNX.{where}"
         if self._job.variation.is_batched and self._provider == "cpu":
             return "The file is right without dynamic_batch, so the fault is in the mapping over the batch."
         if self._fails(self._path, optimise=False):

@@ -28,9 +28,12 @@ class Evaluator:
     ) -> None:
         """With `pads`, a list that is shorter than its slots is filled up, as passes before the padding expect."""
         self._pads, self._later_inputs = pads, {} if later_inputs is None else later_inputs
-        self._known: dict[Node, torch.Tensor | None] = {
-            node: tensor.detach().cpu() for node, tensor in zip(inputs, sample, strict=True)
-        }
+        self._given = {node: tensor.detach().cpu() for node, tensor in zip(inputs, sample, strict=True)}
+        self._known: dict[Node, torch.Tensor | None] = {**self._given}
+
+    def assuming(self, node: Node, value: torch.Tensor) -> Evaluator:
+        """Another evaluator, in which `node` has that value."""
+        return Evaluator([*self._given, node], [*self._given.values(), value], self._pads, self._later_inputs)
 
     def __call__(self, *nodes: Node) -> list[torch.Tensor | None]:
         wanted = set(nodes)

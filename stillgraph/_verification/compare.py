@@ -11,6 +11,7 @@ import numpy as np
 from stillgraph._base.manifest import Array
 from stillgraph._verification import tolerance as tol
 from stillgraph._verification.cases import ALL_TIED, HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._verification.conditioning import NOISE_FACTOR, OTHER_ROUNDING, Instability
 from stillgraph._verification.disputes import Dispute, EntryDispute, RowDispute
 from stillgraph._verification.pairing import Table, pair_rows
 from stillgraph._verification.report import OutputResult, Status
@@ -19,7 +20,6 @@ _OPEN_CHOICES = {TIES: "another order of ties", OPEN_SIGNS: "other signs or anot
 _TIED_MARGIN = 1e-5
 _TIED_CHURN = 0.1  # when so small a margin changes this share of eager's rows, they are ties
 _FEWEST_UNTIED = 3  # wrong entries; fewer may have stayed in place through all replays by chance
-_NOISE_FACTOR = 8  # two implementations may differ this many times as much as eager does from itself
 _MOST_CANCELLED = 1e-5  # of the inputs' or the output's magnitude
 _MASK = 1e4  # a larger value is taken for a mask, and not for a term that cancels
 _MOST_NOISE = 0.05  # rows that move further are other rows
@@ -51,6 +51,7 @@ class _Group:
         self.rows: RowDispute | None = None
         self.ways: list[list[Dispute]] = []
         self.is_noisy = self.is_half = self._all_tie = False
+        self._instability, self._is_derived = Instability(self.wanted, tolerance), case.derived
         self._noises: list[float] = []
         self._unmoved: list[Array | None] = [np.asarray(True) for _ in self.want]  # entries that no replay has changed
         self.matches = all(w.agrees(g, tolerance) for w, g in zip(self.wanted, self.got, strict=True))
@@ -81,6 +82,9 @@ class _Group:
 
     def consider(self, replay: Replay, input_magnitude: float) -> None:
         replayed = [replay.outputs[place] for place in self.places]
+        if OTHER_ROUNDING in replay.flipped:
+            self._instability.add(replayed)
+            return
         if not replay.margin:
             self._consider_noise(replayed, HALF_PRECISION in replay.flipped, input_magnitude)
             return
@@ -92,19 +96,18 @@ class _Group:
         ]
         kind = _OPEN_CHOICES.get(replay.margin, f"a decision within {replay.margin:g} of its threshold")
         why = f"{kind}: {'; '.join(replay.flipped[:3])}"
+        is_tie = OPEN_SIGNS != replay.margin <= _TIED_MARGIN
         if self._all_agree(replayed):
             self._all_tie |= ALL_TIED in replay.flipped  # then the ranking has not been checked at all
             if ALL_TIED not in replay.flipped:
                 if self.rows:
-                    self.rows.consider(replayed, why)
+                    self.rows.consider(replayed, why, is_tie)
                 if self.excuses is None:
                     self.excuse = f"eager gives the same with {why}"
             return
         for way in self.ways:
             for dispute in way:
-                churn = dispute.churn
-                dispute.consider(replayed, why)
-                dispute.churn = dispute.churn if OPEN_SIGNS != replay.margin <= _TIED_MARGIN else churn
+                dispute.consider(replayed, why, is_tie)
 
     def _consider_noise(self, noisy: Table, is_half: bool, input_magnitude: float) -> None:
         if is_half:
@@ -126,7 +129,7 @@ class _Group:
             return True
         noise = tol.distance(want, noisy)[slack <= 2 * slack[is_off].max()].max()
         most = _MOST_CANCELLED * max(input_magnitude, min(wanted.scale.largest, _MASK))
-        return bool(errors[is_off].max() <= _NOISE_FACTOR * noise <= most)
+        return bool(errors[is_off].max() <= NOISE_FACTOR * noise <= most)
 
     def _relative_noise(self, noisy: Table) -> float:
         if any(w.ndim != n.ndim for w, n in zip(self.want, noisy, strict=True)):
@@ -148,7 +151,13 @@ class _Group:
     @property
     def is_tied(self) -> bool:
         is_churned = any(dispute.churn >= _TIED_CHURN for way in self.ways[:2] for dispute in way)
-        return self._all_tie or (is_churned and not self._differs_where_nothing_ties())
+        left = ([dispute for dispute in way if dispute.is_open] for way in self.ways)
+        is_other_choice = any(way and all(isinstance(x, RowDispute) and x.is_other_choice for x in way) for way in left)
+        return self._all_tie or ((is_churned or is_other_choice) and not self._differs_where_nothing_ties())
+
+    @property
+    def is_unstable(self) -> bool:
+        return self._instability.explains(self.got, self._is_derived)
 
     def _differs_where_nothing_ties(self) -> bool:
         for unmoved, wanted, got in zip(self._unmoved, self.wanted, self.got, strict=True):
@@ -161,7 +170,8 @@ class _Group:
     def problem(self) -> str:
         if self.is_noisy and not self.is_tied:
             return f"eager itself moves by {self.noise:.1g} when its inputs change in their last bit"
-        return f"too many scores tie; {self._difference()}" if self.is_tied else self._difference()
+        why = "too many scores tie; " if self.is_tied else "rounding decides eager's own result; " * self.is_unstable
+        return why + self._difference()
 
     def _difference(self) -> str:
         still_open = [dispute for way in self.ways for dispute in way if dispute.is_open]
@@ -220,7 +230,7 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
         "pass"
         if not unexplained
         else "unknown"
-        if all(group.is_tied or group.is_noisy for group in unexplained)
+        if all(group.is_tied or group.is_noisy or group.is_unstable for group in unexplained)
         else "fail",
         [f"{group.label}: {'; '.join(group.excuses or [group.problem()])}" for group in unexplained],
         [
@@ -235,7 +245,7 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
 
 def _allow_for_noise(case: Case, got: Sequence[Array], group: _Group) -> None:
     """On some inputs a network amplifies rounding, in eager as much as in the file."""
-    tolerance = _NOISE_FACTOR * group.noise
+    tolerance = NOISE_FACTOR * group.noise
     if group.excuses is not None or tolerance <= group.tolerance:
         return
     lenient = _Group(case, got, group.places, tolerance)

@@ -14,12 +14,12 @@ from stillgraph._verification.tolerance import Wanted, distance
 
 class Dispute(Protocol):
     excused: list[str]
-    churn: float  # the largest share of eager's own result that one replay changed
+    churn: float  # the largest share of eager's own result that ties alone changed in one replay
 
     @property
     def is_open(self) -> bool: ...
 
-    def consider(self, replayed: Table, why: str) -> None: ...
+    def consider(self, replayed: Table, why: str, is_tie: bool) -> None: ...
 
     def describe(self) -> str: ...
 
@@ -46,7 +46,7 @@ class RowDispute:
         self._got, self._tolerance, self._length = self._part(got), tolerance, len(self._want[0].array)
         self.partner = pair_rows(self._want, self._got, tolerance)
         self.excused: list[str] = []
-        self.churn = 0.0
+        self.churn, self._contested = 0.0, 0
         self._missing = set(np.flatnonzero(self.partner < 0).tolist())
         self._extra = set(range(len(self._got[0]))) - set(self.partner.tolist())
         self._needs_other_length = self._length != len(self._got[0])
@@ -62,7 +62,16 @@ class RowDispute:
     def is_open(self) -> bool:
         return bool(self._missing or self._extra or self._misplaced or self._needs_other_length)
 
-    def consider(self, replayed: Table, why: str) -> None:
+    @property
+    def is_other_choice(self) -> bool:
+        """Whether all that is left are rows in the place of those that ties take from eager.
+
+        Several tied rows can be chosen in more ways than there are replays.
+        """
+        is_few = len(self._extra | self._misplaced) <= self._contested > 1
+        return is_few and bool(self.excused) and not self._missing
+
+    def consider(self, replayed: Table, why: str, is_tie: bool) -> None:
         try:
             replayed = self._part(replayed)
             if len({len(column) for column in replayed}) > 1:
@@ -71,10 +80,12 @@ class RowDispute:
             return
         in_replay = pair_rows(self._want, replayed, self._tolerance)
         gone = set(np.flatnonzero(in_replay < 0).tolist())
-        self.churn = max(self.churn, len(gone) / len(in_replay) if len(gone) >= 3 else 0.0)
         self._excuse_ties(gone | set(_displaced(in_replay)[0].tolist()))
         in_file = pair_rows([Wanted(column) for column in replayed], self._got, self._tolerance)
         is_new = ~np.isin(np.arange(len(in_file)), in_replay)
+        if is_tie:
+            self.churn = max(self.churn, len(gone) / len(in_replay) if len(gone) >= 3 else 0.0)
+            self._contested = max(self._contested, int(is_new.sum()))
         missing, extra = self._missing & gone, self._extra & set(in_file[is_new].tolist())
         placed = self._misplaced & set(np.flatnonzero(in_file == np.arange(len(in_file))).tolist())
         for rows, what in (
@@ -117,10 +128,10 @@ class EntryDispute:
     def is_open(self) -> bool:
         return bool(self._open.any())
 
-    def consider(self, replayed: Table, why: str) -> None:
+    def consider(self, replayed: Table, why: str, is_tie: bool) -> None:
         if replayed[0].shape == self._got.shape:
             changed = distance(self._want, replayed[0]) > self._slack
-            self.churn = max(self.churn, float(changed.mean()) if changed.sum() >= 3 else 0.0)
+            self.churn = max(self.churn, float(changed.mean()) if is_tie and changed.sum() >= 3 else 0.0)
             settled = self._open & (distance(replayed[0], self._got) <= self._slack)
             if settled.any():
                 self.excused.append(f"{settled.sum()} entries change with {why}")

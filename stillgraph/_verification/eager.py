@@ -22,12 +22,14 @@ from stillgraph._torch.state.watch import Watcher
 from stillgraph._torch.trees import Call, containers, named_tensors, to_array, unique_names
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._verification.conditioning import OTHER_ROUNDING
 from stillgraph._verification.evidence import (
     FLOAT16_MARGINS,
     MARGINS,
     Float16Rounding,
     LowerIndexFirst,
     NearDecisions,
+    OtherRounding,
     OtherVectors,
     RoundingNoise,
 )
@@ -150,6 +152,9 @@ def _replays(
         noise = RoundingNoise(seed)
         if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:
             yield Replay(arrays, 0.0)
+    for rounding in (None, *range(_NOISE_RUNS)):
+        if (arrays := outputs(call, OtherRounding(rounding))) is not None:
+            yield Replay(arrays, 0.0, [OTHER_ROUNDING])
 
 
 def _shaken(original: Original, call: Call, seed: int, margin: float) -> Iterator[Replay]:

@@ -6,6 +6,8 @@ Whatever a replay gives is an answer that rounding alone could have led to.
 
 from __future__ import annotations
 
+import contextlib
+import re
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from stillgraph._torch.private import (
     Operator,
     TorchDispatchMode,
     named_arguments,
+    pytree,
     schema,
 )
 from stillgraph._verification.cases import ALL_TIED
@@ -40,6 +43,12 @@ _RANKINGS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "medi
 _NEGLIGIBLE = 0.01
 _OPEN_ON_TIES = {"topk", "sort", "kthvalue", "median", "nanmedian"}
 _ADDING_UP = {"convolution", "mm", "addmm", "bmm", "baddbmm", "mv", "dot", "sum", "mean"}
+# Not what moves or chooses entries, nor a single addition or product: all runtimes agree on those to the bit.
+_ROUNDS = re.compile(
+    r"convolution|mm$|^(mv|dot|(nan|cum)?sum|(nan)?mean|var|std|prod|div|rsqrt|pow|exp|log|log1p|log2|log10|sin|cos)$"
+    r"|^(tanh|sigmoid|erf|gelu|silu|softplus|lerp)$|softmax|norm$|avg_pool|linear\dd|bicubic|sampler|roi_align|dist|_fft|attention"
+)
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _HALVES = (torch.float16, torch.bfloat16)
 _SHIFT_NOTE = "batched_nms, whose coordinate shift lets classes meet; the file compares classes, as documented"
 
@@ -188,6 +197,36 @@ class RoundingNoise(TorchDispatchMode):
             return result.copy_(self.moved(result)) if result.dtype in _HALVES else result
         is_sum = _short_name(func) in _ADDING_UP
         return result.copy_(torch.where(_is_rounded(result), self.moved(result), result)) if is_sum else result
+
+
+class OtherRounding(RoundingNoise):
+    """Rounds as another runtime might: each result is computed in float64, and with a seed moved by its last bit."""
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__(seed or 0)
+        self._is_noisy = seed is not None
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), _short_name(func).rstrip("_")
+        first = result[0] if isinstance(result, tuple) and name.endswith("norm") else result
+        if not _ROUNDS.search(name) or not isinstance(first, Tensor) or first.dtype not in _WIDER or not first.numel():
+            return result
+        if not self._is_noisy:
+            if not schema(func).is_mutable:
+                with contextlib.suppress(RuntimeError):  # it has no kernel for float64
+                    wide = func(*pytree.tree_map_only(Tensor, _widened, args), **(kwargs or {}))
+                    first.copy_(wide if first is result else wide[0])
+        elif first.is_complex():  # each term of a transform is rounded at the size of the largest
+            parts = torch.view_as_real(first.resolve_conj())
+            largest = parts.abs().nan_to_num(0, 0, 0).amax().expand_as(parts)
+            first.add_(torch.view_as_complex((self.moved(largest) - largest).contiguous()) * name.startswith("_fft"))
+        else:
+            first.copy_(torch.where(_is_rounded(first), self.moved(first), first))
+        return result
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(_WIDER.get(x.dtype, x.dtype))
 
 
 class NearDecisions(TorchDispatchMode):

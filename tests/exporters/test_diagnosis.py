@@ -9,6 +9,7 @@ from torchvision.ops import nms
 
 import stillgraph
 from stillgraph._runtime.providers import Session
+from stillgraph._verification import eager
 from stillgraph.exporters.to_onnx.builder import TRANSLATIONS
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -50,6 +51,32 @@ def test_in_the_translation(path, monkeypatch):
     monkeypatch.setitem(TRANSLATIONS, prims.COS, lambda g, node: g.op("Sin", g[node.inputs[0]]))
     message = cause(path)
     assert "in the translation" in message and "total.cos()" in message
+
+
+def ranked(x):
+    scores = x.sin()
+    rows = x[scores.topk(2).indices]
+    return rows.cos()
+
+
+@pytest.mark.parametrize(
+    ("is_cos_wrong", "said", "line"), [(False, "all but tie", "topk(2)"), (True, "in the translation", "rows.cos()")]
+)
+def test_a_near_tie_is_not_blamed_on_the_translation(is_cos_wrong, said, line, path, monkeypatch):
+    """The runtime's sine is a little higher for larger values, and no replay explains the result."""
+    monkeypatch.setattr(eager, "_replays", lambda *args, **options: iter(()))
+
+    def tilted(g, node):
+        x = g[node.inputs[0]]
+        return g.op("Add", g.op("Sin", x), g.op("Mul", x, g.literal(2e-6, torch.float32)))
+
+    monkeypatch.setitem(TRANSLATIONS, prims.SIN, tilted)
+    if is_cos_wrong:
+        monkeypatch.setitem(TRANSLATIONS, prims.COS, lambda g, node: g.op("Neg", g[node.inputs[0]]))
+    with pytest.raises(stillgraph.VerificationError) as caught:
+        stillgraph.export(ranked, (torch.tensor([1.5, 1.0, torch.pi - 0.999999, 0.0]),), path)
+    message = str(caught.value).partition("\n\n")[0]
+    assert said in message and line in message
 
 
 def test_in_the_simplifier(path, monkeypatch):
