@@ -15,6 +15,7 @@ import torch
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.targets import Target
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
+from stillgraph.rewrites.analysis.ranges import column_ranges
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import exact_in_float
@@ -32,6 +33,7 @@ from stillgraph.rewrites.planning.limits import CHEAP_SLOTS, PlannedLimit, Plann
 _ALWAYS_CONVERGED = 128  # up to this many boxes get as many rounds, which always suffice
 _ROUNDS = 24
 _FARTHEST_CORNER = 64  # so that a side is at most 128, and two areas are at most 32,768
+_BEYOND_FLOAT16 = "a box is beyond float16's range, or so far below 0 that batched_nms lets it meet another class"
 _LANE_ROUNDS = 40  # a tile of one group holds longer chains than a mixed one
 
 
@@ -93,7 +95,7 @@ def _plans(calls: dict[Node, int | None], planner: Planner) -> dict[Node, _Plan]
     chosen = {call: _choose_slots(call, wanted, planner) for call, wanted in calls.items()}
     slots = {call: planner.settled(*choice) for call, choice in chosen.items()}
     lanes = {
-        call: plan_lanes(call.inputs[2], slots[call].capacity, wanted) if len(call.inputs) > 2 else None
+        call: plan_lanes(call.inputs[2], slots[call].capacity, wanted) if _groups_stay_apart(call) else None
         for call, wanted in calls.items()
     }
     rounds = {call: _choose_rounds(call, slots[call], lanes[call], planner) for call in calls}
@@ -101,6 +103,15 @@ def _plans(calls: dict[Node, int | None], planner: Planner) -> dict[Node, _Plan]
         call: _Plan(call.attrs["threshold"], slots[call], planner.settled(*rounds[call]), wanted, lanes[call])
         for call, wanted in calls.items()
     }
+
+
+def _groups_stay_apart(call: Node) -> bool:
+    """Eager's shift keeps whole-numbered groups apart if no coordinate is negative."""
+    boxes, _, *groups = call.inputs
+    if not groups or sizes.low(boxes.shape[0]) > SHIFTED_BOXES:
+        return bool(groups)
+    known = column_ranges(boxes)
+    return known is not None and bool((known[0] >= 0).all())
 
 
 def _choose_slots(call: Node, wanted: int | None, planner: Planner) -> tuple[str, int, int]:
@@ -138,10 +149,16 @@ def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node
     is_real = ops.lt(ops.iota(slots), given)
     checks = {}
     if context.target.computes_in_float16:
+        may_meet = ops.both(_may_meet(corners, is_real, plan.threshold), sizes.less_equal(given, SHIFTED_BOXES))
         corners, is_beyond = _within_float16(corners, is_real)
+        is_beyond = ops.either(is_beyond, may_meet) if group else is_beyond
         checks[_range_site(context.planner, current().line)] = ops.cast(is_beyond, torch.int64)
     elif group and sizes.low(scores.shape[0]) <= SHIFTED_BOXES:
-        corners = _rounded_as_in_eager(corners, group, is_real, given)
+        is_shifted = sizes.less_equal(given, SHIFTED_BOXES)
+        step = ops.where(is_shifted, ops.add(_largest_coordinate(boxes, scores, corners), 1), 0)
+        corners = ops.add(corners, ops.mul(ops.cast(group, corners.dtype), step))
+        if not plan.lanes:
+            group = None if is_shifted.bounds[0] else ops.where(is_shifted, 0, group)
     members, survives, changes = _suppress(corners, group, is_real, plan, context.target)
 
     kept = make(prims.COUNT, [survives], (), torch.int64, site=f"{plan.slots.site}_kept")
@@ -166,15 +183,27 @@ def _within_float16(corners: Node, is_real: Node) -> tuple[Node, Node]:
 
 def _range_site(planner: Planner, line: SourceLine) -> str:
     site = planner.site_for("range", line)
-    planner.limits.setdefault(site, PlannedLimit(site, "range", line, message="a box is beyond float16's range"))
+    planner.limits.setdefault(site, PlannedLimit(site, "range", line, message=_BEYOND_FLOAT16))
     return site
 
 
-def _rounded_as_in_eager(corners: Node, group: Node, is_real: Node, given: Node) -> Node:
-    finite = ops.where(ops.lt(ops.pointwise(prims.ABS, corners), torch.inf), corners, 0)
-    step = ops.add(ops.reduce(ops.where(is_real, finite, -torch.inf), "max", [0, 1]), 1)
-    step = ops.where(sizes.less_equal(given, SHIFTED_BOXES), step, 0)
-    return ops.add(corners, ops.mul(ops.cast(group, corners.dtype), step))
+def _may_meet(corners: Node, is_real: Node, threshold: float) -> Node:
+    """Whether eager's shift, for which float16 has no room, may let a box suppress or lose to another class.
+
+    Only its part beyond -1 in both directions can reach the class before it.
+    """
+    starts, ends = (ops.narrow(corners, 0, first, 2) for first in (0, 2))
+    outside = ops.pointwise(prims.RELU, ops.sub(ops.minimum(ends, -1), starts))
+    shares = ops.div(outside, ops.maximum(ops.sub(ends, starts), 2.0**-10))
+    return ops.any_of(ops.both(is_real, ops.lt(threshold, ops.mul(ops.pick(shares, 0, 0), ops.pick(shares, 0, 1)))))
+
+
+def _largest_coordinate(boxes: Node, scores: Node, corners: Node) -> Node:
+    """Of all boxes that eager shifts, which may be more than have a slot in `corners`. NaN if any is."""
+    if corners.dims[1] < (shifted := min(sizes.high(scores.shape[0]), SHIFTED_BOXES)):
+        corners = ops.cast(ops.permute(ops.gather(boxes, ops.topk(scores, shifted, 0), 0), (1, 0)), corners.dtype)
+    real = ops.where(ops.lt(ops.iota(corners.dims[1]), sizes.node(scores.shape[0])), corners, -torch.inf)
+    return ops.where(ops.any_of(ops.invert(ops.eq(real, real))), torch.nan, ops.reduce(real, "max", [0, 1]))
 
 
 def _suppress(corners: Node, group: Node | None, is_real: Node, plan: _Plan, target: Target) -> tuple[Node, Node, Node]:

@@ -24,8 +24,8 @@ from stillgraph.rewrites.ir.stages import Stage
 if TYPE_CHECKING:
     from stillgraph.rewrites.ir.graph import Node
 
-# Up to this many boxes, `batched_nms` moves each class to a place of its own. That rounds the
-# coordinates, which decides overlaps near the threshold. We round alike, and still compare classes.
+# Up to this many boxes, `batched_nms` shifts each class aside and then ignores the classes. That rounds the
+# coordinates, and lets a box with negative ones meet another class. We do the same.
 SHIFTED_BOXES = 1000
 
 
@@ -76,13 +76,13 @@ def _nms_count_shape(node: Node) -> KnownShape:
 
 
 def greedy_nms(boxes: Tensor, scores: Tensor, groups: Tensor | None = None, *, threshold: float) -> Tensor:
-    """torchvision's NMS on each group by itself, best score first."""
+    """torchvision's NMS, or its `batched_nms` on the CPU, best score first."""
     from torchvision.ops import nms
 
     if boxes.dtype != torch.float64:
         boxes = boxes.float()
     if groups is not None and 0 < len(boxes) <= SHIFTED_BOXES:
-        boxes = boxes + groups.to(boxes)[:, None] * (boxes.nan_to_num(0, 0, 0).max() + 1)
+        boxes, groups = boxes + groups.to(boxes)[:, None] * (boxes.max() + 1), None
     kept = torch.zeros(len(scores), dtype=torch.bool)
     ranking = scores.argsort(descending=True, stable=True)
     boxes, falling = boxes[ranking], -torch.arange(len(scores), dtype=boxes.dtype)

@@ -121,14 +121,14 @@ def test_work_is_linear_in_the_boxes_where_few_survivors_are_used(path):
 LEVELS = (500, 420, 300, 90, 30)
 
 
-def proposals(boxes, scores, kept=None):
-    """As a region proposal network does it: the best of each level, a filter, and NMS by level."""
+def proposals(boxes, scores, kept=None, least=0):
+    """As a region proposal network does it: the best of each level, clipped, a filter, and NMS by level."""
     levels = torch.cat([torch.full((count,), level) for level, count in enumerate(LEVELS)])
     starts = np.cumsum([0, *LEVELS]).tolist()
     parts = zip(scores.split(LEVELS), starts, strict=False)
     best = torch.cat([part.topk(min(300, len(part))).indices + start for part, start in parts])
     sure = scores[best] > 0.1
-    boxes, scores, levels = boxes[best][sure], scores[best][sure], levels[best][sure]
+    boxes, scores, levels = boxes[best][sure].clamp(least, 320), scores[best][sure], levels[best][sure]
     keep = batched_nms(boxes, scores, levels, 0.5)[:kept]
     return keep, boxes[keep], levels[keep]
 
@@ -176,18 +176,28 @@ def test_more_boxes_than_the_capacity(kept, path):
     assert len(got) >= 5
 
 
-def test_classes_never_suppress_each_other(path):
-    """Eager's coordinate shift lays these two on each other, against its documentation."""
-    sample = (
-        torch.tensor([[-11.0, -11, -1, -1], [0, 0, 10, 10]]),
-        torch.tensor([0.9, 0.8]),
-        torch.tensor([1, 0]),
-    )
+def test_classes_meet_where_eagers_shift_lays_them_on_each_other(path):
+    sample = torch.tensor([[-11.0, -11, -1, -1], [0, 0, 10, 10]]), torch.tensor([0.9, 0.8]), torch.tensor([1, 0])
     model = functools.partial(batched_nms, iou_threshold=0.5)
-    result = stillgraph.export(model, sample, path)
-    assert model(*sample).tolist() == [0]
-    assert stillgraph.load(path)(*sample)[0].tolist() == [0, 1]
-    assert "coordinate shift" in str(result)
+    judge.check(model, [(sample[0] + 11, *sample[1:]), sample], path)
+    assert stillgraph.load(path)(*sample)[0].tolist() == [0]
+    stillgraph.export(model, (sample[0] + 11, *sample[1:]), path, target="qnn")
+    assert judge.File(path).outcome(model, sample) == "flagged"
+
+
+@pytest.mark.parametrize("count", [60, 1100])
+def test_boxes_about_the_origin_on_both_sides_of_the_count_that_eager_shifts(count, path):
+    def model(boxes, scores, labels):
+        sure = scores > 0.5
+        return batched_nms(boxes[sure], scores[sure], labels[sure], 0.1)
+
+    boxes, labels = random_boxes(count) - 90, torch.arange(count) % 3
+    judge.check(model, [(boxes, torch.randperm(count) / count + lift, labels) for lift in (1, 0, -0.3)], path)
+
+
+def test_levels_that_are_not_clipped_may_meet(path):
+    samples = [by_level(60.0, top) for top in (1, 0.11)]
+    judge.check(functools.partial(proposals, least=-99), [(boxes - 70, scores) for boxes, scores in samples], path)
 
 
 def test_rounds_coordinates_as_the_shift_does(path):
