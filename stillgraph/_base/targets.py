@@ -80,12 +80,14 @@ class Target:
     restrictions: tuple[Restriction, ...]
     passes: tuple[str, ...] = ()  # added to the pipeline, and named as there
     max_topk: int | None = None
+    keeps_ties_up_to: int = 0  # entries of a top-k's axis; `break_ties` leaves such a one alone
     newest_opset: int | None = None
     needs_softmax_rows: bool = False
     needs_tight_padding: bool = False  # none that no window of a convolution reads
     reshapes_scalars: bool = False  # where others get Squeeze and Unsqueeze
     int8: Int8Form = Int8Form()
     has_int64: bool = True
+    has_float64: bool = True
     computes_in_float16: bool = False  # whatever type the file says
 
     def takes(self, operator: str, dtype: str) -> bool:
@@ -148,7 +150,9 @@ _LISTED_TENSORRT_RULES = (
 )
 _ADAPTIVE_ROIS = "give roi_align a sampling_ratio above 0, and export makes it gathers"
 
-ANY_RUNTIME = Target("any", ())
+_CUDA_BLOCK = 256  # on a longer axis, its TopK takes tied entries thread by thread
+
+ANY_RUNTIME = Target("any", (), passes=("legalize.break_ties",), keeps_ties_up_to=_CUDA_BLOCK)
 _TABLES = (
     Target(
         "tensorrt",
@@ -157,6 +161,7 @@ _TABLES = (
         max_topk=_TOPK_LIMIT,
         newest_opset=24,
         int8=_TENSORRT_INT8,
+        has_float64=False,
     ),
     Target(
         "tensorrt-rtx",
@@ -170,6 +175,7 @@ _TABLES = (
         newest_opset=24,
         int8=_TENSORRT_INT8,
         needs_softmax_rows=True,
+        has_float64=False,
     ),
     Target(
         "tract",
@@ -206,6 +212,7 @@ _TABLES = (
         ),
         int8=_NPU_INT8,
         has_int64=False,
+        has_float64=False,
         computes_in_float16=True,
     ),
     Target(
@@ -221,6 +228,7 @@ _TABLES = (
         ),
         int8=_NPU_INT8,
         has_int64=False,
+        has_float64=False,
         computes_in_float16=True,
     ),
     Target(
@@ -228,12 +236,14 @@ _TABLES = (
         (Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _LITERT),),
         passes=("legalize.gather_rois", "legalize.reduce_scatters", "legalize.expand_choices"),
         reshapes_scalars=True,
+        has_float64=False,
     ),
     Target(
         "iree",
         (Restriction("RoiAlign", f"not supported; {_ADAPTIVE_ROIS}", _IREE),),
         passes=("legalize.gather_rois", "legalize.reduce_scatters"),
         needs_tight_padding=True,
+        has_float64=False,
     ),
     Target(
         "cuda",
@@ -245,6 +255,8 @@ _TABLES = (
             Restriction("Einsum", "no kernel for integers", _CUDA_LIST, _INTEGERS),
             Restriction("Clip GatherND", "no kernel for int32", _CUDA_LIST, "int32"),
         ),
+        passes=("legalize.break_ties",),
+        keeps_ties_up_to=_CUDA_BLOCK,
     ),
     Target(
         "webgpu",
@@ -255,12 +267,14 @@ _TABLES = (
             Restriction("Slice", "runs on the CPU for booleans and int32", _WEBGPU, "bool int32"),
         ),
         passes=("legalize.use_int32",),
+        has_float64=False,
     ),
     Target(
         "openvino",
         (Restriction("", "float64 is computed as float32", _OPENVINO, "float64"),),
         passes=("legalize.break_ties",),
         has_int64=False,
+        has_float64=False,
     ),
 )
 TARGETS = {target.name: target for target in _TABLES}

@@ -35,8 +35,9 @@ def test_a_filter_before_top_k_needs_no_capacity(length, path):
 
 def test_two_level_top_k_keeps_the_order_of_ties(path):
     samples = [(torch.randint(levels, (40_003,)).float(),) for levels in (2, 3000, 1)]
-    judge.check(lambda x: x.argsort(stable=True, descending=True)[:100], samples, path)
+    judge.check(lambda x: x.argsort(stable=True, descending=True)[:100], samples, path, target="webgpu")
     assert operators(path)["TopK"] == 3
+    judge.check(lambda x: x.argsort(stable=True, descending=True)[:100], samples, path)
 
 
 def test_a_loop_over_classes_becomes_one_axis(tmp_path):

@@ -1,0 +1,55 @@
+"""Files in the order of ties that onnxruntime's `TopK` has on CUDA, played on the CPU."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from support import judge
+from support.models import random_boxes
+from torchvision.ops import nms
+
+import stillgraph
+
+THREADS = 256
+
+
+def take_ties_thread_by_thread(path):
+    """Each `TopK` reads its axis in the order of the places modulo 256."""
+    model = onnx.shape_inference.infer_shapes(onnx.load(path), data_prop=True)
+    graph, nodes = model.graph, []
+    shapes = {v.name: v.type.tensor_type.shape.dim for v in (*graph.input, *graph.value_info)}
+    for at, node in enumerate(graph.node):
+        if node.op_type != "TopK":
+            nodes.append(node)
+            continue
+        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), -1)
+        order = np.argsort(np.arange(shapes[node.input[0]][axis].dim_value) % THREADS, kind="stable")
+        graph.initializer.append(numpy_helper.from_array(order, f"order{at}"))
+        nodes += [
+            helper.make_node("Gather", [node.input[0], f"order{at}"], [f"dealt{at}"], axis=axis),
+            node,
+            helper.make_node("Gather", [f"order{at}", f"places{at}"], [node.output[1]]),
+        ]
+        node.input[0], node.output[1] = f"dealt{at}", f"places{at}"
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    onnx.save(model, path)
+
+
+MODELS = {
+    "nms": lambda boxes, scores: nms(boxes, scores, 0.5)[:100],
+    "nms of a filter": lambda boxes, scores: nms(boxes[scores > 0.3], scores[scores > 0.3], 0.5),
+    "stable sort": lambda boxes, scores: scores.argsort(stable=True),
+    "the best of a stable sort": lambda boxes, scores: scores.argsort(stable=True, descending=True)[:300],
+}
+
+
+@pytest.mark.parametrize(("target", "outcome"), [(None, "exact"), ("cuda", "exact"), ("webgpu", "flagged")])
+@pytest.mark.parametrize("name", MODELS)
+def test_tied_scores(name, target, outcome, path):
+    boxes, scores = random_boxes(600, 300.0), torch.randperm(600) / 600
+    stillgraph.export(MODELS[name], (boxes, scores), path, target=target, verify=False)
+    take_ties_thread_by_thread(path)
+    file = judge.File(path)
+    assert file.outcome(MODELS[name], (boxes, scores)) == "exact"
+    assert file.outcome(MODELS[name], (boxes, (scores * 9).round() / 9)) == outcome
