@@ -35,7 +35,7 @@ from stillgraph.rewrites.passes import Context, Pass
 from stillgraph.rewrites.pipeline import passes_for
 from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
 
-_FOR_TORCH_ALONE = ("keep_tails", "keep_integers_exact")
+_FOR_TORCH_ALONE = ("keep_tails", "keep_extremes", "keep_integers_exact", "keep_sums_accurate")
 
 
 @dataclass

@@ -9,6 +9,7 @@ PIPELINE = (
     "nms.expand_nms",
     "padding.fuse_filters",
     "legalize.keep_tails",
+    "legalize.keep_extremes",
     "padding.merge_pyramids",
     "padding.pad_sizes",
     "padding.share_noise",
@@ -19,6 +20,7 @@ PIPELINE = (
     "optimize.take_rows_early",
     "optimize.simplify_layouts",
     "legalize.keep_integers_exact",
+    "legalize.keep_sums_accurate",
 )
 # These look at what the target's passes have left.
 LAST = ("legalize.check_integer_width", "legalize.check_tie_order", "legalize.probe_runtime")

@@ -19,6 +19,7 @@ _SAME_NAME = (
     *(prims.FLOOR, prims.CEIL, prims.ROUND),
 )
 _RENAMED = {prims.LT: "Less", prims.EQ: "Equal"}
+_SPLITTER = 4097.0  # cuts the 24 bits of a float32 in two
 
 
 def _computed(g: Builder, node: Node, op_type: str, **attrs: object) -> ir.Value:
@@ -121,6 +122,24 @@ def _hard(g: Builder, node: Node) -> ir.Value:
         return _computed(g, node, "HardSwish")
     gate = _computed(g, node, "HardSigmoid", alpha=1 / 6, beta=0.5)
     return gate if node.op is prims.HARDSIGMOID else g.op("Mul", g[node.inputs[0]], gate)
+
+
+@translates(prims.ROUNDING_ERROR)
+def _rounding_error(g: Builder, node: Node) -> ir.Value:
+    """Without float64: the product of the factors' high halves is exact, and the rest is small beside it."""
+    if g.target.computes_in_float16:  # which has no digits for it
+        return g.op("Expand", g.literal(0, node.dtype), g.shape(node.shape))
+    add, sub, mul = (functools.partial(g.op, name) for name in ("Add", "Sub", "Mul"))
+
+    def halves(x: ir.Value) -> tuple[ir.Value, ir.Value]:
+        scaled = mul(x, g.literal(_SPLITTER, node.dtype))
+        high = sub(scaled, sub(scaled, x))
+        return high, sub(x, high)
+
+    a, b, c = (g[x] for x in node.inputs)
+    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
+    leading, rest = mul(a_high, b_high), add(add(mul(a_high, b_low), mul(a_low, b)), c)
+    return add(sub(leading, add(leading, rest)), rest)
 
 
 @translates(prims.CAST)

@@ -95,6 +95,7 @@ def _layer_norm(g: Builder, node: Node) -> ir.Value:
     dtype, axes = torch.promote_types(node.dtype, torch.float32), list(range(first, node.rank))
     x, scale, shift = (g.typed(value, dtype) for value in node.inputs)
     centred = g.op("Sub", x, reduced(g, "mean", x, axes, True))
+    centred = g.op("Sub", centred, reduced(g, "mean", centred, axes, True))  # what the first sum has lost
     spread = g.op(
         "Sqrt",
         g.op("Add", reduced(g, "mean", g.op("Mul", centred, centred), axes, True), g.literal(eps, dtype)),

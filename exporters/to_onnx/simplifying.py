@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 _LARGE_ENTRIES = 4096  # a larger tensor is no shape, and no rewrite depends on its values unless constants are folded
-# The first three change results for some inputs; the last leaves shapes open unless constants are folded.
+# All but the last change results for some inputs; that one leaves shapes open unless constants are folded.
 _SKIPPED = [
     "fuse_pad_into_pool",
     "eliminate_nop_monotone_argmax",
     "fuse_consecutive_log_softmax",
+    "fuse_consecutive_reduce",
     "fuse_consecutive_slices",
 ]
 

@@ -12,6 +12,9 @@ from stillgraph.exporters.to_onnx.builder import Builder, compute_dtype, named_a
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import exact_in_float
 from stillgraph.rewrites.ir.graph import SMALL, Node
+from stillgraph.rewrites.ir.probes import is_probe
+
+_COLOURS = 4  # the most channels of an image that no convolution has made
 
 
 @translates(prims.CONSTANT)
@@ -148,7 +151,20 @@ def _uncast(x: Node) -> Node:
 def _reduce(g: Builder, node: Node) -> ir.Value:
     dtype = _carrier(g, node.inputs[0], node)
     x = g.typed(_uncast(node.inputs[0]), dtype)
-    return g.cast(reduced(g, node.attrs["kind"], x, list(node.attrs["axes"]), node.attrs["keep"]), dtype, node.dtype)
+    kind = node.attrs["kind"].removeprefix("plain_")
+    if is_probe(node) and g.target.computes_in_float16:  # where a sum of ordinary values would overflow
+        kind = "mean"
+    elif is_probe(node):
+        kind, x = "sum", _to_probe(g, node, x)
+    return g.cast(reduced(g, kind, x, list(node.attrs["axes"]), node.attrs["keep"]), dtype, node.dtype)
+
+
+def _to_probe(g: Builder, node: Node, x: ir.Value) -> ir.Value:
+    if node.attrs["kind"] == "probe_squares":
+        return g.op("Mul", x, x)
+    # onnxruntime keeps a convolution's result in a layout of its own. Only a pooling reads that without a copy.
+    is_map = node.inputs[0].rank == 4 and {2, 3} <= set(node.attrs["axes"]) and node.inputs[0].extents[1] > _COLOURS
+    return g.op("GlobalAveragePool", x) if is_map and node.dtype == torch.float32 else x
 
 
 @translates(prims.COUNT)

@@ -9,6 +9,7 @@ import torch
 from stillgraph._base.targets import EXACT_IN_FLOAT16, LARGEST_FLOAT16, Target
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.probes import is_probe
 
 _CARRIED_IN_FLOATS = (prims.REDUCE, prims.COUNT, prims.CUMSUM)
 
@@ -42,7 +43,7 @@ def _may_saturate(huge: Node, node: Node, users: Sequence[Node]) -> bool:
         return bool(huge.value.isfinite().all())
     if node.op is not prims.WHERE or huge.shape or not huge.value.isinf() or not users:
         return False
-    return all(_takes_largest(user) == bool(huge.value < 0) for user in users)
+    return all(_takes_largest(user) == bool(huge.value < 0) for user in users if not is_probe(user))
 
 
 def _takes_largest(node: Node) -> bool | None:

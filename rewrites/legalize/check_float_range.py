@@ -13,7 +13,8 @@ from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.analysis.network import up_to_the_last_layers
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, at
+from stillgraph.rewrites.ir.graph import Node, at, order
+from stillgraph.rewrites.ir.probes import is_probe
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.legalize.checks import any_holds, reaches, rounds_to_float16, with_failures
@@ -30,7 +31,8 @@ _GROWING = (
 @graph_pass(requires=Stage.CAPTURED)
 def check_float_range(program: Program, context: Context) -> Program:
     guards, network = find_guards(program.roots), up_to_the_last_layers(program.roots)
-    watched = {x: node for node in guards for x in _watched_for(node)}
+    own = set(order(program.roots, {x for x in guards if is_probe(x)}))  # what only a probe reads may saturate
+    watched = {x: node for node in guards if node in own for x in _watched_for(node)}
     for calm in _calm_on_samples([x for x in watched if x in network], context):
         del watched[calm]
     found: dict[Reason, list[Node]] = {}
@@ -52,7 +54,9 @@ def _watched_for(node: Node) -> list[Node]:
     if node.op in (prims.LT, prims.LE, prims.EQ):  # beside a saturated constant, only a value in range is told apart
         is_huge = [x.is_constant and x.is_float and bool((x.value.abs() > LARGEST_FLOAT16).any()) for x in node.inputs]
         return [x for x in node.inputs if any(is_huge) and not x.is_constant]
-    adds_up = node.op is prims.REDUCE and node.attrs["kind"] in ("sum", "prod")
+    adds_up = node.op is prims.REDUCE and node.attrs["kind"] in ("sum", "plain_sum", "prod")
+    if node.op is prims.SUB and node.inputs[0] is node.inputs[1]:  # the test of a probe
+        return []
     is_large_integer = node.op is prims.CAST and not node.inputs[0].is_float
     is_large_integer = is_large_integer and max(map(abs, node.inputs[0].bounds)) >= LARGEST_FLOAT16
     return [node] if node.is_float and (node.op in _GROWING or adds_up or is_large_integer) else []

@@ -127,3 +127,18 @@ def test_with_a_precision_or_a_target(options, path):
     (short,), (long,) = stillgraph.load(path)([example[0][0].numpy(), others[0][0][0].numpy()])
     np.testing.assert_allclose(short, model(*example).detach(), atol=0.05)
     assert long.shape == (1, 10, 8)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest"])
+def test_a_scale_that_leaves_an_axis_at_its_size(mode, path):
+    def model(x):
+        return F.interpolate(x, scale_factor=1.25, mode=mode)
+
+    samples = [(torch.rand(1, 1, *size),) for size in ((12, 12), (3, 12), (12, 2), (3, 3))]
+    stillgraph.export(model, samples[0], path, dynamic_axes={"x": {2: "h", 3: "w"}}, capacity={"h": 16, "w": 16})
+    assert serving.outcomes(serving.RawFile(path), lambda: model, [[x] for x in samples]) == ["exact"] * 4
+
+
+def test_a_capacity_beyond_the_limit_for_one_tensor_is_refused(path):
+    with pytest.raises(stillgraph.StillgraphError, match="lower the capacity"):
+        stillgraph.export(lambda x: x.sum(1), (torch.ones(1, 4),), path, dynamic_axes={"x": {1: "t"}}, capacity=10**12)

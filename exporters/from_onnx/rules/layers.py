@@ -16,10 +16,12 @@ from stillgraph.exporters.from_torch.lowering.common import (
     checked_index,
     expand_to,
     fixed,
+    widened,
     with_size,
 )
 from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size
 
 reads("MatMul")(lambda step: linear.product(step[0], step[1]))
@@ -84,6 +86,19 @@ def einsum(step: Operation) -> Node:
     return _arranged(x, labels, list(wanted))
 
 
+def _skipped(step: Operation, unread: Size) -> Size:
+    """With a stride above the kernel, SAME's padding may be negative: onnxruntime then starts further in."""
+    if step.op == "Conv":
+        spared = 1 if step.attr("auto_pad") == "SAME_UPPER" else 2
+        return sizes.floor_div(sizes.maximum(sizes.sub(unread, spared), 0), 2)
+    if isinstance(unread, int) and unread:
+        raise Decline
+    require(
+        sizes.equal(unread, 0), "this pooling's padding is negative, which releases of onnxruntime differ on", "range"
+    )
+    return 0
+
+
 class _Window:
     def __init__(self, step: Operation, kernel: tuple[int, ...]) -> None:
         axes, mode = len(kernel), step.attr("auto_pad")
@@ -97,9 +112,10 @@ class _Window:
             if self.dilation[axis] != 1 or step.op == "ConvTranspose":
                 raise Decline
             covered = sizes.add(sizes.mod(sizes.sub(size, 1), self.stride[axis]), 1)
-            total = sizes.maximum(sizes.sub(kernel[axis], covered), 0)
+            total, unread = (sizes.maximum(sizes.mul(sizes.sub(kernel[axis], covered), sign), 0) for sign in (1, -1))
             half = sizes.floor_div(total, 2)
-            self.sides[axis] = (half, sizes.sub(total, half))[:: 1 if mode == "SAME_UPPER" else -1]  # type: ignore[assignment]
+            before, after = (half, sizes.sub(total, half))[:: 1 if mode == "SAME_UPPER" else -1]
+            self.sides[axis] = sizes.sub(before, _skipped(step, unread)), after
 
     @property
     def is_even(self) -> bool:
@@ -167,7 +183,19 @@ def batch_norm(step: Operation) -> Node:
 
 @reads("InstanceNormalization")
 def instance_norm(step: Operation) -> Node:
-    return layers.group_norm(step[0], fixed(step[0].shape[1:2])[0], step[1], step[2], step.attr("epsilon"))
+    """With onnxruntime's plain sums, since it is the reference."""
+    x, eps = step[0], step.attr("epsilon")
+    require(sizes.less(0, sizes.product(x.shape[2:])), "there is nothing to normalise")
+    wide, scale, shift = (ops.cast(given, widened(x.dtype)) for given in step.tensors)
+    if layers.has_norm_layer(x):
+        normed = ops.reshape(
+            layers.norm_layer(ops.reshape(x, (*x.shape[:2], sizes.product(x.shape[2:]))), eps), x.shape
+        )
+    else:
+        mean = functools.partial(ops.reduce, kind="mean", axes=range(2, x.rank), keep=True)
+        centred = ops.sub(wide, mean(wide))
+        normed = ops.div(centred, ops.pointwise(prims.SQRT, ops.add(mean(ops.mul(centred, centred)), eps)))
+    return ops.cast(ops.add(ops.mul(normed, ops.along(scale, 1, x.rank)), ops.along(shift, 1, x.rank)), x.dtype)
 
 
 @reads("LayerNormalization")

@@ -12,6 +12,7 @@ from stillgraph._torch.private import BOX_DECODER
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.tracer import on_nodes
 from stillgraph.exporters.from_torch.hooks.registry import hook
+from stillgraph.exporters.from_torch.lowering.extremes import require_finite
 from stillgraph.exporters.from_torch.lowering.vision import suppress
 from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops
@@ -29,7 +30,7 @@ def nms(original: Function, boxes: Tensor, scores: Tensor, iou_threshold: float)
 
 @hook("torchvision.ops.batched_nms")
 def batched_nms(original: Function, boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Any:
-    """Static NMS in which boxes of different classes never meet."""
+    """Static NMS by class, with the shift of coordinates that torchvision uses on the CPU."""
     return on_nodes(suppress, boxes, scores, iou_threshold, idxs)
 
 
@@ -61,6 +62,7 @@ def paste_masks(original: Function, masks: Tensor, boxes: Tensor, img_shape: Seq
     """Resizes each mask to its box by two products with interpolation matrices."""
     from torchvision.models.detection.roi_heads import expand_boxes, expand_masks
 
+    on_nodes(require_finite, masks, "a mask")  # a product would spread it over the whole image
     masks, scale = expand_masks(masks, padding)
     corners = expand_boxes(boxes, scale).long()
     matrices = []
@@ -112,6 +114,7 @@ def _pixel_grid(extents: Tensor, side: int | None) -> Tensor:
 @hook("torchvision.models.detection.roi_heads.heatmaps_to_keypoints")
 def heatmaps_to_keypoints(original: Function, maps: Tensor, rois: Tensor) -> Any:
     """Finds each peak of the bicubic resize by two products, one keypoint at a time, to bound the memory."""
+    on_nodes(require_finite, maps, "a heatmap")
     extents = [(rois[:, 3] - rois[:, 1]).clamp(min=1), (rois[:, 2] - rois[:, 0]).clamp(min=1)]
     sides, matrices = tracing.required().hook_notes.get(_IMAGE_SIDES, (None, None)), []
     for extent, length, limit in zip(extents, maps.shape[2:], sides, strict=True):

@@ -11,6 +11,7 @@ from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
 from stillgraph._torch.private import Operator, pytree, schema
 from stillgraph.exporters.from_torch.lowering.common import Decline
+from stillgraph.exporters.from_torch.lowering.extremes import require_no_overflow
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, make
 
@@ -64,6 +65,8 @@ def foreign(func: Operator, args: Sequence[Any], kwargs: dict[str, Any], rows: t
         raise Decline
     if any(leaf.is_complex() for leaf in leaves):
         raise Unsupported(f"The operator {func.name()} has no rule, and gives complex numbers.")
+    for x in inputs if has_native_form(func) else ():  # runtimes clip the gates, which makes a number of NaN
+        require_no_overflow(x, "a value that a recurrent layer gets")
     nodes = []
     for output, leaf in enumerate(leaves):
         shape = (inputs[rows[0]].shape[0], *leaf.shape[1:]) if rows else leaf.shape

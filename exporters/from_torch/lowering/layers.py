@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,22 +12,20 @@ from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
-from stillgraph.exporters.from_torch.lowering.common import Decline, require_equal, widened
+from stillgraph.exporters.from_torch.lowering.common import Decline, is_nan, require_equal, widened
+from stillgraph.exporters.from_torch.lowering.extremes import require_no_overflow
 from stillgraph.exporters.from_torch.lowering.foreign import layer
-from stillgraph.exporters.from_torch.lowering.reductions import moments
+from stillgraph.exporters.from_torch.lowering.moments import Moments, checked_moments
 from stillgraph.exporters.from_torch.lowering.registry import composes, lowers
 from stillgraph.exporters.from_torch.oracle import require
-from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import ops, probes, sizes
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, Size
+from stillgraph.rewrites.ir.graph import Node, Size, scalar
 
-
-def _standardised(x: Node, axes: Sequence[int], eps: float) -> tuple[Node, Node, Node]:
-    """`x` with mean 0 and variance 1 over `axes`; then the mean, and the factor that did it."""
-    x = ops.cast(x, widened(x.dtype))
-    variance, mean = moments(x, list(axes))
-    factor = ops.pointwise(prims.RECIPROCAL, ops.pointwise(prims.SQRT, ops.add(variance, eps)))
-    return ops.mul(ops.sub(x, mean), factor), mean, factor
+_NORMALISED = "a value that is normalised"
+_SMALL_GROUP = 1 << 15  # entries; up to here, a runtime's plain sum of their squares is within 4e-5
+_SHORT_ROW = 1 << 13  # entries; up to here, two plain sums find the mean of a flat row exactly
+_FLAT = 2.0**-17  # of the largest entry: a mean so near to it differs by the rounding of its sum
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None, dtype: torch.dtype, by_channel: bool = True) -> Node:
@@ -35,6 +34,35 @@ def _affine(x: Node, weight: Node | None, bias: Node | None, dtype: torch.dtype,
             values = ops.cast(values, x.dtype)
             x = combine(x, ops.along(values, 1, x.rank) if by_channel else values)
     return ops.cast(x, dtype)
+
+
+def _or_defaults(scale: Node | None, shift: Node | None, dtype: torch.dtype) -> tuple[Node, Node]:
+    return ops.cast(scale or scalar(1, dtype), dtype), ops.cast(shift or scalar(0, dtype), dtype)
+
+
+def _rounded_shift(levels: Node, scale: Node, shift: Node, eps: float) -> Node:
+    """torch's kernels compute `x * a + b`. A flat channel then shows how `b` was rounded: 0.001 at a level of 100.
+
+    `levels` is 0 where a channel is not flat.
+    """
+    if levels.dtype != torch.float32 or eps <= 0:
+        return shift
+    levels = ops.expand(levels, ops.broadcast_shape([levels.shape, scale.shape]))  # once, and not in each step
+    return ops.sub(shift, ops.pointwise(prims.ROUNDING_ERROR, levels, ops.mul(scale, -1 / math.sqrt(eps)), shift))
+
+
+def _standardised(found: Moments, scale: Node | None, shift: Node | None, eps: float, is_fused: bool = False) -> Node:
+    """`scale` and `shift` broadcast with the statistics. A kernel that `is_fused` does not centre first."""
+    scale, shift = _or_defaults(scale, shift, found.mean.dtype)
+    if is_fused:
+        shift = _rounded_shift(ops.where(ops.eq(ops.add(found.variance(), eps), eps), found.mean, 0), scale, shift, eps)
+    factor = ops.mul(found.factor(eps), scale)
+    return ops.add(ops.mul(found.deviations, factor), ops.sub(shift, ops.mul(found.rest, factor)))
+
+
+def _normalised(x: Node, axes: Sequence[int], weight: Node | None, bias: Node | None, eps: float) -> Node:
+    scale, shift = (given and ops.along(given, 1, x.rank) for given in (weight, bias))
+    return ops.cast(_standardised(checked_moments(x, axes), scale, shift, eps, is_fused=True), x.dtype)
 
 
 @lowers("batch_norm")
@@ -52,7 +80,7 @@ def batch_norm(
     if training and running_mean is not None:
         raise Decline  # it writes to its statistics
     if training or running_mean is None or running_var is None:
-        return _affine(_standardised(x, [0, *range(2, x.rank)], eps)[0], weight, bias, x.dtype)
+        return _normalised(x, [0, *range(2, x.rank)], weight, bias, eps)
     require_equal(x.shape[1], running_mean.shape[0], "the number of channels does not match")
     mean, variance = ops.cast(running_mean, torch.float64), ops.cast(running_var, torch.float64)
     scale = ops.pointwise(prims.RECIPROCAL, ops.pointwise(prims.SQRT, ops.add(variance, eps)))
@@ -71,7 +99,8 @@ def native_batch_norm(
     running_var: Node | None = None,
     training: bool = False,
 ) -> tuple[Node, Node, Node]:
-    statistics = _standardised(x, [0, *range(2, x.rank)], eps)[1:] if training else [ops.full([0], 0, x.dtype)] * 2
+    found = checked_moments(x, [0, *range(2, x.rank)]) if training else None
+    statistics = [found.mean, found.factor(eps)] if found else [ops.full([0], 0, x.dtype)] * 2
     mean, factor = (ops.cast(ops.flatten(value), x.dtype) for value in statistics)
     kept = (None, None) if training else (running_mean, running_var)
     return batch_norm(x, weight, bias, *kept, training, eps), mean, factor
@@ -91,7 +120,7 @@ def instance_norm(
         return batch_norm(x, weight, bias, running_mean, running_var, False, eps)
     if running_mean is not None:
         raise Decline  # it writes to its statistics
-    return _affine(_standardised(x, range(2, x.rank), eps)[0], weight, bias, x.dtype)
+    return _normalised(x, range(2, x.rank), weight, bias, eps)
 
 
 def _track(running_mean: Tensor, running_var: Tensor, x: Tensor, axes: list[int], momentum: float) -> None:
@@ -129,35 +158,55 @@ def tracking_instance_norm(
     return torch.instance_norm(x, weight, bias, None, None, True, momentum, eps, False)
 
 
-def _by_group(x: Node, groups: int, eps: float) -> tuple[Node, Node, Node]:
-    grouped = ops.reshape(x, ops.replaced(x.shape, 1, groups, sizes.floor_div(x.shape[1], groups)))
-    result, mean, factor = _standardised(grouped, range(2, grouped.rank), eps)
-    return (
-        ops.reshape(result, x.shape),
-        ops.reshape(mean, grouped.shape[:2]),
-        ops.reshape(factor, grouped.shape[:2]),
-    )
+def has_norm_layer(x: Node) -> bool:
+    return x.is_static and x.dtype == torch.float32 and 0 not in x.shape
+
+
+def norm_layer(rows: Node, eps: float) -> Node:
+    """ONNX's own operator, on [batch, groups, entries]. Its sums are plain ones."""
+    return layer("instance_norm", BoundFunction.of(F.group_norm, rows, rows.dims[1], eps=eps), rows.shape, eps=eps)
 
 
 @lowers("group_norm")
 def group_norm(x: Node, num_groups: int, weight: Node | None, bias: Node | None, eps: float) -> Node:
     require(sizes.equal(sizes.mod(x.shape[1], num_groups), 0), "the channels do not divide into the groups")
     require(sizes.less(0, sizes.product(x.shape[2:])), "group_norm of no positions")
-    if not x.is_static or x.dtype != torch.float32 or 0 in x.shape:
-        return _affine(_by_group(x, num_groups, eps)[0], weight, bias, x.dtype)
-    grouped = ops.reshape(x, (x.shape[0], num_groups, sizes.floor_div(sizes.product(x.shape[1:]), num_groups)))
-    normed = layer(
-        "instance_norm", BoundFunction.of(F.group_norm, grouped, num_groups, eps=eps), grouped.shape, eps=eps
-    )
-    return _affine(ops.reshape(normed, x.shape), weight, bias, x.dtype)
+    if has_norm_layer(x) and math.prod(x.dims[1:]) <= num_groups * _SMALL_GROUP:
+        return _in_small_groups(x, num_groups, weight, bias, eps)
+    return _in_groups(x, num_groups, weight, bias, eps)[0]
+
+
+def _in_small_groups(x: Node, groups: int, weight: Node | None, bias: Node | None, eps: float) -> Node:
+    """The operator is faster, and accurate enough on values that are nearly centred already."""
+    rows = ops.reshape(x, (x.shape[0], groups, math.prod(x.dims[1:]) // groups))
+    estimate, peak = (ops.reduce(rows, kind, [2], keep=True) for kind in ("mean", "max"))
+    height = ops.sub(peak, estimate)  # no entry is further from the mean than this, times their number
+    require_no_overflow(probes.without_nan(ops.mul(height, rows.dims[2] ** 1.5)), _NORMALISED)
+    normed = ops.reshape(norm_layer(ops.sub(rows, estimate), eps), x.shape)
+    is_never_flat = x.op is prims.CONV and x.dims[1] > groups  # each channel has a level of its own
+    if is_never_flat or (weight is None and bias is None):
+        return _affine(normed, weight, bias, x.dtype)
+    levels = ops.where(ops.le(height, ops.mul(ops.pointwise(prims.ABS, peak), _FLAT)), peak, 0)
+    split = groups, x.dims[1] // groups
+    scale, shift = (ops.reshape(ops.expand(y, x.shape[1:2]), split) for y in _or_defaults(weight, bias, x.dtype))
+    shift = ops.expand(_rounded_shift(levels, scale, shift, eps), (x.shape[0], *split))
+    return ops.add(_affine(normed, weight, None, x.dtype), ops.reshape(shift, (*x.shape[:2], *[1] * (x.rank - 2))))
+
+
+def _in_groups(x: Node, groups: int, weight: Node | None, bias: Node | None, eps: float) -> tuple[Node, Moments]:
+    split = groups, sizes.floor_div(x.shape[1], groups)
+    grouped = ops.reshape(x, ops.replaced(x.shape, 1, *split))
+    found = checked_moments(grouped, range(2, grouped.rank))
+    scale, shift = (given and ops.reshape(given, (*split, *[1] * (x.rank - 2))) for given in (weight, bias))
+    return ops.cast(ops.reshape(_standardised(found, scale, shift, eps, bool(weight or bias)), x.shape), x.dtype), found
 
 
 @lowers("native_group_norm")
 def native_group_norm(
     x: Node, weight: Node | None, bias: Node | None, N: Size, C: Size, HxW: Size, group: int, eps: float
-) -> tuple[Node, Node, Node]:
-    result, mean, factor = _by_group(x, group, eps)
-    return _affine(result, weight, bias, x.dtype), ops.cast(mean, x.dtype), ops.cast(factor, x.dtype)
+) -> tuple[Node, ...]:
+    result, found = _in_groups(x, group, weight, bias, eps)
+    return result, *(ops.cast(ops.reshape(y, (x.shape[0], group)), x.dtype) for y in (found.mean, found.factor(eps)))
 
 
 @lowers("native_layer_norm")
@@ -167,15 +216,28 @@ def native_layer_norm(
     first = x.rank - len(normalized_shape)
     for own, size in zip(x.shape[first:], normalized_shape, strict=True):
         require_equal(own, size, "the shape to normalise does not match")
-    result, mean, factor = _standardised(x, range(first, x.rank), eps)
+    found = checked_moments(x, range(first, x.rank))
     return (
-        _affine(result, weight, bias, x.dtype, by_channel=False),
-        ops.cast(mean, x.dtype),
-        ops.cast(factor, x.dtype),
+        _affine(_standardised(found, None, None, eps), weight, bias, x.dtype, by_channel=False),
+        ops.cast(found.mean, x.dtype),
+        ops.cast(found.factor(eps), x.dtype),
     )
 
 
 @lowers("layer_norm")
+def checked_layer_norm(
+    x: Node, normalized_shape: Sequence[Size], weight: Node | None, bias: Node | None, eps: float
+) -> Node:
+    """For a short row, the operator. torch's sum of squares may overflow where that of a runtime does not."""
+    axes = range(x.rank - len(normalized_shape), x.rank)
+    if not isinstance(entries := sizes.product(x.shape[axes.start :]), int) or entries > _SHORT_ROW:
+        return native_layer_norm(x, normalized_shape, weight, bias, eps)[0]
+    squares = ops.reduce(ops.cast(x, widened(x.dtype)), "probe_squares", axes)
+    is_alike = ops.either(probes.is_sound(squares), is_nan(squares))  # a row with a NaN is all NaN in both
+    require(ops.invert(ops.any_of(ops.invert(is_alike))), f"{_NORMALISED} is infinite or huge", "range")
+    return layer_norm(x, normalized_shape, weight, bias, eps)
+
+
 def layer_norm(x: Node, normalized_shape: Sequence[Size], weight: Node | None, bias: Node | None, eps: float) -> Node:
     first = x.rank - len(normalized_shape)
     shape = x.shape[first:]

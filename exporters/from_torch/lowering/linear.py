@@ -14,6 +14,7 @@ from stillgraph.exporters.from_torch.lowering.common import (
     widened,
     with_size,
 )
+from stillgraph.exporters.from_torch.lowering.extremes import require_finite, require_no_overflow
 from stillgraph.exporters.from_torch.lowering.ordering import repeat_evenly
 from stillgraph.exporters.from_torch.lowering.registry import lowers
 from stillgraph.exporters.from_torch.lowering.shapes import transpose
@@ -98,20 +99,28 @@ def attention(
     if scale is None:
         factor = ops.pointwise(prims.POW, ops.cast(sizes.node(query.shape[-1]), query.dtype), -0.5)
     scores = product(ops.mul(query, factor if scale is None else scale), transpose(key, -2, -1))
-    if is_causal:
+    if is_causal:  # whether eager reads what the triangle hides depends on its kernel
+        for x in (query, key):
+            require_no_overflow(x, "a query or a key")
         scores = ops.where(
             ops.le(ops.iota(scores.shape[-1]), ops.positions(scores, scores.rank - 2)), scores, -torch.inf
         )
-    if attn_mask is None:
-        return ops.cast(product(ops.softmax(scores, scores.rank - 1), value), dtype)
-    bias = (
-        ops.cast(attn_mask, scores.dtype)
-        if attn_mask.is_float
-        else ops.where(attn_mask, ops.full((), 0, scores.dtype), -torch.inf)
-    )
-    weights = ops.softmax(pointwise.add(scores, bias), scores.rank - 1)
-    sees_any = ops.any_of(ops.lt(-torch.inf, bias), [bias.rank - 1], keep=True)  # else eager gives zeros
-    return ops.cast(product(pointwise.where(sees_any, weights, 0.0), value), dtype)
+    result = _masked_attention(scores, value, attn_mask) if attn_mask else _attended(scores, value)
+    require_finite(result, "a result of attention")  # eager's kernels give NaN for some such rows, and 0 for others
+    return ops.cast(result, dtype)
+
+
+def _attended(scores: Node, value: Node) -> Node:
+    return product(ops.softmax(scores, scores.rank - 1), value)
+
+
+def _masked_attention(scores: Node, value: Node, mask: Node) -> Node:
+    """A query that sees nothing gets zeros. They come from a product, so that a NaN among its scores still shows."""
+    is_seen = ops.invert(ops.eq(mask, -torch.inf)) if mask.is_float else mask
+    bias = ops.cast(mask, scores.dtype) if mask.is_float else ops.where(mask, ops.full((), 0, scores.dtype), -torch.inf)
+    sees_any = ops.any_of(is_seen, [mask.rank - 1], keep=True)
+    result = _attended(pointwise.add(scores, ops.where(sees_any, bias, 0)), value)
+    return pointwise.computed(ops.mul, result, ops.cast(sees_any, result.dtype))
 
 
 @lowers("cdist _cdist_forward")

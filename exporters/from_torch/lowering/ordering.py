@@ -123,6 +123,8 @@ def _sorted_rows(rows: Node) -> Node:
 def _unique(x: Node, dim: int | None, consecutive: bool, return_inverse: bool, return_counts: bool) -> tuple[Node, ...]:
     rows = ops.flatten(x) if dim is None else ops.move_axis(x, axis_of(dim, x.rank), 0)
     require(sizes.less(0, sizes.product(rows.shape[1:])), "unique of rows without entries")
+    if dim is not None and x.is_float and not consecutive:
+        require(ops.invert(ops.any_of(is_nan(x))), "a row holds a NaN, which eager cannot sort", "range")
     order = ops.iota(rows.shape[0]) if consecutive else _sorted_rows(rows)
     rows = ops.gather(rows, order, 0)
     starts, run, lengths = _runs(rows)

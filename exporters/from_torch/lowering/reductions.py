@@ -19,14 +19,17 @@ from stillgraph.exporters.from_torch.lowering.common import (
     plain,
     widened,
 )
+from stillgraph.exporters.from_torch.lowering.moments import checked_moments
 from stillgraph.exporters.from_torch.lowering.registry import lowers
 from stillgraph.exporters.from_torch.oracle import require
-from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import ops, probes, sizes
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.graph import Node, scalar
 from stillgraph.rewrites.ir.sort_keys import sort_key
 
 Dtype = torch.dtype | None
+
+_LONG_PRODUCT = 1024  # factors; up to here, equal ones lose at most 3e-5 of their product
 
 
 def _accumulated(x: Node, dtype: Dtype) -> tuple[Node, torch.dtype]:
@@ -109,15 +112,6 @@ def aminmax(x: Node, dim: int | None, keepdim: bool) -> tuple[Node, Node]:
     return extreme("min", x, dim, keepdim), extreme("max", x, dim, keepdim)
 
 
-def moments(x: Node, axes: list[int], correction: Value = 0) -> tuple[Node, Node]:
-    """The variance and the mean, with their axes kept."""
-    mean = ops.reduce(x, "mean", axes, keep=True)
-    squares = ops.reduce(arithmetic.whole_power(ops.sub(x, mean), 2), "sum", axes, keep=True)
-    entries = ops.cast(sizes.node(sizes.product(x.shape[axis] for axis in axes)), x.dtype)
-    freedom = ops.maximum(ops.sub(entries, as_node(correction, x.dtype)), 0)
-    return ops.div(squares, ops.mul(freedom, ops.minimum(entries, 1))), mean
-
-
 def _without(x: Node, axes: list[int], keepdim: bool) -> Node:
     return x if keepdim else ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
@@ -132,8 +126,9 @@ def _spread(
     keepdim: bool = False,
 ) -> Node | tuple[Node, ...]:
     axes = axes_of(dim, x.rank)
-    variance, mean = moments(ops.cast(x, widened(x.dtype)), axes, int(unbiased) if correction is None else correction)
-    both = [ops.pointwise(prims.SQRT, variance) if root else variance, mean]
+    found = checked_moments(x, axes)
+    variance = found.variance(as_node(int(unbiased) if correction is None else correction, found.mean.dtype))
+    both = [ops.pointwise(prims.SQRT, variance) if root else variance, found.mean]
     results = tuple(ops.cast(_without(value, axes, keepdim), x.dtype) for value in both)
     return results if with_mean else results[0]
 
@@ -150,12 +145,12 @@ def vector_norm(x: Node, ord: Value, dim: Dims, keepdim: bool, dtype: Dtype = No
     if abs(order) == torch.inf:
         norm = extreme("max" if order > 0 else "min", magnitude, dim, keepdim)
     elif order in (0, 1):
-        norm = _total("sum", magnitude if order else ops.cast(ops.cast(x, torch.bool), x.dtype), dim, keepdim)
+        norm = _total("plain_sum", magnitude if order else ops.cast(ops.cast(x, torch.bool), x.dtype), dim, keepdim)
     elif order == 2:
-        norm = ops.pointwise(prims.SQRT, _total("sum", ops.mul(x, x), dim, keepdim))
+        norm = ops.pointwise(prims.SQRT, _total("plain_sum", ops.mul(x, x), dim, keepdim))
     else:
         norm = ops.pointwise(
-            prims.POW, _total("sum", ops.pointwise(prims.POW, magnitude, order), dim, keepdim), 1 / order
+            prims.POW, _total("plain_sum", ops.pointwise(prims.POW, magnitude, order), dim, keepdim), 1 / order
         )
     return ops.cast(norm, dtype)
 
@@ -210,7 +205,18 @@ def _scan(state: list[Node], axis: int, combine: Callable[[list[Node], list[Node
 @lowers("cumprod.default")
 def cumprod(x: Node, dim: int, dtype: Dtype = None) -> Node:
     x, dtype = _accumulated(x, dtype)
-    return ops.cast(_scan([x], axis_of(dim, x.rank), lambda a, b: [ops.mul(a[0], b[0])])[0], dtype)
+    axis = axis_of(dim, x.rank)
+    if x.dtype != torch.float32 or not x.shape or sizes.high(x.shape[axis]) <= _LONG_PRODUCT:
+        return ops.cast(_scan([x], axis, lambda a, b: [ops.mul(a[0], b[0])])[0], dtype)
+    products, lost = _scan([x, ops.full(x.shape, 0, x.dtype)], axis, _product_and_loss)
+    return ops.cast(ops.mul(products, ops.pointwise(prims.EXP, lost)), dtype)
+
+
+def _product_and_loss(earlier: list[Node], later: list[Node]) -> list[Node]:
+    """torch multiplies in float64. Beside each product goes the share of it that has been rounded away."""
+    product = ops.mul(earlier[0], later[0])
+    share = ops.div(ops.pointwise(prims.ROUNDING_ERROR, earlier[0], later[0], scalar(0, product.dtype)), product)
+    return [product, ops.add(ops.add(earlier[1], later[1]), ops.where(probes.is_sound(share), share, 0))]
 
 
 def _running_extreme(largest: bool, x: Node, dim: int) -> tuple[Node, ...]:

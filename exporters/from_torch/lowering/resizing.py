@@ -12,6 +12,7 @@ from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
 from stillgraph.exporters.from_torch.lowering import arithmetic
 from stillgraph.exporters.from_torch.lowering.common import Decline, as_extent, fixed, widened, with_size
+from stillgraph.exporters.from_torch.lowering.extremes import require_finite, require_no_infinity
 from stillgraph.exporters.from_torch.lowering.foreign import layer
 from stillgraph.exporters.from_torch.lowering.registry import lowers
 from stillgraph.exporters.from_torch.oracle import require
@@ -69,14 +70,15 @@ def _blended(x: Node, axis: int, made: Size, scale: float | None, align_corners:
     else:
         source = ops.sub(ops.mul(ops.add(pixels, 0.5), _ratio(given, made, scale, x.dtype)), 0.5)
         source = source if cubic else ops.maximum(source, 0)
+    is_kept = ops.both(sizes.equal(given, made), scalar(not cubic, torch.bool))  # torch then copies, whatever the scale
+    source = ops.where(is_kept, pixels, source)
     base = ops.pointwise(prims.FLOOR, source)
     fraction, terms = ops.sub(source, base), []
     for offset in (-1, 0, 1, 2) if cubic else (0, 1):
         distance = ops.sub(offset, fraction) if offset > 0 else ops.sub(fraction, offset)
         weight = cubic_weight(distance, offset in (0, 1)) if cubic else ops.sub(1, distance)
-        place = ops.minimum(
-            ops.maximum(ops.add(ops.cast(base, torch.int64), offset), 0), sizes.node(sizes.sub(given, 1))
-        )
+        place = ops.add(ops.cast(base, torch.int64), ops.where(is_kept, 0, offset))
+        place = ops.minimum(ops.maximum(place, 0), sizes.node(sizes.sub(given, 1)))
         terms.append(ops.mul(ops.gather(x, place, axis), ops.along(weight, axis, x.rank)))
     return functools.reduce(ops.add, terms)
 
@@ -150,6 +152,13 @@ def _as_one_operator(x: Node, shape: tuple[Size, ...], scales: Scales, mode: str
     return layer("resize", call, shape, mode=mode, align_corners=align_corners)
 
 
+def _require_same_spread(x: Node, shape: tuple[Size, ...], mode: str, antialias: bool) -> None:
+    """A weight of 0 makes NaN of an infinity, and spreads a NaN. torch has such weights in other places than we do."""
+    kept = [made == given for made, given in zip(shape[2:], x.shape[2:], strict=True)]
+    spreads_alike = not antialias and not (all(kept) if mode == "bicubic" else any(kept) and not all(kept))
+    (require_no_infinity if spreads_alike else require_finite)(x, "a value that is resized")
+
+
 def _resize(
     mode: str,
     antialias: bool,
@@ -169,6 +178,8 @@ def _resize(
     shape = (*x.shape[:2], *map(as_extent, output_size))
     for size in (*x.shape[2:], *shape[2:]):
         require(sizes.less(0, size), "a resize from or to no pixels")
+    if x.is_float and not mode.startswith("nearest"):
+        _require_same_spread(x, shape, mode, antialias)
     if shape == x.shape and all(factor in (None, 1) for factor in factors):
         return x
     if antialias and not all(isinstance(size, int) for size in (*x.shape[2:], *shape[2:])):
@@ -219,6 +230,8 @@ def grid_sample(x: Node, grid: Node, interpolation_mode: int, padding_mode: int,
     if padding_mode == _REFLECTION or (align_corners and 1 in (height, width)):
         is_near = ops.lt(ops.pointwise(prims.ABS, grid), _FARTHEST_REFLECTED)
         require(ops.invert(ops.any_of(ops.invert(is_near))), "a coordinate is NaN or lies very far outside", "range")
+    if interpolation_mode == _BILINEAR and padding_mode != _ZEROS:  # at the border, runtimes read one pixel more
+        require_finite(x, "a value that is sampled")
     near = ops.where(ops.lt(-far, grid), ops.minimum(grid, far), -far)
     settings = {"mode": interpolation_mode, "padding": padding_mode, "align_corners": align_corners}
     result = make(prims.GRID_SAMPLE, [x, near], (*x.shape[:2], *grid.shape[1:3]), x.dtype, **settings)

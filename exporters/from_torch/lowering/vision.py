@@ -126,7 +126,8 @@ def roi_pool(x: Node, rois: Node, spatial_scale: Value, pooled_height: int, pool
     )
     left, top, right, bottom = (ops.narrow(corners, 1, column, 1) for column in range(4))
     rows, columns = _roi_bins(top, bottom, pooled_height, height), _roi_bins(left, right, pooled_width, width)
-    table = _doubling_maxima(_doubling_maxima(ops.move_axis(x, 1, 3), 2), 2)
+    lowest = torch.finfo(torch.float32).min  # torchvision starts from it, and so drops NaN and -inf
+    table = _doubling_maxima(_doubling_maxima(ops.move_axis(ops.where(ops.lt(lowest, x), x, lowest), 1, 3), 2), 2)
     (tall, tops), (wide, lefts) = _covering_runs(*rows, height), _covering_runs(*columns, width)
     level = ops.add(ops.mul(ops.unsqueeze(tall, 2), table.dims[1]), ops.unsqueeze(wide, 1))
     image = ops.add(ops.mul(level, batch), ops.along(images, 0, 3))

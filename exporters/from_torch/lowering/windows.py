@@ -9,7 +9,7 @@ import torch
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_torch.lowering import reductions
-from stillgraph.exporters.from_torch.lowering.common import fixed, require_equal
+from stillgraph.exporters.from_torch.lowering.common import fixed, is_nan, require_equal
 from stillgraph.exporters.from_torch.lowering.registry import lowers
 from stillgraph.exporters.from_torch.lowering.shapes import constant_pad
 from stillgraph.exporters.from_torch.oracle import require
@@ -120,6 +120,16 @@ def max_pool(
     return ops.cast(result, x.dtype)
 
 
+def _unless_nan(best: Node, entries: Node, inside: Node, axis: int) -> Node:
+    """`best`, or the place of the last NaN of a window along `axis`, which torch's poolings take."""
+    if not entries.is_float:
+        return best
+    last = ops.reduce(
+        ops.where(ops.both(inside, is_nan(entries)), ops.positions(entries, axis), -1), "max", [axis], True
+    )
+    return ops.where(ops.lt(last, 0), best, ops.maximum(last, 0))
+
+
 def _max_pool_with_indices(
     axes: int, x: Node, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> tuple[Node, Node]:
@@ -137,7 +147,9 @@ def _max_pool_with_indices(
     table = (*result.shape[-axes:], sizes.product(kernel))
     places, inside = ops.reshape(places, table), ops.reshape(inside, table)
     entries = ops.gather(ops.reshape(x, (*x.shape[:-axes], sizes.product(x.shape[-axes:]))), places, x.rank - axes)
-    first = ops.argmax(ops.both(inside, ops.eq(entries, ops.unsqueeze(result, x.rank))), x.rank)
+    first = _unless_nan(
+        ops.argmax(ops.both(inside, ops.eq(entries, ops.unsqueeze(result, x.rank))), x.rank), entries, inside, x.rank
+    )
     return result, ops.squeeze(ops.gather_elements(ops.expand(places, entries.shape), first, x.rank), x.rank)
 
 
@@ -216,11 +228,10 @@ def _adaptive_max_pool(axes: int, x: Node, output_size: Sequence[int]) -> tuple[
     for axis, bins in reversed(list(enumerate(_each(output_size, axes), first))):
         places, covered = _bins(x.shape[axis], bins)
         places = ops.where(covered, places, ops.narrow(places, 1, 0, 1))
-        x, best = reductions.extreme_and_place(True, ops.gather(x, places, axis), axis + 1, keepdim=False)
-        flat = ops.squeeze(
-            ops.gather_elements(ops.gather(flat, places, axis), ops.unsqueeze(best, axis + 1), axis + 1),
-            axis + 1,
-        )
+        entries = ops.gather(x, places, axis)
+        x, best = reductions.extreme_and_place(True, entries, axis + 1, keepdim=False)
+        best = _unless_nan(ops.unsqueeze(best, axis + 1), entries, ops.along(covered, axis + 1, entries.rank), axis + 1)
+        flat = ops.squeeze(ops.gather_elements(ops.gather(flat, places, axis), best, axis + 1), axis + 1)
     return x, flat
 
 

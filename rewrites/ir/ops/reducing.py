@@ -21,12 +21,16 @@ def identity_of(kind: str, dtype: torch.dtype) -> float:
 
 
 def reduce(x: Node, kind: str, axes: Iterable[int], keep: bool = False) -> Node:
-    """`kind` is sum, mean, prod, max or min. What max and min make of NaN is not defined."""
+    """`kind` is sum, mean, prod, max or min. What max and min make of NaN is not defined.
+
+    "plain_sum" is a sum that torch too adds up term by term, so that a better one would differ from eager's.
+    `ir/probes.py` has two more kinds.
+    """
     axes = tuple(sorted(axes))
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
     if any(x.shape[axis] == 0 for axis in axes):
         return full(shape, torch.nan if kind == "mean" else identity_of(kind, x.dtype), x.dtype)
-    if all(x.shape[axis] == 1 for axis in axes):
+    if all(x.shape[axis] == 1 for axis in axes) and not (axes and kind.startswith("probe")):
         return reshape(x, shape)
     return make(prims.REDUCE, [x], shape, x.dtype, kind=kind, axes=axes, keep=keep)
 

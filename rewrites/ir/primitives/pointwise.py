@@ -58,6 +58,11 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
 
 
+def _rounding_error(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    exact = a.double() * b.double() + c.double()
+    return exact - exact.float().double()
+
+
 def _of_common_bits(*given: Range) -> Range | None:
     highs = [high for low, high in given if low >= 0]
     return (0, min(highs)) if highs else None
@@ -153,6 +158,12 @@ HARDSIGMOID = _activation("hardsigmoid")
 HARDSWISH = _activation("hardswish")
 LEAKY_RELU = _activation("leaky_relu", "slope")
 ELU = _activation("elu", "alpha")
+ROUNDING_ERROR = _pointwise(
+    "rounding_error",
+    "What is lost when `a * b + c` is rounded once, to float32",
+    Types((FLOAT, FLOAT, FLOAT), FLOAT),
+    _rounding_error,
+)
 
 QUANTIZE = _pointwise(
     "quantize",

@@ -49,7 +49,8 @@ def _reduce(shape: Dims, x: Tensor, kind: str, axes: tuple[int, ...], keep: bool
     for axis in reversed(axes) if kind == "prod" else ():
         x = x.prod(axis, keepdim=True)
     if kind != "prod":
-        x = getattr(torch, {"max": "amax", "min": "amin"}.get(kind, kind))(x, axes)
+        reduce = {"max": torch.amax, "min": torch.amin, "mean": torch.mean}.get(kind, torch.sum)
+        x = reduce(x * x if kind == "probe_squares" else x, axes)  # type: ignore[operator]
     return x.reshape(shape)
 
 
@@ -65,7 +66,7 @@ def _reduce_bounds(node: Node) -> Range | None:
 
 REDUCE = Primitive(
     "reduce",
-    "Sum, mean, product, maximum or minimum",
+    "Sum, mean, product, maximum, minimum, or a probe for what is not finite",
     Types((ANY,), ANY),
     _reduce_shape,
     _reduce,

@@ -13,8 +13,11 @@ from dataclasses import dataclass
 import torch
 
 from stillgraph.rewrites.analysis.cost import macs_of
+from stillgraph.rewrites.analysis.network import after_the_first_layers
+from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, order, users
+from stillgraph.rewrites.ir.graph import Node, at, order, rebuilt, users
+from stillgraph.rewrites.ir.probes import is_probe
 from stillgraph.rewrites.ir.program import Program
 
 _FEWEST_VALUES = 32  # a matrix that converts boxes, resizes or counts has few distinct entries, however large it is
@@ -42,6 +45,7 @@ class Layer:
 
 class Border:
     def __init__(self, program: Program) -> None:
+        program = _without_fine_points(program)
         self.program, self.users = program, users(program.roots)
         is_learned = functools.cache(_is_learned)
         calls: dict[Node, list[Node]] = {}
@@ -81,6 +85,16 @@ class Border:
         if node.op not in (prims.MATMUL, prims.CONV) or node not in self.layer_of or output.rank not in (2, 3):
             return False
         return output.dims[-1] == node.dims[1 if node.op is prims.CONV else -1] > 1
+
+
+def _without_fine_points(program: Program) -> Program:
+    """An approximate network follows neither eager's NaN nor its rounding. Their tests would count as decisions."""
+    behind, new = after_the_first_layers(program.roots), dict[Node, Node]()
+    for node in order(program.roots):
+        is_dropped = node in behind and (is_probe(node) or node.op is prims.ROUNDING_ERROR)
+        with at(node.line):
+            new[node] = ops.full(node.shape, 0, node.dtype) if is_dropped else rebuilt(node, new)
+    return program.mapped(new)
 
 
 def _stored_operand(node: Node) -> Node | None:

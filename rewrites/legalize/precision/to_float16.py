@@ -85,6 +85,8 @@ def _floats(node: Node) -> list[Node]:
 def _can_be_halved(node: Node) -> bool:
     if node.op is prims.LAYER:
         return node.attrs["name"] in _HALVED_LAYERS
+    if node.op is prims.MUL and node.inputs[0] is node.inputs[1]:  # a square is a power
+        return False
     if node.op is prims.CLIP:
         return all(abs(bound) <= LARGEST_FLOAT16 or abs(bound) == torch.inf for bound in node.attrs.values())
     return node.op in _HALVED or node.has(Trait.MOVING) or (node.op is prims.DIV and node.inputs[1].is_constant)

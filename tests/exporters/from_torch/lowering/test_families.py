@@ -237,7 +237,13 @@ def test_an_encoder_treats_padding_as_eagers_fast_path_does(options, path):
 def test_a_transformer_with_a_mask_of_biases(batch_first, path):
     model = nn.Transformer(8, 2, 1, 1, 16, activation="gelu", norm_first=True, batch_first=batch_first).eval()
     samples = [(torch.randn(3, 3, 8), torch.randn(3, 3).tril(-1), torch.rand(3, 3).triu(1) > 0.5) for _ in range(2)]
-    judge.check(lambda x, bias, hidden: model(x, x, bias, src_key_padding_mask=hidden.float()), samples, path)
+
+    def run(x, bias, hidden):
+        return model(x, x, bias, src_key_padding_mask=hidden.float())
+
+    with torch.no_grad():  # the fast path gives NaN where a query sees nothing, and attention on a NaN is flagged
+        spoiled = [place for place, sample in enumerate(samples) if run(*sample).isnan().any()]
+    judge.check(run, samples, path, may_flag=spoiled)
 
 
 @pytest.mark.parametrize("fused", [0, 1])
