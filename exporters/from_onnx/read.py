@@ -11,6 +11,7 @@ import onnx_ir as ir
 from stillgraph._base.refusals import Reason, Unsupported
 from stillgraph._torch.original import Original
 from stillgraph.exporters.from_onnx import rules  # noqa: F401  (they register)
+from stillgraph.exporters.from_onnx.extremes import with_checks_of_extremes
 from stillgraph.exporters.from_onnx.reader import Reader, Scope
 from stillgraph.exporters.from_onnx.turns import MoreTurns, Turns
 from stillgraph.exporters.from_onnx.values import Listed, Value
@@ -48,6 +49,7 @@ def _read(original: Original, model: ir.Model, ports: Ports, reader: Reader) -> 
         failures[reason] = ops.either(failures[reason], failed) if reason in failures else failed
     loops = reader.turns.settled()
     program = Program(ports.inputs, list(outputs.values()), failures, [(limit.site, asked) for limit, asked in loops])
+    program = with_checks_of_extremes(program, reader.is_batched)
     tensors = {value.name or "": x for value, x in scope.values.items() if isinstance(x, Node)}
     return Captured(program, list(outputs), [], [limit for limit, _ in loops], tensors=tensors)
 

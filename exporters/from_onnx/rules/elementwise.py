@@ -94,8 +94,8 @@ def power(step: Operation) -> Node:
 def clip(step: Operation) -> Node:
     bounds = [step.attr(name) if step.version < 11 else step.scalar(at) for at, name in enumerate(("min", "max"), 1)]
     low, high = (x.value.item() if isinstance(x, Node) and x.is_constant else x for x in bounds)
-    if step[0].dtype == torch.float32:  # a bound that is left out still clips an infinity
-        low, high = (sign * torch.finfo(torch.float32).max if x is None else x for sign, x in ((-1, low), (1, high)))
+    if step[0].is_float:  # a bound that is left out still clips an infinity
+        low, high = (sign * torch.finfo(step[0].dtype).max if x is None else x for sign, x in ((-1, low), (1, high)))
     return pointwise.clamp(step[0], low, high)
 
 

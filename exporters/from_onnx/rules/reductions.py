@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from stillgraph.exporters.from_onnx.extremes import require_no_nan
 from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_torch.lowering import reductions, shapes
 from stillgraph.exporters.from_torch.lowering.common import Decline, axes_of, axis_of, widened
@@ -71,6 +72,8 @@ def global_pool(step: Operation) -> Node:
 def place_of_extreme(step: Operation) -> Node:
     x, axis, takes_last = step[0], step.axis(), step.attr("select_last_index")
     reductions.require_entries(x, [axis])
+    if takes_last:
+        require_no_nan(x)
     place = ops.argmax(shapes.flip(x, [axis]) if takes_last else x, axis, step.op == "ArgMax")
     place = ops.sub(sizes.node(sizes.sub(x.shape[axis], 1)), place) if takes_last else place
     return place if step.attr("keepdims") else ops.squeeze(place, axis)
@@ -82,6 +85,7 @@ def softmax(step: Operation) -> Node:
     if step.version < 13 and axis < x.rank - 1:  # all later axes count as one
         x = ops.reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
     if step.op == "Hardmax":
+        require_no_nan(x)
         return ops.reshape(ops.cast(ops.eq(ops.argmax(x, axis), ops.positions(x, axis)), x.dtype), step[0].shape)
     return ops.reshape(ops.softmax(x, axis, step.op == "LogSoftmax"), step[0].shape)
 

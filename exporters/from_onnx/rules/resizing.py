@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+import onnx.parser
+import onnxruntime
 import torch
 
 from stillgraph.exporters.from_onnx.step import Operation, reads
@@ -13,6 +16,9 @@ from stillgraph.exporters.from_torch.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, as_size, constant
+
+_NEAR_TIE = """<ir_version: 8, opset_import: ["": 18]>
+g (float[18] x) => (float[21] y) { size = Constant<value = int64[1] {21}>() y = Resize(x, , , size) }"""
 
 _floor, _ceil = (functools.partial(ops.pointwise, op) for op in (prims.FLOOR, prims.CEIL))
 
@@ -69,10 +75,21 @@ def _taken(x: Node, axis: int, places: Node) -> Node:
 def _nearest(rounding: str | None, source: Node, scale: Node) -> Node:
     if rounding is None:
         return ops.where(ops.lt(scale, 1), _ceil(source), _floor(source))
-    shifted = {"round_prefer_floor": ops.sub(source, 0.5), "round_prefer_ceil": ops.add(source, 0.5)}.get(
-        rounding, source
+    if rounding in ("floor", "ceil"):
+        return _ceil(source) if rounding == "ceil" else _floor(source)
+    past_half = ops.sub(ops.sub(source, _floor(source)), 0.5)
+    goes_up = (
+        ops.lt(_tie_margin(), past_half) if rounding == "round_prefer_floor" else ops.le(-_tie_margin(), past_half)
     )
-    return _ceil(shifted) if rounding in ("ceil", "round_prefer_floor") else _floor(shifted)
+    return ops.add(_floor(source), ops.cast(goes_up, source.dtype))
+
+
+@functools.cache
+def _tie_margin() -> float:
+    """How near to a half counts as a tie in the installed onnxruntime. Row 10 of these is 1e-6 past one."""
+    session = onnxruntime.InferenceSession(onnx.parser.parse_model(_NEAR_TIE).SerializeToString())
+    (taken,) = session.run(None, {"x": np.arange(18, dtype=np.float32)})
+    return 1e-6 if taken[10] == 8 else 0.0
 
 
 def _blended(step: Operation, x: Node, axis: int, source: Node) -> Node:

@@ -8,6 +8,7 @@ import torch
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_onnx import idioms
+from stillgraph.exporters.from_onnx.extremes import require_no_nan
 from stillgraph.exporters.from_onnx.rules.shapes import column
 from stillgraph.exporters.from_onnx.step import Operation, reads
 from stillgraph.exporters.from_onnx.values import Value
@@ -42,12 +43,15 @@ def topk(step: Operation) -> list[Value]:
     require(ops.both(sizes.less_equal(0, k), sizes.less_equal(k, x.shape[axis])), "k is out of range in TopK")
     k = k if isinstance(k, int) else sizes.minimum(sizes.maximum(k, 0), x.shape[axis])
     places = ops.topk(x, k, axis, bool(step.attr("largest", 1)), stable=True)
-    return [ops.gather_elements(x, places, axis), places]
+    values = ops.gather_elements(x, places, axis)
+    require_no_nan(values if step.attr("largest", 1) else x)  # to us it is the largest
+    return [values, places]
 
 
 @reads("Unique")
 def unique(step: Operation) -> list[Value]:
     x, axis = (ops.flatten(step[0]), 0) if step.attr("axis") is None else (step[0], step.axis())
+    require_no_nan(x)
     values, inverse, counts = ordering.unique(x, True, True, True, axis)
     places = ops.iota(x.shape[axis])
     first = ops.scatter(ops.expand(sizes.node(x.shape[axis]), counts.shape), inverse, places, 0, "min")
@@ -78,7 +82,10 @@ def _survivors(
     kept = ops.nms(
         ops.gather(boxes, passed, 0), ops.gather(scores, passed, 0), groups and ops.gather(groups, passed, 0), threshold
     )
-    return ops.gather(passed, ops.narrow(kept, 0, 0, sizes.minimum(kept.shape[0], most)), 0)
+    best = ops.gather(passed, ops.narrow(kept, 0, 0, sizes.minimum(kept.shape[0], most)), 0)
+    if not least:  # a NaN would be our first survivor
+        require_no_nan(ops.gather(scores, best, 0))
+    return best
 
 
 @reads("NonMaxSuppression")

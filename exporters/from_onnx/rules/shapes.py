@@ -150,7 +150,10 @@ def _backward(x: Node, axis: int, start: Size, end: Size, stride: int) -> Node:
         sizes.choose(sizes.less(n, 0), sizes.add(n, length), n) for n in (start, sizes.maximum(end, -(2**62)))
     )
     first = sizes.minimum(sizes.maximum(first, 0), sizes.sub(length, 1))
-    last = -1 if sizes.low(end) >= _TO_THE_END else sizes.minimum(sizes.maximum(last, -1), length)
+    is_open = ops.either(
+        *(ops.eq(sizes.node(end), mark) for mark in (_TO_THE_END, 2**63 - 1))
+    )  # to onnxruntime, these two
+    last = sizes.choose(is_open, -1, sizes.minimum(sizes.maximum(last, -1), length))
     taken = sizes.floor_div(sizes.add(sizes.maximum(sizes.sub(first, last), 0), stride - 1), stride)
     return ops.gather(x, ops.sub(sizes.node(first), ops.mul(ops.iota(sizes.minimum(taken, length)), stride)), axis)
 
