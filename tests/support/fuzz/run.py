@@ -22,7 +22,7 @@ if __name__ == "__main__":
 
 import torch
 from support import judge, ordinary, serving
-from support.fuzz import loops, networks, rows, served, state
+from support.fuzz import loops, networks, rows, served, state, sums
 
 import stillgraph
 
@@ -30,9 +30,12 @@ FAMILIES = [*[state] * 13, *[rows] * 6, networks]  # seed after seed
 FIRST_LOOP = 1_000_000  # programs with loops have the seeds from here on
 FIRST_SERVED = 2_000_000  # and those with varying sizes, batches and state from here
 FIRST_TRACED = 3_000_000  # these go through torch's tracing exporter first, whose file is then the reference
+FIRST_SUM = 5_000_000  # programs with long sums
 
 
 def family_of(seed):
+    if seed >= FIRST_SUM:
+        return sums
     if seed >= FIRST_SERVED:
         return served if seed < FIRST_TRACED else networks if seed % 10 == 0 else rows
     return loops if seed >= FIRST_LOOP else FAMILIES[seed % len(FAMILIES)]
@@ -42,6 +45,8 @@ def options_for(seed):
     r = random.Random(f"options {seed}")
     options = {"opset": r.choice([11, 13, 16, 18, 18, 18, 21]), "simplify": r.random() < 0.8}
     options["target"] = r.choice([None, None, None, "tensorrt", "webgpu", "cuda", "openvino"])
+    if seed >= FIRST_SUM:
+        return options
     if seed >= FIRST_SERVED:
         return options | (served.options(seed) if seed < FIRST_TRACED else {"opset": None, "capacity": None})
     return options | ({"capacity": r.randint(2, 12)} if r.random() < 0.08 and seed < FIRST_LOOP else {})
@@ -111,7 +116,8 @@ def outcomes(family, seed, path, options):
     example = next((sample for sample in inputs if _runs(build(), sample)), None)
     if example is None:
         return []
-    source = _traced(build(), example, path.with_name("traced.onnx"), seed) if seed >= FIRST_TRACED else build()
+    is_traced = FIRST_TRACED <= seed < FIRST_SUM
+    source = _traced(build(), example, path.with_name("traced.onnx"), seed) if is_traced else build()
     if source is None:
         return []
     if isinstance(source, Path):
@@ -157,7 +163,9 @@ def main(first, last, show):
             gc.freeze()  # so that the next collection is quick
     gc.unfreeze()
     print(f"programs: {dict(tally)}")
-    return int(tally["wrong"] > 0 or tally["right"] < (0.9 if first < FIRST_TRACED else 0.4) * (last - first))
+    return int(
+        tally["wrong"] > 0 or tally["right"] < (0.4 if FIRST_TRACED <= first < FIRST_SUM else 0.9) * (last - first)
+    )
 
 
 if __name__ == "__main__":
