@@ -15,7 +15,7 @@ from stillgraph._base.targets import Target
 from stillgraph.rewrites.ir import ops, probes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import EXACT_IN_FLOAT
-from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.graph import Node, at, order, rebuilt
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.passes import Context, graph_pass
@@ -29,16 +29,31 @@ _BLOCK, _SMALLEST_BLOCK = 128, 16
 def keep_sums_accurate(program: Program, context: Context) -> Program:
     if context.target.computes_in_float16:  # each further step would round to its few digits
         return program
-    return program.transformed(lambda node: _accurate(node, context.target))
+    nodes, new = order(program.roots), dict[Node, Node]()
+    with_variance = {x.inputs[0].inputs[0] for x in nodes if _is_mean(x) and _is_centred(x.inputs[0])}
+    for node in nodes:
+        # `(x - x.mean()) / x.std()` shows the last bits of the mean, since a flat `x` has no variance.
+        longest = _BLOCK if _is_mean(node) and node.inputs[0] in with_variance else _LONG_SUM
+        with at(node.line):
+            new[node] = _accurate(rebuilt(node, new), longest, context.target)
+    return program.mapped(new)
 
 
-def _accurate(node: Node, target: Target) -> Node:
+def _is_mean(node: Node) -> bool:
+    return node.op is prims.REDUCE and node.attrs["kind"] == "mean"
+
+
+def _is_centred(node: Node) -> bool:
+    return node.op is prims.SUB and _is_mean(node.inputs[1])
+
+
+def _accurate(node: Node, longest: int, target: Target) -> Node:
     if node.dtype not in (torch.float32, torch.float16):
         return node
     if node.op is prims.REDUCE and node.attrs["kind"] in ("sum", "mean"):
         x, axes = node.inputs[0], node.attrs["axes"]
         terms = math.prod(x.dims[axis] for axis in axes)
-        if terms > _LONG_SUM and not _adds_exactly(x, terms):
+        if terms > longest and not _adds_exactly(x, terms):
             total = ops.reshape(_sum(ops.cast(x, torch.float32), axes), node.shape)
             return ops.cast(ops.div(total, terms) if node.attrs["kind"] == "mean" else total, node.dtype)
     elif node.op is prims.CUMSUM:

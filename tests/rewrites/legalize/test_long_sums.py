@@ -5,6 +5,8 @@ import torch
 from support import judge
 from torch.nn import functional as F
 
+import stillgraph
+
 SCALE, SHIFT = torch.tensor([1.5, -0.3]), torch.tensor([0.1, 2.0])
 SUMS = {
     "mean of rows": lambda x: x.view(-1, 2).mean(0),
@@ -35,6 +37,13 @@ def test_a_long_sum(name, path):
 
 def test_a_layer_norm_in_an_opset_that_lacks_the_operator(path):
     judge.check(SUMS["layer norm"], frames(), path, verify=False, opset=13)
+
+
+def test_a_mean_beside_a_variance_is_within_a_few_bits(path):
+    stillgraph.export(lambda x: (x.mean(), x.std()), (torch.rand(2025),), path)
+    for level in torch.linspace(0.1, 0.9, 30):
+        (mean, spread), _ = judge.File(path).run((level.expand(2025).clone(),))
+        assert mean == pytest.approx(float(level), rel=4e-7) and spread == 0
 
 
 @pytest.mark.parametrize("target", [None, "openvino"])
