@@ -227,7 +227,7 @@ class _Diagnosis:
 
 def diagnose(evidence: Evidence, report: Report, path: Path) -> str:
     if evidence.fitted.ports.state:  # the search runs one call alone
-        return "The calls ran as one stream. To have a faulty step named, export without stateful."
+        return "The calls ran as one stream. To have a faulty step named, export with stateful=False."
     try:
         diagnosis = _Diagnosis(evidence, report, path)
         return diagnosis.hook() or diagnosis.capture() or diagnosis.passes() or diagnosis.file()

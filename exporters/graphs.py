@@ -17,7 +17,6 @@ from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.process import ToolchainError
 from stillgraph._torch.original import Original
 from stillgraph._torch.samples import reference_name
-from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
 from stillgraph._verification.checker import Checker
 from stillgraph._verification.report import Report
@@ -49,9 +48,9 @@ class Written:
     report: Report | None
 
 
-def write_graph(fitted: Fitted, files: Staged, example: Case, state: CarriedState) -> Written:
+def write_graph(fitted: Fitted, files: Staged, example: Case) -> Written:
     job = fitted.job
-    written = _in_float32(fitted, files, example, state)
+    written = _in_float32(fitted, files, example)
     if job.precision != "float32":
         _require_exact(job, written.report)
         made = Approximation(fitted, written.static, written.limits).written(files)
@@ -70,7 +69,7 @@ def _passes(job: Job) -> list[Pass]:
     return [each for each in passes_for(job.target) if each.name not in left_out]
 
 
-def _in_float32(fitted: Fitted, files: Staged, example: Case, state: CarriedState) -> Written:
+def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
     job = fitted.job
     observe = Dump(job.dump).write if job.dump else None
     real = [evaluator for evaluator, given in zip(fitted.evaluators, job.inputs, strict=True) if not given.is_noise]
@@ -89,7 +88,7 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case, state: CarriedStat
         manifest, lines = assembled.manifest, assembled.lines
         del assembled
         nodes = _require_static(job, path, warnings, lines)
-        report = _verify(path, example, Evidence(fitted, steps, limits, files.folder), state) if job.verify else None
+        report = _verify(path, example, Evidence(fitted, steps, limits, files.folder)) if job.verify else None
         if not (more := _more_rounds(job, limits, report)):
             return Written(path, static, limits, manifest, nodes, warnings, report)
         requested |= more
@@ -107,25 +106,23 @@ def _require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[st
     return len(model.graph.node)
 
 
-def _cases(job: Job, example: Case, state: CarriedState) -> Iterator[Case]:
+def _cases(job: Job, example: Case) -> Iterator[Case]:
     """The samples, and then calls that vary whatever may vary."""
     calls = ((given.name, given.load(), given.is_noise) for given in job.inputs)
-    if not job.variation.is_stateful and example.name == job.inputs[0].name:
+    if not job.variation.is_stateful and not job.variation.written and example.name == job.inputs[0].name:
         next(calls)
         yield example
-    yield from cases_for(job.model, calls, job.variation, state)
-    yield from cases_for(
-        job.model, made_from(job.inputs[0].name, job.inputs[0].load(), job.variation), job.variation, state
-    )
+    yield from cases_for(job.model, calls, job.variation)
+    yield from cases_for(job.model, made_from(job.inputs[0].name, job.inputs[0].load(), job.variation), job.variation)
 
 
-def _verify(path: Path, example: Case, evidence: Evidence, state: CarriedState) -> Report:
+def _verify(path: Path, example: Case, evidence: Evidence) -> Report:
     job = evidence.fitted.job
     job.on_stage("verify")
     try:
         checker = Checker(path, job.providers if job.precision == "float32" else ["cpu"], job.criteria)
         checker.reference_name = reference_name(job.model)
-        report = checker.check_all(_cases(job, example, state))
+        report = checker.check_all(_cases(job, example))
     except LoadError as error:
         raise _not_loadable(error) from None
     if report.verdict == "fail":

@@ -27,6 +27,7 @@ class Job:
     tiers: Sequence[Mapping[str, int]] = ()  # where smaller files differ from `capacity`, the smallest first
     is_smaller_tier: bool = False
     variation: Variation = field(default_factory=Variation)
+    stateful: bool | None = None  # as it was asked for. What the capture finds is in `variation`
     opset: int = 18
     providers: Sequence[str] = ("cpu",)
     simplify: bool = True
@@ -61,5 +62,7 @@ class Job:
             self.simplify,
             self.drops_surplus_names,
             is_batched=self.variation.is_batched,
+            is_first_call=self.stateful is False,
+            renews_arguments=self.variation.is_stateful and self.variation.renews_arguments,
             metadata=self.model.file.metadata if isinstance(self.model, Original) else {},
         )

@@ -8,10 +8,13 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 
+from stillgraph._base import interrupts
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import RUNTIME_SITE
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch import private
+from stillgraph._torch.state import iterators
+from stillgraph._torch.state.carried import listed
 from stillgraph._torch.state.watch import unwatched
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
@@ -19,6 +22,8 @@ from stillgraph._verification.eager import eager_case
 from stillgraph._verification.report import Report
 from stillgraph.exporters.approximation import ADVISED_SAMPLES, require_samples
 from stillgraph.exporters.from_torch import tracing
+from stillgraph.exporters.from_torch.capture.carrying.changes import refusal
+from stillgraph.exporters.from_torch.capture.carrying.outlines import NotCarriable
 from stillgraph.exporters.from_torch.capture.paths import Captured
 from stillgraph.exporters.from_torch.gradients import refuse_if_from_autograd
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
@@ -71,7 +76,7 @@ def _isolated() -> Iterator[None]:
 
 def run(job: Job) -> ExportResult:
     try:
-        with staged(job.path) as files, _isolated(), export_flag(job.in_onnx_export):
+        with interrupts.between_steps(), staged(job.path) as files, _isolated(), export_flag(job.in_onnx_export):
             result = _export(job, files)
             job.on_stage("save")
             files.publish()
@@ -79,8 +84,8 @@ def run(job: Job) -> ExportResult:
     except Unsupported as error:
         if job.debug:
             raise as_refusal(error) from error
-        refusal = as_refusal(error)
-    raise refusal
+        refused = as_refusal(error)
+    raise refused
 
 
 def _export(job: Job, files: Staged) -> ExportResult:
@@ -91,14 +96,14 @@ def _export(job: Job, files: Staged) -> ExportResult:
 
     job.on_stage("capture")
     captured, fired = session.capture(job.model, session.samples, job.max_paths, example.entered)
-    state.add_from_capture(captured.changed_state)
-    if job.variation.is_batched and not any(node.op is prims.NOISE for node in order(captured.program.roots)):
-        require_independent_items(job)
+    if not example.outputs and not captured.written:
+        raise UsageError("The model returns no tensor, so there is nothing to export.")
     fitted = session.fitted(job, captured, list(fired))
-    if job.tiers:
-        written = write_tiers(fitted, captured, files, example, state)
-    else:
-        written = write_graph(fitted, files, example, state)
+    if state.shown and session.carrier and not fitted.ports.is_stream:
+        raise refusal(NotCarriable(listed(state.shown), "the export cannot follow how that changes its answer"))
+    if job.variation.is_batched:
+        require_independent_items(fitted.job)
+    written = write_tiers(fitted, captured, files, example) if job.tiers else write_graph(fitted, files, example)
 
     seen = written.report.needed if written.report is not None else {}
     return ExportResult(
@@ -112,10 +117,11 @@ def _export(job: Job, files: Staged) -> ExportResult:
             for x in written.limits
             if x.kind not in ("check", "range", "branch")
         ],
-        warnings=_warnings(fitted, captured, written, state),
+        warnings=_warnings(fitted, captured, written),
         report=written.report,
         precision=written.manifest.precision,
-        state=[carried.source for carried in fitted.ports.state if carried.source and not carried.counts],
+        state=list(dict.fromkeys(x.source for x in fitted.ports.state if x.source and not x.counts)),
+        written=[output.argument for output in written.manifest.written],
         tiers={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.tiers},
     )
 
@@ -123,12 +129,12 @@ def _export(job: Job, files: Staged) -> ExportResult:
 def _example(session: CaptureSession, state: CarriedState) -> Case:
     job = session.job
     example = eager_case(job.model, job.inputs[0].name, session.example, job.inputs[0].is_noise, state)
+    for path, kind in state.iterators.items():
+        raise iterators.refusal(path, kind)
     if example.error:
         refuse_if_from_autograd(example.error)
         hint = " It got noise for the shapes that you gave; pass a real input." if example.derived else ""
         raise UsageError(f"The model itself fails on {example.name}: {example.raised}.{hint}") from example.error
-    if not example.outputs:
-        raise UsageError("The model returns no tensor, so there is nothing to export.")
     return example
 
 
@@ -136,16 +142,15 @@ def _source_of(limit: PlannedLimit) -> str:
     return {"axis": "an input's axis", "state": limit.message}.get(limit.kind, limit.line.node or str(limit.line))
 
 
-def _warnings(fitted: Fitted, captured: Captured, written: Written, state: CarriedState) -> list[str]:
-    job, carrier = fitted.job, fitted.session.carrier
+def _warnings(fitted: Fitted, captured: Captured, written: Written) -> list[str]:
+    job = fitted.job
     warnings = [*written.warnings, *_few_samples(job)]
     warnings += ["the file was not verified"] if written.report is None else _doubts(job, written.report)
-    if carrier is None:
-        warnings += state.warnings
-    elif not fitted.ports.state:
+    if job.stateful and not fitted.ports.is_stream:
         warnings.append("no call reads what an earlier one left, so the file has no state")
     warnings += [*captured.warnings, *fitted.session.example.warnings(fitted.input_names)]
-    warnings += [f"{x.line}: {x.message}; there, exact is false" for x in written.limits if x.kind == "branch"]
+    until = ", and until a reset" if fitted.ports.is_stream else ""
+    warnings += [f"{x.line}: {x.message}; there, exact is false{until}" for x in written.limits if x.kind == "branch"]
     if job.target.computes_in_float16:
         for probe in (x for x in written.limits if x.site == RUNTIME_SITE):
             line = probe.line.caller or probe.line

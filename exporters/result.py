@@ -47,6 +47,7 @@ class ExportResult:
     report: Report | None
     precision: Precision | None = None  # of an approximate file
     state: list[str] = field(default_factory=list)  # what is carried from call to call, as the model names it
+    written: list[str] = field(default_factory=list)  # the inputs that a call writes to
     tiers: dict[Path, dict[str, int]] = field(default_factory=dict)  # the smaller files, with their capacities
 
     def __str__(self) -> str:
@@ -57,7 +58,9 @@ class ExportResult:
         if self.hooks:
             head.append(f"Hooks: {', '.join(self.hooks)}")
         if self.state:
-            head.append(f"State: {', '.join(self.state)}")
+            head.append(f"State: {', '.join(self.state)} (carried from call to call, unless stateful=False)")
+        if self.written:
+            head.append(f"Written arguments: {', '.join(self.written)} (their new values are outputs)")
         for path, capacities in self.tiers.items():
             head.append(f"Tier: {path.name}, with {', '.join(f'{site}={n}' for site, n in capacities.items())}")
         head += formats.precision_lines(self.precision)

@@ -30,7 +30,7 @@ from stillgraph.rewrites.ir.graph import current
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning import boundary
 from stillgraph.rewrites.planning.limits import EVERY_SITE, PlannedLimit
-from stillgraph.rewrites.planning.ports import Axis, Port, Ports
+from stillgraph.rewrites.planning.ports import Axis, Port, Ports, WrittenArgument
 
 _QUIET_SECONDS = 5.0
 _REMEMBERED_SAMPLES = 8  # the values of later ones are computed anew for each question
@@ -40,7 +40,8 @@ class CaptureSession:
     def __init__(self, job: Job) -> None:
         self.job, self.example = job, job.inputs[0].load()
         self.ports = Ports(tuple(self._port(place, x) for place, x in enumerate(self.example.tensors)))
-        self.carrier = Carrier(job.capacity) if job.variation.is_stateful else None
+        may_have_state = job.stateful is not False and not isinstance(job.model, Original)
+        self.carrier = Carrier(job.capacity, includes_arguments=bool(job.stateful)) if may_have_state else None
         self.samples = [self.sample(given, place) for place, given in enumerate(job.inputs)]
 
     def _port(self, place: int, tensor: torch.Tensor) -> Port:
@@ -103,7 +104,8 @@ class CaptureSession:
         """`job` is this session's, or that of one of its tiers."""
         program, ports, capacities = captured.program, self.ports, dict(job.variation.capacities)
         if self.carrier:
-            program, ports = boundary.without_unread_state(program, Ports(ports.tensors, self.carrier.state))
+            ports = Ports(ports.tensors, self.carrier.state, captured.may_lose_state)
+            program, ports = boundary.without_unread_state(program, ports)
         asked = {axis.name: job.capacity.get(axis.name) or job.capacity.get(EVERY_SITE) for axis in ports.state_axes}
         proven = self.carrier.proven if self.carrier else {}
         for axis in ports.state_axes:
@@ -113,7 +115,15 @@ class CaptureSession:
         for limit in (x for x in limits if x.kind == "state"):
             is_proven = proven.get(limit.site) == limit.capacity
             limit.origin = "proven" if is_proven else "user" if asked[limit.site] else "default"
-        return Fitted(self, job, program, own, [*limits, *captured.loops], captured.names, fired)
+        variation = dataclasses.replace(
+            job.variation,
+            is_stateful=own.is_stream,
+            renews_arguments=not job.stateful,
+            written=tuple(x.path for x in captured.written),
+        )
+        job = dataclasses.replace(job, variation=variation)
+        names = [*captured.names, *(f"{x.name}_written" for x in captured.written)]
+        return Fitted(self, job, program, own, [*limits, *captured.loops], names, fired, captured.written)
 
 
 @dataclass
@@ -127,6 +137,7 @@ class Fitted:
     limits: list[PlannedLimit]  # that are settled before the passes
     output_names: list[str]
     fired: list[str]  # the hooks
+    written: Sequence[WrittenArgument] = ()  # the last of the outputs
 
     def __post_init__(self) -> None:
         self._states: list[Sequence[torch.Tensor]] = [()]  # before each sample
@@ -137,7 +148,7 @@ class Fitted:
 
     @property
     def file_options(self) -> FileOptions:
-        return dataclasses.replace(self.job.file_options, ports=self.ports)
+        return dataclasses.replace(self.job.file_options, ports=self.ports, written=self.written)
 
     @property
     def evaluators(self) -> list[Callable[[], Evaluator]]:

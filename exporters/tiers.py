@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from stillgraph._runtime.providers import Session
 from stillgraph._torch.samples import Input
-from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
 from stillgraph.exporters.from_torch.capture.paths import Captured
 from stillgraph.exporters.graphs import Written, write_graph
@@ -17,17 +16,17 @@ from stillgraph.exporters.to_onnx.saving import Staged
 from stillgraph.rewrites.planning.limits import EVERY_SITE, asked_for
 
 
-def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Case, state: CarriedState) -> Written:
+def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Case) -> Written:
     """Each is verified by itself. The result is the largest, which lists the others."""
     job, session, smaller = largest.job, largest.session, []
-    written = write_graph(largest, files.apart(), example, state)
+    written = write_graph(largest, files.apart(), example)
     rounds = {x.site: x.capacity for x in written.limits if x.kind == "rounds" and x.origin == "samples"}
     for tier in job.tiers:
         job.on_stage(f"the tier {', '.join(f'{site}={size}' for site, size in tier.items())}")
         own, own_capture = _job_for(job, {**rounds, **tier}), captured
         if any(asked_for(tier, loop.site, loop.line) or EVERY_SITE in tier for loop in captured.loops):
             own_capture, _ = session.capture(job.model, session.samples, job.max_paths, example.entered, own.capacity)
-        path = write_graph(session.fitted(own, own_capture, largest.fired), files.apart(), example, state).path
+        path = write_graph(session.fitted(own, own_capture, largest.fired), files.apart(), example).path
         smaller.append((path, tier))
     written.path, written.manifest = files.write_tiers(written.path, written.manifest, smaller)
     Session(written.path)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from stillgraph._base import scoped
 
 if TYPE_CHECKING:
+    from stillgraph.exporters.from_torch.capture.arguments import Arguments
     from stillgraph.exporters.from_torch.capture.clock import Clock
     from stillgraph.exporters.from_torch.capture.entries import Entries
     from stillgraph.exporters.from_torch.capture.loops import Loops
@@ -31,6 +32,7 @@ class Tracing:
     loops: Loops
     resumer: Resumer
     clock: Clock
+    arguments: Arguments
     has_replacements: bool  # some plain objects may have given way to stand-ins, so that paths can join
     is_batched: bool = False  # the graph will be mapped over a batch
     is_building: bool = False  # our own code runs, and not the model's

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.lines import NOWHERE, SourceLine
-from stillgraph._base.manifest import BATCH, KEY, Limit, Manifest, Noise, Output, Precision, StatePair
+from stillgraph._base.manifest import BATCH, KEY, Limit, Manifest, Noise, Output, Precision, StatePair, WrittenOutput
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._torch.functions import BoundFunction
@@ -23,7 +23,7 @@ from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, order
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit
-from stillgraph.rewrites.planning.ports import Port, Ports
+from stillgraph.rewrites.planning.ports import Port, Ports, WrittenArgument
 
 _MOST_NODES_TO_SIMPLIFY = 20_000  # beyond, onnx-simplifier takes minutes and gigabytes for a few percent of the nodes
 
@@ -41,6 +41,9 @@ class FileOptions:
     float32_program: Program | None = None  # before it got that precision
     ports: Ports | None = None  # None if all inputs are the call's own
     is_batched: bool = False
+    is_first_call: bool = False
+    renews_arguments: bool = False
+    written: Sequence[WrittenArgument] = ()  # the last of the outputs
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of the file that it was made from
 
 
@@ -68,11 +71,22 @@ def _has_few_bits(x: Node) -> bool:
 
 def _state_names(ports: Ports, taken: Sequence[str]) -> tuple[list[StatePair], str | None]:
     """The last pair tells whether a call of the stream has been inexact. Then comes the name of `reset`."""
-    if not ports.state:
+    if not ports.is_stream:
         return [], None
     *names, reset = unique_names([*(x.name for x in ports.state), "state_is_lost", "reset"], taken)
     following = unique_names([f"{name}_next" for name in names], [*taken, *names, reset])
     return list(map(StatePair, names, following)), reset
+
+
+def _written_outputs(
+    outputs: Sequence[Output], written: Sequence[WrittenArgument], inputs: Sequence[str]
+) -> list[WrittenOutput]:
+    """Each goes by the name of its input, if it has one."""
+    added = iter(unique_names([x.name for x in written if x.place is None], inputs))
+    return [
+        WrittenOutput(output.name, output.counts, next(added) if x.place is None else inputs[x.place], x.path)
+        for output, x in zip(outputs, written, strict=True)
+    ]
 
 
 def assemble(
@@ -87,7 +101,9 @@ def assemble(
     status = program.status
     assert status is not None
     ports = options.ports or Ports(tuple(Port(place, x.dtype, x.dims) for place, x in enumerate(program.inputs)))
-    outputs = _overridden(outputs, options.output_names, "output", options.drops_surplus_names)
+    returned = len(outputs) - len(options.written)
+    named_by_user = _overridden(outputs[:returned], options.output_names, "output", options.drops_surplus_names)
+    outputs = [*named_by_user, *unique_names(outputs[returned:], named_by_user)]
     counts = unique_names(["count"] * len(status.counts), outputs)
     exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
     own = [*program.outputs[: len(outputs)], *status.counts, status.exact, status.needed]
@@ -101,11 +117,12 @@ def assemble(
         results |= dict(zip((pair.output for pair in state), following, strict=True))
     draws = sorted((x for x in order(program.roots) if x.op is prims.NOISE), key=lambda x: x.attrs["draw"])
     noise = dict(zip(unique_names(["noise"] * len(draws), [*inputs, *results]), draws, strict=True))
+    described = [
+        Output(name, [None if axis is None else counts[axis] for axis in counted])
+        for name, counted in zip(outputs, status.axes, strict=False)
+    ]
     manifest = Manifest(
-        [
-            Output(name, [None if axis is None else counts[axis] for axis in counted])
-            for name, counted in zip(outputs, status.axes, strict=False)
-        ],
+        [*described[:returned], *_written_outputs(described[returned:], options.written, tensors)],
         [
             Limit(x.site, x.capacity, x.kind, x.line.place if x.line.number else "", x.origin, x.message, x.macs)
             for x in limits
@@ -125,6 +142,8 @@ def assemble(
         any(_has_few_bits(x) for x in order((options.float32_program or program).roots)),
         state,
         reset,
+        first_call=options.is_first_call,
+        renews_arguments=options.renews_arguments,
     )
     visible, named = len(results), {node: name for name, node in results.items()}
     inner_names = {node: named.get(node) or f"/network_value_{place}" for place, node in enumerate(inner)}

@@ -9,11 +9,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 
 import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.lines import NOWHERE
+from stillgraph._base.refusals import Reason
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, constant, order, transform
 from stillgraph.rewrites.ir.program import Program
@@ -33,14 +35,14 @@ def without_unread_state(program: Program, ports: Ports) -> tuple[Program, Ports
     while todo:
         reached.update(order(todo, reached))
         todo = [value for x, value in following.items() if x.port.node in reached and value not in reached]
-    read = Ports(ports.tensors, tuple(x for x in ports.state if x.port.node in reached))
+    read = dataclasses.replace(ports, state=tuple(x for x in ports.state if x.port.node in reached))
     outputs = [*program.outputs[:own], *(following[x] for x in read.state)]
     return dataclasses.replace(program, inputs=read.inputs, outputs=outputs), read
 
 
 def fitted(program: Program, old: Ports, new: Ports, zeroes_padding: bool) -> tuple[Program, list[PlannedLimit]]:
     """What was captured for larger capacities holds for smaller ones too."""
-    if not new.axes and not new.state:
+    if not new.axes and not new.is_stream:
         return program, []
     given = {before.size: after.size for before, after in zip(old.axes, new.axes, strict=True)}
     for before, after in zip(old.tensors, new.tensors, strict=True):
@@ -56,12 +58,23 @@ def fitted(program: Program, old: Ports, new: Ports, zeroes_padding: bool) -> tu
     following = dict(zip(new.state, program.outputs[own:], strict=True))
     limits = [(_limit(axis, "axis"), _asked_of(axis)) for axis in new.axes]
     limits += [(_limit(x.counts, "state", x.source), ops.reshape(n, ())) for x, n in following.items() if x.counts]
-    if new.state:
+    if new.is_stream:
         is_lost = ops.reshape(ops.both(LOST.node, ops.invert(RESET.node)), ())
         limits.append((PlannedLimit(STREAM_SITE, "range", NOWHERE, message=_LOST), ops.cast(is_lost, torch.int64)))
     outputs = [*program.outputs[:own], *(_stored(x, value) for x, value in following.items())]
     demands = [*program.demands, *((limit.site, asked) for limit, asked in limits)]
-    return Program(new.inputs, outputs, program.failures, demands), [limit for limit, _ in limits]
+    failures = program.failures | _ints_out_of_range(following)
+    return Program(new.inputs, outputs, failures, demands), [limit for limit, _ in limits]
+
+
+def _ints_out_of_range(following: Mapping[Carried, Node]) -> dict[Reason, Node]:
+    return {
+        Reason("range", NOWHERE, f"{x.source} is beyond 2**62"): ops.either(
+            ops.lt(n, x.bounds[0]), ops.lt(x.bounds[1], n)
+        )
+        for x, n in following.items()
+        if x.bounds
+    }
 
 
 def _limit(axis: Axis, kind: str, message: str = "") -> PlannedLimit:

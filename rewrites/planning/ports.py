@@ -74,6 +74,16 @@ class Carried:
     initial: torch.Tensor | None  # None if a first call does not read it
     counts: Axis | None = None
     source: str = ""  # as the model names it
+    bounds: tuple[int, int] | None = None  # that a Python int is taken to stay within
+
+
+@dataclass(frozen=True)
+class WrittenArgument:
+    """A tensor in the arguments whose value after the call is an output."""
+
+    path: str  # as in `cache.layers[0].keys`
+    name: str
+    place: int | None  # among the call's tensors; None for one that the call has added
 
 
 RESET = Port("reset", torch.bool, (1,))
@@ -86,6 +96,12 @@ class Ports:
 
     tensors: tuple[Port, ...]
     state: tuple[Carried, ...] = ()
+    may_lose_state: bool = False  # a call that is not exact may leave state that the graph knows nothing of
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether a call depends on the earlier ones."""
+        return bool(self.state) or self.may_lose_state
 
     @property
     def axes(self) -> list[Axis]:
@@ -98,7 +114,7 @@ class Ports:
 
     @property
     def inputs(self) -> list[Node]:
-        state = [*(carried.port for carried in self.state), LOST, RESET] if self.state else []
+        state = [*(carried.port for carried in self.state), LOST, RESET] if self.is_stream else []
         return [port.node for port in (*self.tensors, *(axis.count for axis in self.axes), *state)]
 
     def values(self, tensors: Sequence[torch.Tensor], state: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
@@ -106,7 +122,7 @@ class Ports:
         pairs = list(zip(self.tensors, tensors, strict=True))
         counts = {axis: n for port, x in pairs for axis, n in zip(port.shape, x.shape, strict=True)}
         values = [*(port.padded(x) for port, x in pairs), *(torch.tensor([counts[axis]]) for axis in self.axes)]
-        if not self.state:
+        if not self.is_stream:
             return values
         blank = [torch.zeros(carried.port.dims, dtype=carried.port.dtype) for carried in self.state]
         return [*values, *(state or blank), torch.tensor([False]), torch.tensor([not state])]
@@ -116,4 +132,4 @@ class Ports:
         state = (
             dataclasses.replace(x, port=x.port.resized(axes), counts=x.counts and axes[x.counts]) for x in self.state
         )
-        return Ports(tuple(port.resized(axes) for port in self.tensors), tuple(state))
+        return Ports(tuple(port.resized(axes) for port in self.tensors), tuple(state), self.may_lose_state)

@@ -45,7 +45,7 @@ def export(
     min_agreement: float = 0.9,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
     dynamic_batch: bool = False,
-    stateful: bool = False,
+    stateful: bool | None = None,
     max_paths: int = 512,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
@@ -70,7 +70,8 @@ def export(
         min_agreement: How well such a file must agree with eager, from 0 to 1.
         dynamic_axes: The axes of inputs that vary up to a capacity, as in {"ids": {1: "tokens"}}.
         dynamic_batch: The first axis of every input is free, and each item is a call of its own.
-        stateful: What a call leaves in the model is carried to the next call.
+        stateful: By default, what a call leaves in the model and a later one reads is carried. False starts each call
+            from the state at export. True also carries what objects among the arguments keep.
         max_paths: How often the model may be run to capture its branches.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
         in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model, in the file and in its reference.
@@ -97,7 +98,7 @@ def make_job(
     target: str | None = None,
     dynamic_axes: Any = None,
     dynamic_batch: bool = False,
-    stateful: bool = False,
+    stateful: bool | None = None,
     image: ImageSpec | None = None,
     example_name: str = "the example",
     dump: PathLike | None = None,
@@ -131,6 +132,7 @@ def make_job(
     largest, tiers = capacities_and_tiers(capacity)
     checked: dict[str, Any] = {
         "capacity": largest,
+        "stateful": None if stateful is None else bool(stateful),
         "tiers": tiers,
         "providers": resolve_all(providers),
         "criteria": Criteria(tolerance),
@@ -140,7 +142,7 @@ def make_job(
     example = example_input(model, args, kwargs, example_name)
     call = example.load()
     names = input_names_in_file(model, call, settings.get("input_names", ()))
-    variation = variation_for(model, call, names, largest, dynamic_axes, dynamic_batch, stateful)
+    variation = variation_for(model, call, names, largest, dynamic_axes, dynamic_batch, bool(stateful))
     inputs = items_of(example, call, variation)
     inputs += sample_inputs(model, call, samples, kwargs, image.fit if image else None, variation)
     return Job(model, inputs, Path(path), variation=variation, opset=opset, image=image, **checked, **settings)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stillgraph._base import interrupts
 from stillgraph._base.errors import UsageError
 from stillgraph._base.staging import require_distinct
 from stillgraph._runtime.onnx_files import PathLike, files_of
@@ -33,6 +34,7 @@ def verify(
     require_coverage: bool = False,
     save_reference: PathLike | None = None,
     in_onnx_export: bool = False,
+    stateful: bool | None = None,
 ) -> Report:
     """Compares the ONNX file at `path`, ours or anyone's, with the eager `model`.
 
@@ -45,6 +47,7 @@ def verify(
         require_coverage: Fail when all outputs were empty, or a side of a branch was never taken.
         save_reference: Where to store the inputs and eager's outputs, for a machine without the model.
         in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model.
+        stateful: False lets a file without state pass for a model that has some: each sample is a first call.
 
     Returns:
         A report, which is true only if its verdict is "pass". A mismatch does not raise.
@@ -60,6 +63,7 @@ def verify(
         derive=derive,
         save_reference=save_reference,
         in_onnx_export=in_onnx_export,
+        stateful=stateful,
     )
     for warning in report.warnings:
         warnings.warn(f"stillgraph, {report.file}: {warning}", stacklevel=2)
@@ -83,6 +87,7 @@ def run(
     fit: str | None = None,
     observe: Observer | None = None,
     in_onnx_export: bool = False,
+    stateful: bool | None = None,
 ) -> Report:
     def checked(cases: Iterable[Case]) -> Report:
         return checker.check_all(
@@ -100,12 +105,15 @@ def run(
     from stillgraph._verification.schedule import all_cases
     from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 
-    plain, how, state = checked_model(model), fit or checker.fit, CarriedState()
+    plain, how = checked_model(model), fit or checker.fit
+    is_first_call = stateful is False or bool(checker.manifest and checker.manifest.first_call)
+    state = None if is_first_call else CarriedState()
     checker.reference_name = reference_name(plain)
     calls = ((name, as_call(plain, s, kwargs, checker.inputs, how)) for name, s in listed(samples))
-    with export_flag(in_onnx_export):
+    with interrupts.between_steps(), export_flag(in_onnx_export):
         report = checked(
             all_cases(plain, calls, Variation.of_file(checker.manifest, checker.capacities), derive, state)
         )
-    report.warnings = state.warnings
+    if state:
+        state.judge(report)
     return report

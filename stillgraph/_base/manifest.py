@@ -26,6 +26,7 @@ _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivo
 _COUNTED_UP_TO_CAPACITY = ("rounds", "turns")
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
+_ONLY_IF_USED += ["first_call", "renews_arguments"]
 RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
@@ -103,6 +104,14 @@ class Output:
 
 
 @dataclass(frozen=True)
+class WrittenOutput(Output):
+    """What the call left in a tensor among its arguments."""
+
+    argument: str  # the name of that input
+    path: str  # as in `cache.layers[0].keys`
+
+
+@dataclass(frozen=True)
 class Noise:
     name: str
     distribution: Distribution
@@ -158,7 +167,7 @@ class Precision:
 class Manifest:
     """`counts` are those of one item here. As stored, they also have an entry for an added batch axis."""
 
-    outputs: list[Output]
+    outputs: list[Output]  # the results, and then those that are stored apart as `written`
     limits: list[Limit]
     exact: str = "exact"
     needed: str = "needed"
@@ -175,6 +184,12 @@ class Manifest:
     batch: str | None = None
     batch_added: list[str] = field(default_factory=list)  # in other tensors, the batch replaces an axis of size 1
     tiers: list[Tier] = field(default_factory=list)  # the smallest first
+    first_call: bool = False  # it was asked to start each call from the state at export
+    renews_arguments: bool = False  # its state holds nothing of objects among the arguments
+
+    @property
+    def written(self) -> list[WrittenOutput]:
+        return [output for output in self.outputs if isinstance(output, WrittenOutput)]
 
     def to_json(self) -> str:
         is_plain = not (self.noise or self.state or self.batch or any(any(x.counts) for x in self.inputs))
@@ -182,6 +197,8 @@ class Manifest:
         stored = {key: value for key, value in asdict(self).items() if key not in unused}
         for output in stored["outputs"]:
             output["counts"] = [None] * (output["name"] in self.batch_added) + output["counts"]
+        if written := len(self.written):
+            stored |= {"outputs": stored["outputs"][:-written], "written": stored["outputs"][-written:]}
         return json.dumps({"format": 1 if is_plain else 2, **stored})
 
     @classmethod
@@ -194,11 +211,12 @@ class Manifest:
             if (version := value_from(int, stored.get("format"), "format")) > FORMAT:
                 raise UsageError(f"{file} has manifest format {version}. Upgrade stillgraph to read it.")
             manifest = record_from(cls, stored)
+            written = value_from(list[WrittenOutput], stored.get("written", []), "written")
         except (json.JSONDecodeError, RecursionError) as error:
             raise damaged(file, f"it is not JSON ({error})") from error
         except ValueError as error:
             raise damaged(file, str(error)) from error
-        outputs = [replace(x, counts=x.counts[x.name in manifest.batch_added :]) for x in manifest.outputs]
+        outputs = [replace(x, counts=x.counts[x.name in manifest.batch_added :]) for x in (*manifest.outputs, *written)]
         return replace(manifest, outputs=outputs)
 
     def real_part(self, output: Output, raw: Mapping[str, Array]) -> tuple[slice, ...]:

@@ -59,7 +59,12 @@ def export(
         list[str] | None, Option(metavar="INPUT:AXIS=NAME", help="An axis that varies, up to --capacity NAME=N.")
     ] = None,
     dynamic_batch: Annotated[bool, Option("--dynamic-batch", help="One file for any batch.")] = False,
-    stateful: Annotated[bool, Option("--stateful", help="Carry what a call leaves in the model to the next.")] = False,
+    stateful: Annotated[
+        bool | None,
+        Option(
+            help="State that a later call reads is carried. --no-stateful starts each call from the state at export."
+        ),
+    ] = None,
     opset: Annotated[int | None, Option(help="The ONNX opset, from 11 on (18, or a newer file's own).")] = None,
     target: options.TargetName = None,
     precision: Annotated[

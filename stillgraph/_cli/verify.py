@@ -37,6 +37,9 @@ def verify(
     html: Annotated[Path | None, Option(help="Write the report as one HTML page.")] = None,
     save_reference: Annotated[Path | None, Option(help="Store inputs and eager's outputs, to use as MODEL.")] = None,
     in_onnx_export: options.InOnnxExport = False,
+    stateful: Annotated[
+        bool | None, Option(help="--no-stateful checks each sample as a first call, also if the model has state.")
+    ] = None,
     debug: options.Debug = False,
 ) -> None:
     """Check any ONNX file against eager PyTorch, another ONNX file or a saved reference."""
@@ -94,6 +97,7 @@ def verify(
             fit=fit,
             observe=observe,
             in_onnx_export=in_onnx_export,
+            stateful=stateful,
         )
 
     if not weights and report.verdict == "fail" and getattr(reference, "state_dict", dict)():

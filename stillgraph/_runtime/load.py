@@ -27,11 +27,14 @@ OnInexact = Literal["raise", "warn", "return"]
 class Outputs(Sequence[Array]):
     """The model's outputs without padding. Unpack them, or index by position or name."""
 
-    def __init__(self, arrays: Mapping[str, Array], exact: bool, needed: Mapping[str, int]) -> None:
+    def __init__(
+        self, arrays: Mapping[str, Array], exact: bool, needed: Mapping[str, int], written: Mapping[str, Array]
+    ) -> None:
         self._arrays = dict(arrays)
         self.names = list(arrays)
         self.exact = exact
         self.needed = dict(needed)
+        self.written = dict(written)  # what the call left in its arguments, by their names
 
     @overload
     def __getitem__(self, key: int | str) -> Array: ...
@@ -67,7 +70,9 @@ class LoadedModel:
             )
         self._tiers, self._manifest, self._on_inexact = Tiers(Path(path), manifest, provider), manifest, on_inexact
         self._session = self._tiers.largest
-        if fault := self._session.conversion_fault:
+        if (fault := self._session.conversion_fault) and on_inexact == "raise":
+            raise InexactError(f'{path}: {fault}. To run it all the same, pass on_inexact="warn".')
+        if fault:
             warnings.warn(f"stillgraph, {self._session.path.name}: {fault}.", RuntimeWarning, stacklevel=3)
         self.input_names = list(self._session.inputs)
         self.noise_shapes = {noise.name: tuple(shape) for noise, shape in self._session.noise.items()}
@@ -153,7 +158,8 @@ class LoadedModel:
         arrays = dict(zip((output.name for output in manifest.outputs), manifest.trim(answer.raw), strict=True))
         # A test of the runtime asks nothing of the input, so it is listed only when it fails.
         needed = {site: n for site, n in manifest.demands(answer.raw).items() if n or site in self.capacities}
-        return Outputs(arrays, answer.is_exact, needed)
+        written = {output.argument: arrays.pop(output.name) for output in manifest.written}
+        return Outputs(arrays, answer.is_exact and not self._session.conversion_fault, needed, written)
 
     def __call__(self, *arrays: Any, **named: Any) -> Any:
         feeds = self._feeds(arrays, named)

@@ -23,7 +23,8 @@ from stillgraph._base.manifest import Array
 from stillgraph._torch.original import Original
 from stillgraph._torch.private import pytree
 from stillgraph._torch.state import parts
-from stillgraph._torch.state.carried import is_stand_in
+from stillgraph._torch.state.heap import ARGUMENTS
+from stillgraph._torch.state.parts import is_stand_in
 
 ShapeOf = Callable[[int, torch.Tensor], Sequence[object]]  # gets a tensor and its place in a call
 
@@ -185,6 +186,20 @@ def leaves_of(tree: Any, default: str = "output") -> list[Leaf]:
     return list(_Tree.of(tree, default, (), (), opens_all=False).leaves())
 
 
+def argument_leaves(name: str, value: Any) -> list[Leaf]:
+    """Their paths start with the argument's name."""
+    return [leaf._replace(path=(name, *leaf.path)) for leaf in leaves_of(value, name.partition("[")[0])]
+
+
+def named_leaves(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Leaf]:
+    pairs = zip(names, (*args, *kwargs.values()), strict=True)
+    return [leaf for name, value in pairs for leaf in argument_leaves(name, value)]
+
+
+def path_text(leaf: Leaf) -> str:
+    return "".join(leaf.path)
+
+
 def named_tensors(result: Any, default: str = "output") -> list[tuple[str, torch.Tensor]]:
     """The tensors in order, each with its nearest dict key or field name."""
     return [(leaf.name, leaf.value) for leaf in leaves_of(result, default) if isinstance(leaf.value, torch.Tensor)]
@@ -212,7 +227,7 @@ class Outline:
         tree = _Tree.of(result, "output", (), (), opens_all=True)
         leaves = list(tree.leaves())
         tensors = [leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
-        others = {"".join(leaf.path): leaf.value for leaf in leaves if not isinstance(leaf.value, torch.Tensor)}
+        others = {path_text(leaf): leaf.value for leaf in leaves if not isinstance(leaf.value, torch.Tensor)}
         outline = cls(
             [leaf.name for leaf in tensors],
             [leaf.path for leaf in tensors],
@@ -258,6 +273,8 @@ class Call:
 
     leaves: list[Any]
     _tree: _Tree
+    written: tuple[str, ...] = ()  # the paths of the tensors in the arguments that count as outputs too
+    is_renewed: bool = True  # it gets the objects among its arguments as they were before any call
 
     @classmethod
     def of(cls, args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
@@ -276,18 +293,22 @@ class Call:
         return args, kwargs
 
     def replaced(self, tensors: Sequence[torch.Tensor]) -> Call:
-        return Call.of(*self.with_tensors(tensors))
+        other = Call.of(*self.with_tensors(tensors))
+        return dataclasses.replace(self, leaves=other.leaves, _tree=other._tree)
 
-    def _named(self, model: Callable[..., Any]) -> list[Leaf]:
-        """The leaves, named after the model's parameters."""
+    def argument_names(self, model: Callable[..., Any]) -> list[str]:
+        """One for each argument, after the model's parameters."""
         args, kwargs = self.with_tensors(self.tensors)
         try:
             parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
             positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         except (TypeError, ValueError):
             positional = []
-        named = [*zip([*positional, *["input"] * len(args)], args, strict=False), *kwargs.items()]
-        return [leaf._replace(path=(name, *leaf.path)) for name, value in named for leaf in leaves_of(value, name)]
+        return [*positional[: len(args)], *(f"input[{at}]" for at in range(len(positional), len(args))), *kwargs]
+
+    def _named(self, model: Callable[..., Any]) -> list[Leaf]:
+        args, kwargs = self.with_tensors(self.tensors)
+        return named_leaves(self.argument_names(model), args, kwargs)
 
     def names(self, model: Callable[..., Any]) -> list[str]:
         """A name for each tensor."""
@@ -302,9 +323,9 @@ class Call:
             return {}
         around = {id(child.like) for child in _objects(self._tree)}
         shared = [leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor) and id(leaf) not in around]
-        names = {id(leaf.value): "".join(leaf.path) for leaf in self._named(model)}
+        names = {id(leaf.value): path_text(leaf) for leaf in self._named(model)}
         found = {names.get(id(leaf), "an argument"): leaf for leaf in shared if not parts.is_value(leaf)}
-        return {"self": model, **found, "the arguments": tuple(shared)}
+        return {"self": model, **found, ARGUMENTS: tuple(shared)}
 
     def warnings(self, names: Sequence[str]) -> list[str]:
         """About what a file cannot take as the model does. `names` are those of the tensors."""

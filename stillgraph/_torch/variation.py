@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -18,13 +18,21 @@ class Variation:
     capacities: Mapping[str, int] = field(default_factory=dict)
     is_batched: bool = False
     is_stateful: bool = False
+    renews_arguments: bool = True  # each call of a stream gets the objects among its arguments as they were at first
+    written: tuple[str, ...] = ()  # the paths of the tensors in the arguments that are outputs too
 
     @classmethod
     def of_file(cls, manifest: Manifest | None, capacities: Mapping[str, int]) -> Variation:
         if manifest is None:
             return cls()
         axes = [{axis: count for axis, count in enumerate(given.counts) if count} for given in manifest.inputs]
-        return cls(dict(enumerate(axes)), capacities, bool(manifest.batch), bool(manifest.state))
+        is_batched, written = bool(manifest.batch), tuple(output.path for output in manifest.written)
+        return cls(
+            dict(enumerate(axes)), capacities, is_batched, bool(manifest.state), manifest.renews_arguments, written
+        )
+
+    def applied_to(self, call: Call) -> Call:
+        return replace(call, written=self.written, is_renewed=self.renews_arguments or not self.is_stateful)
 
     def shape_of(self, place: int, tensor: torch.Tensor) -> list[int | str]:
         """With its name for each axis that varies."""

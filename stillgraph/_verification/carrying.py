@@ -2,49 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 
+from stillgraph._base.manifest import Array
 from stillgraph._torch.state import carried
 from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.records import variable_of
 from stillgraph._torch.trees import Call
+from stillgraph._verification import tolerance
+from stillgraph._verification.report import Report
 
-Run = Callable[[Call], Any]
+Run = Callable[[Call], list[Array]]
 
 
 class CarriedState:
     """Of one model. A cache, or a value that each call writes before it reads it, does not count."""
 
     def __init__(self) -> None:
-        self.examined: set[str] = set()
-        self.paths: dict[str, None] = {}
+        self._examined: set[str] = set()
+        self.shown: dict[str, None] = {}  # where an earlier call changed the answer to the same input
+        self.suspected: dict[str, None] = {}  # what is read, and changes anew with each call
+        self.iterators: dict[str, type] = {}
 
-    def examine(self, heap: Heap, run: Run, call: Call, result: Any) -> None:
+    def examine(self, heap: Heap, run: Run, call: Call, result: list[Array]) -> None:
         """`heap` is as `run(call)` has left it."""
+        self.iterators |= {record.path: type(record.value) for record in heap.advanced_iterators()}
+        heap.restore_arguments()
         first = carried.changes(heap)
-        is_new = not self.examined.issuperset(first)
-        self.examined.update(path for path, _, _ in heap.differences())
-        if not is_new:
+        if self._examined.issuperset(first) or self.iterators:
             return
-        read = [path for path in first if carried.variable_of(path) in heap.read]
+        self._examined.update(first)
+        read = [path for path in first if variable_of(path) in heap.read]
         is_steady = _gives(run, call, result)
         second = carried.changes(heap)
-        self.paths.update({path: None for path in read if not carried.are_equal(first[path], second.get(path))})
+        self.suspected |= {path: None for path in read if not carried.are_equal(first[path], second.get(path))}
         for other in _other_inputs(call):
             heap.restore()
             is_steady = is_steady and (not _runs(run, other) or _gives(run, call, result))
         if not is_steady:
-            self.paths.update(dict.fromkeys(read or first))
+            self.shown |= dict.fromkeys(read or first)
 
-    def add_from_capture(self, changed: Mapping[str, bool]) -> None:
-        """What only other paths change could not be examined, and so counts."""
-        self.paths.update({path: None for path, is_plain in changed.items() if is_plain or path not in self.examined})
-
-    @property
-    def warnings(self) -> list[str]:
-        return [carried.warning(self.paths)] if self.paths else []
+    def judge(self, report: Report) -> None:
+        """For a file without state, which was checked on first calls."""
+        way_out = (
+            "Export it again, which carries state; or pass stateful=False (--no-stateful) to check first calls alone"
+        )
+        if (paths := self.shown or self.iterators) and report.verdict != "fail":
+            report.verdict = "fail"
+            report.summary = f"the model's answer depends on what earlier calls left in {carried.listed(paths)}, "
+            report.summary += f"and the file has no state. {way_out}"
+        elif self.suspected:
+            report.warnings.append(
+                f"each call changes {carried.listed(self.suspected)}, and the file has no state. "
+                "No answer depended on that in these checks"
+            )
 
 
 def _runs(run: Run, call: Call) -> bool:
@@ -55,11 +68,13 @@ def _runs(run: Run, call: Call) -> bool:
     return True
 
 
-def _gives(run: Run, call: Call, result: Any) -> bool:
+def _gives(run: Run, call: Call, result: list[Array]) -> bool:
     try:
-        return carried.are_equal(run(call), result)
+        again = run(call)
     except Exception:
         return False
+    pairs = zip(result, again, strict=False)
+    return len(again) == len(result) and all(tolerance.agree(a, b, tolerance.default_for([a])) for a, b in pairs)
 
 
 def _other_inputs(call: Call) -> Iterator[Call]:

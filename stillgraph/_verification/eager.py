@@ -18,8 +18,18 @@ from stillgraph._torch.original import Original
 from stillgraph._torch.precision import without_tf32
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.modules import in_eval_mode
+from stillgraph._torch.state.places import putting_back
 from stillgraph._torch.state.watch import Watcher
-from stillgraph._torch.trees import Call, containers, named_tensors, to_array, unique_names
+from stillgraph._torch.trees import (
+    Call,
+    Leaf,
+    containers,
+    named_leaves,
+    named_tensors,
+    path_text,
+    to_array,
+    unique_names,
+)
 from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
 from stillgraph._verification.conditioning import OTHER_ROUNDING
@@ -49,11 +59,8 @@ def _watcher_for(model: Model, call: Call) -> Watcher:
 @contextlib.contextmanager
 def _for_inference(model: Model, watcher: Watcher) -> Iterator[None]:
     """Afterwards all that the model can reach is as it was."""
-    with in_eval_mode(model), torch.no_grad(), without_tf32():
-        try:
-            yield
-        finally:
-            watcher.heap.restore()
+    with in_eval_mode(model), torch.no_grad(), without_tf32(), putting_back(watcher.heap):
+        yield
 
 
 def _generators(call: Call) -> list[bytes]:
@@ -64,10 +71,21 @@ def _generators(call: Call) -> list[bytes]:
 def _run(
     model: Model, watcher: Watcher, call: Call, mode: Any = None, *, is_random: bool
 ) -> tuple[list[tuple[str, Array]], list[int]]:
+    if call.is_renewed:
+        watcher.heap.restore_arguments()
     args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
+    before = _argument_tensors(model, call, args, kwargs)
     with mode or _NO_MODE, draws.FixedDraws() if is_random else _NO_MODE, watcher.watching():
         result = contextvars.copy_context().run(call_model, model, args, kwargs)
-    return [(name, to_array(tensor)) for name, tensor in named_tensors(result)], containers(result)
+    named, tables, after = named_tensors(result), containers(result), _argument_tensors(model, call, args, kwargs)
+    written = [leaf for path in call.written if (leaf := after.get(path) or before.get(path))]
+    named += [(f"{leaf.name}_written", leaf.value) for leaf in written]
+    return [(name, to_array(tensor)) for name, tensor in named], [*tables, *range(len(tables), len(named))]
+
+
+def _argument_tensors(model: Model, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Leaf]:
+    leaves = named_leaves(call.argument_names(model), args, kwargs) if call.written else []
+    return {path_text(leaf): leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)}
 
 
 def eager_case(model: Model, name: str, call: Call, derived: bool = False, state: CarriedState | None = None) -> Case:
@@ -86,12 +104,16 @@ def _case(model: Model, name: str, call: Call, derived: bool, state: CarriedStat
             result = run(call)
             case.entered = list(watcher.heap.entered.values())
             if state is not None and (is_random or _generators(call) == before):
-                state.examine(watcher.heap, run, call, result)
+                state.examine(watcher.heap, lambda call: _arrays(run(call)), call, _arrays(result))
     except UsageError:
         raise
     except Exception as error:
         return _having_raised(case, error)
     return _answered(case, result, functools.partial(_replays, model, call, is_random, ()))
+
+
+def _arrays(result: tuple[list[tuple[str, Array]], list[int]]) -> list[Array]:
+    return [array for _, array in result[0]]
 
 
 def _having_raised(case: Case, error: Exception) -> Case:
@@ -117,7 +139,7 @@ def _replays(
             with _for_inference(model, watcher):
                 for other in earlier:
                     _run(model, watcher, other, mode, is_random=is_random)
-                return [array for _, array in _run(model, watcher, call, mode, is_random=is_random)[0]]
+                return _arrays(_run(model, watcher, call, mode, is_random=is_random))
         except Exception:
             return None
 

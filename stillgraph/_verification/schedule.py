@@ -29,10 +29,10 @@ def cases_for(
     """One at a time, so that memory does not grow with the samples. With state, the calls are one stream."""
     if isinstance(model, Original):  # some of onnxruntime's kernels end the process on an empty input
         calls = (planned for planned in calls if not planned[2] or all(x.numel() for x in planned[1].tensors))
+    calls = ((name, variation.applied_to(call), derived) for name, call, derived in calls)
     if not variation.is_stateful:
         yield from (eager_case(model, *planned, state) for planned in calls)
         return
-    calls = iter(calls)
     while waiting := list(itertools.islice(calls, LONGEST_STREAM)):
         while waiting:
             cases = stream_cases(model, waiting)
@@ -41,7 +41,7 @@ def cases_for(
 
 
 def all_cases(
-    model: Model, samples: Iterable[tuple[str, Call]], variation: Variation, derive: bool, state: CarriedState
+    model: Model, samples: Iterable[tuple[str, Call]], variation: Variation, derive: bool, state: CarriedState | None
 ) -> Iterator[Case]:
     """The samples' items, then after a reset what is made from the first."""
     first: list[Planned] = []

@@ -12,7 +12,7 @@ from stillgraph.exporters.from_torch.capture import entries, numbers
 from stillgraph.exporters.from_torch.oracle import AlwaysFails
 
 _OUR_NAMES = re.compile(
-    r"Traced|Copied|Data(Int|Float|Bool|List|Set)|Sym(Int|Float|Bool)|symbolic|during an export|read-only"
+    r"Traced|Copied|Unread|Data(Int|Float|Bool|List|Set)|Sym(Int|Float|Bool)|symbolic|during an export|read-only"
 )
 _AS_FOR_ANY_NUMBER = re.compile(r"not (iterable|subscriptable|callable)|has no len|non-iterable|not supported between")
 

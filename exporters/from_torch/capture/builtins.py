@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from stillgraph._torch import looping_builtins
-from stillgraph._torch.state.carried import is_stand_in
+from stillgraph._torch.state.parts import is_stand_in
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture import blame, clock, entries, loops, numbers, text
 from stillgraph.exporters.from_torch.capture.disguise import undisguised

@@ -11,13 +11,16 @@ import torch
 
 from stillgraph._base.lines import SourceLine
 from stillgraph._torch.precision import without_tf32
-from stillgraph._torch.state import carried
+from stillgraph._torch.state import carried, iterators
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.modules import in_eval_mode
+from stillgraph._torch.state.places import putting_back
 from stillgraph._torch.state.watch import Watcher
 from stillgraph.exporters.from_torch.capture import builtins, redirect
+from stillgraph.exporters.from_torch.capture.arguments import Arguments
 from stillgraph.exporters.from_torch.capture.awareness import ExportAwareness
-from stillgraph.exporters.from_torch.capture.carrying.carrier import Widened
+from stillgraph.exporters.from_torch.capture.carrying.changes import Widened
+from stillgraph.exporters.from_torch.capture.carrying.unfinished import UnfinishedPaths
 from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.capture.draws import Draws, refuse_unknown_numbers
@@ -50,16 +53,13 @@ def capture(
     # Work on weights alone is done now, and stored. Inside a compiled part, torch would compile our own code too.
     with in_eval_mode(subject.model), without_tf32(), torch.compiler.set_stance("force_eager"):
         heap = Heap({**subject.call.roots(subject.model), **hooks}, is_eager=False)
-        try:
-            with redirect.redirecting(builtins.REWRITES, heap) as redirector:
-                runner = _Runner(subject, heap, redirector)
-                runner.on_run = on_run
-                runner.prepare(entered)
-                while True:
-                    with contextlib.suppress(Widened):
-                        return runner.explored(samples, max_paths, LoopLimits(capacities))
-        finally:
-            heap.restore()
+        with putting_back(heap), redirect.redirecting(builtins.REWRITES, heap) as redirector:
+            runner = _Runner(subject, heap, redirector)
+            runner.on_run = on_run
+            runner.prepare(entered)
+            while True:
+                with contextlib.suppress(Widened):
+                    return runner.explored(samples, max_paths, LoopLimits(capacities))
 
 
 class _Runner:
@@ -72,7 +72,9 @@ class _Runner:
         self._watcher.on_new_library_code = self._on_new_library_code
         self._resumption, self._complex_memory = Resumption(), ComplexMemory()
         self._plain_forks = 0  # of the example, before any plan
-        self._changed: dict[str, bool] = {}
+        self._unfinished = UnfinishedPaths(heap)
+        has_state_in_objects = bool(subject.carrier and subject.carrier.includes_arguments)
+        self._arguments = Arguments(subject.model, subject.call, has_state_in_objects)
         self.on_run: Callable[[], None] = lambda: None
 
     def prepare(self, entered: Entered) -> None:
@@ -101,24 +103,21 @@ class _Runner:
 
     def _run(self, guide: Guide) -> End:
         self.on_run()
-        self._heap.restore()
+        self._restore()
         self._clock.readings = 0
-        run = Run(
-            guide, self._watcher, self._draws, self._redirector, self._clock, self._resumption, self._complex_memory
-        )
+        shared = self._redirector, self._clock, self._resumption, self._complex_memory, self._arguments
+        run = Run(guide, self._watcher, self._draws, *shared)
         end = run.to_end(self._subject)
-        if end.error is None:
-            self._note_changes(run.overwritten_storages())
-        self._heap.restore()  # eager may run before the next run does
+        if self._subject.carrier:
+            written = (self._heap.storage_paths.get(key, "a tensor") for key in run.overwritten_storages())
+            self._unfinished.note_run({*carried.changes(self._heap), *written}, end.error)
+        self._restore()  # eager may run before the next run does
         return end
 
-    def _note_changes(self, storages: list[int]) -> None:
-        heap = self._heap
-        written = {heap.storage_paths[key]: None for key in storages if key in heap.storage_paths}
-        for path, value in {**carried.changes(heap), **written}.items():
-            if (name := carried.variable_of(path)) in heap.read:
-                is_carried = carried.holds_stand_in(value) and name in heap.read_first
-                self._changed[path] = self._changed.get(path, False) or is_carried
+    def _restore(self) -> None:
+        for record in self._heap.advanced_iterators():
+            raise iterators.refusal(record.path, type(record.value))
+        self._heap.restore()
 
     def _most_turns(self, samples: Sequence[Sample], loops: LoopLimits) -> dict[SourceLine, int]:
         loops.is_measuring = True
@@ -132,11 +131,14 @@ class _Runner:
     def explored(self, samples: Sequence[Sample], max_paths: int, loops: LoopLimits) -> Captured:
         adviser = Adviser()
         explorer, captured = self._explored_from(Joins.ALL, adviser, samples, max_paths, loops)
+        missing = explorer.missing_sides
         # Merged numbers are data, so to sort them takes more paths than there were before.
         if not explorer.has_run_all_sides and explorer.has_replaced and 2**self._plain_forks <= max_paths:
             explorer, unmerged = self._explored_from(Joins.BETWEEN_EQUAL_OBJECTS, adviser, samples, max_paths, loops)
-            captured = unmerged if explorer.has_run_all_sides else captured
-        return self._finished(captured)
+            captured, missing = (
+                (unmerged, explorer.missing_sides) if explorer.has_run_all_sides else (captured, missing)
+            )
+        return self._finished(captured, missing)
 
     def _explored_from(
         self, joins: Joins, adviser: Adviser, samples: Sequence[Sample], max_paths: int, loops: LoopLimits
@@ -165,10 +167,11 @@ class _Runner:
             finally:
                 self._plain_forks = self._plain_forks or explorer.example_forks
 
-    def _finished(self, captured: Captured) -> Captured:
+    def _finished(self, captured: Captured, missing_sides: set[SourceLine]) -> Captured:
         refuse_unknown_numbers(captured.program)
         captured.warnings += self._awareness.warnings
-        captured.changed_state = self._changed
+        captured.written = list(self._arguments.written.values())
+        captured.may_lose_state = bool(self._subject.carrier) and self._unfinished.may_leave_state(missing_sides)
         return captured
 
 

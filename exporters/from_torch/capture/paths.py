@@ -30,6 +30,7 @@ from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit
+from stillgraph.rewrites.planning.ports import WrittenArgument
 
 
 @dataclass
@@ -45,8 +46,8 @@ class Captured:
     names: list[str]
     warnings: list[str]
     loops: list[PlannedLimit]
-    # What some path changes and the model reads; true where it plainly takes data from one call to the next.
-    changed_state: dict[str, bool] = field(default_factory=dict)
+    written: list[WrittenArgument] = field(default_factory=list)  # their values follow the model's outputs
+    may_lose_state: bool = False  # on a path that is not in the graph
     tensors: dict[str, Node] = field(default_factory=dict)  # of an ONNX file, by their names there
 
 
@@ -79,6 +80,7 @@ class Explorer:
         self._last_sides: dict[Hashable, bool] = {}
         self._warnings: dict[str, None] = {}
         self.example_forks = 0
+        self.missing_sides: set[SourceLine] = set()  # where paths that no run took to their end leave the graph
 
     @property
     def has_run_all_sides(self) -> bool:
@@ -205,6 +207,7 @@ class Explorer:
                 return results[stretch.target].after(stretch.failures, turns)
             problem = f"its other side is not in the graph, for max_paths={self._budget} was used up"
             cause = f" (paths cannot join, since {obstacles[-1]})" if obstacles else ""
+            self.missing_sides.add(_last_branch(point))
             return failure(Reason("branch", _last_branch(point), problem + cause))
 
         for point in everything:
@@ -218,6 +221,7 @@ class Explorer:
 
     def _accepted(self, end: End, example: End) -> Outcome:
         if end.outline is None:
+            self.missing_sides |= {why.line for why in end.outcome.failures if why.kind == "branch"}
             return end.outcome
         assert example.outline
         if _signature(end, end.outline) != _signature(example, example.outline):

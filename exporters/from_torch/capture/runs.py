@@ -15,11 +15,13 @@ from stillgraph._base.lines import NOWHERE
 from stillgraph._base.refusals import Reason, Refused, Unsupported
 from stillgraph._torch import frames
 from stillgraph._torch.frames import current_line
-from stillgraph._torch.state.watch import Watcher
+from stillgraph._torch.state.watch import Watcher, unwatched
 from stillgraph._torch.trees import Call, Outline
 from stillgraph.exporters.from_torch import oracle, tracing
 from stillgraph.exporters.from_torch.capture import blame, budget, comparisons, entries, points, redirect
+from stillgraph.exporters.from_torch.capture.arguments import Arguments
 from stillgraph.exporters.from_torch.capture.callers import Unknown
+from stillgraph.exporters.from_torch.capture.carrying import unread
 from stillgraph.exporters.from_torch.capture.carrying.carrier import Carrier
 from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
@@ -51,7 +53,7 @@ class Subject:
     model: Callable[..., Any]
     call: Call
     ports: Ports
-    carrier: Carrier | None = None  # of a stateful export
+    carrier: Carrier | None = None  # None if each call starts from the state at export
     is_batched: bool = False
 
 
@@ -65,9 +67,11 @@ class Run:
         clock: Clock,
         resumption: Resumption,
         complex_memory: ComplexMemory,
+        arguments: Arguments,
     ) -> None:
-        self._guide, self._watcher, self._draws = guide, watcher, draws
+        self._guide, self._watcher, self._draws, self._arguments = guide, watcher, draws, arguments
         self._tracer, answers = Tracer(watcher.heap, complex_memory), Oracle(self._choose, guide.loops.note_question)
+        self._tracer.on_unseen_change = watcher.note_unseen_change
         self._entries = entries.Entries(self._on_enter, self._on_answer)
         self._trail = Trail(guide, answers, watcher)
         self._meetings = Meetings(self._trail, self._tracer)
@@ -81,6 +85,7 @@ class Run:
             guide.loops,
             self._resumer,
             clock,
+            arguments,
             bool(self._meetings.plan),
         )
 
@@ -93,6 +98,9 @@ class Run:
             try:
                 end = contextvars.copy_context().run(self._returned, subject, *call.with_tensors(stand_ins))
             except (Exception, Unsupported) as error:
+                if subject.carrier and not self._entries.abandoned:
+                    subject.carrier.end_run()
+                    subject.carrier.note_error(error)
                 end = _raised(self._entries.refusal or error)
             if self._watcher.was_displaced:
                 raise Refused(
@@ -117,6 +125,7 @@ class Run:
 
     def _returned(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End:
         real, carrier = self._tracer.real, subject.carrier
+        self._arguments.begin(args, kwargs)
         if carrier:
             carrier.install(real)
         with self._tracer.in_force(), self._watcher.watching():
@@ -126,10 +135,14 @@ class Run:
             outline, leaves = Outline.of(returned)
             if any(type(leaf) is DataList and lists.may_hold_tensors(leaf) for leaf in leaves):
                 raise Unsupported("The model returns a list of tensors whose length depends on the data.")
+            for leaf in filter(unread.is_unread, leaves):
+                unread.read(leaf)
             tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             with at(NOWHERE):  # the model has returned, so the current line is the export's caller's
+                self._arguments.look(self._tracer.overwritten_choices)
+                written = self._arguments.outputs(real)
                 state = carrier.next_state(self._watcher.heap, real) if carrier else []
-                return End(Outcome([*map(real.node, tensors), *state], {}), outline)
+                return End(Outcome([*map(real.node, tensors), *written, *state], {}), outline)
 
     def _check(self) -> None:
         """Before anything of this run is kept."""
@@ -144,6 +157,8 @@ class Run:
     def _check_at_point(self) -> None:
         self._entries.check()
         self._check()
+        with unwatched():
+            self._arguments.look(self._tracer.overwritten_choices)
 
     def _on_enter(self) -> int:
         self._draws.check()

@@ -77,7 +77,7 @@ def beside_frames(heap: Heap, real: RealTensors, changed: Iterable[Record]) -> l
         (id(record), tuple(record.change() or ()), record.value if isinstance(record, TensorRecord) else None)
         for record in changed
     ]
-    return [_settings(), sys.exception(), *changes, tuple(real.overwritten())]
+    return [_settings(), sys.exception(), *changes, tuple(real.overwritten()), tracing.required().arguments.held]
 
 
 def snapshot(held: Iterable[Any], heap: Heap, real: RealTensors, ours: Sequence[object]) -> State:

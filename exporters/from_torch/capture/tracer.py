@@ -42,6 +42,7 @@ Kwargs = dict[str, Any]
 _MAY_BE_RANDOM = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu")
 _OBSERVING = "fused_moving_avg_obs_fake_quant"  # it writes to its arguments, and its schema does not say so
 _QUANTISED = ("quantized::", "_quantized::", "aten::quantize")
+_WITHOUT_STATE = ("aten::", "prim::", "prims::", "profiler::", "torchvision::", *_QUANTISED)
 _EAGER_ERRORS = (RuntimeError, IndexError, ValueError)
 _OUR_ERRORS = (TypeError, AttributeError, KeyError, AssertionError)
 
@@ -61,6 +62,8 @@ class Tracer(private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.real, self.heap, self.complex_memory = RealTensors(), heap, complex_memory
         self.writes = 0
+        self.overwritten_choices: list[Node] = []  # values from joins, in whose memory the model has written
+        self.on_unseen_change: Callable[[], None] = lambda: None
         self.modes: list[Any] = [PythonMethods(self), self]
 
     @contextlib.contextmanager
@@ -140,6 +143,8 @@ class Tracer(private.TorchDispatchMode):
         name = func.name()
         state = generator_state(_device(args, kwargs)) if torch.Tag.nondeterministic_seeded in func.tags else None
         result = func(*args, **kwargs)
+        if not name.startswith(_WITHOUT_STATE):
+            self.on_unseen_change()
         if state is not None and not torch.equal(state, generator_state(_device(args, kwargs))):
             raise Unsupported(f"{name} draws random numbers although the model is in eval mode.", "Turn it off there.")
         if torch.Tag.inplace_view in func.tags:

@@ -19,6 +19,7 @@ from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.exporters.from_torch.capture.views import View
 from stillgraph.exporters.from_torch.lowering.common import broadcast_shape, expand_to, is_nan
 from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, scalar
 
 if TYPE_CHECKING:
@@ -179,6 +180,7 @@ def _write(tracer: Tracer, target: torch.Tensor, value: Node, read: list[torch.T
         and other.chain is not view.chain
         and not views.are_apart(other.chain, view.chain)
     ]
+    tracer.overwritten_choices += [view.memory.value] if view.memory.value.op is prims.BRANCH else []
     view.memory.write(view.chain, expand_to(ops.cast(value, target.dtype), view.chain.shape))
     for other, before in at_risk:  # eager raises, or its result depends on the order in which it writes
         same = ops.eq(before, other.node)

@@ -1,9 +1,9 @@
-"""Finds the state that one call of a model leaves for the next. A file starts each call from the same state."""
+"""Compares what one call of a model leaves for the next with what was there before."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,30 +12,30 @@ import torch
 from stillgraph._torch.private import untraced
 from stillgraph._torch.state import parts
 from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.parts import is_stand_in
 
 _DEPTH = 6
 
 
-def are_equal(a: Any, b: Any, depth: int = _DEPTH) -> bool:
-    """By value. Anchors that each call makes anew are no change."""
-    if parts.is_same(a, b):
+def are_equal(old: Any, new: Any, is_unique: Callable[[Any], bool] = lambda value: False, depth: int = _DEPTH) -> bool:
+    """By value, so that anchors which each call makes anew are no change. What `is_unique` equals only itself."""
+    if parts.is_same(old, new):
         return True
-    if type(a) is not type(b) or parts.is_value(a) or not depth:
+    if type(old) is not type(new) or parts.is_value(old) or is_stand_in(new) or is_unique(new) or not depth:
         return False
-    if isinstance(a, (torch.Tensor, np.ndarray)):
-        if isinstance(a, torch.Tensor):
-            if is_stand_in(a) or any(x.layout != torch.strided or x.is_meta for x in (a, b)):
+    if isinstance(old, (torch.Tensor, np.ndarray)):
+        if isinstance(old, torch.Tensor):
+            if any(x.layout != torch.strided or x.is_meta for x in (old, new)):
                 return False
-            b = b.to(a.device)  # a first call moves torchvision's anchors to the GPU
-        return bool(a.shape == b.shape and a.dtype == b.dtype and ((a == b) | ((a != a) & (b != b))).all())
-    first, second = parts.parts_of(a), parts.parts_of(b)
+            new = new.to(old.device)  # a first call moves torchvision's anchors to the GPU
+        is_alike = old.shape == new.shape and old.dtype == new.dtype
+        return bool(is_alike and ((old == new) | ((old != old) & (new != new))).all())
+    first, second = parts.parts_of(old), parts.parts_of(new)
     if first is None or second is None or len(first) != len(second):
         return False
-    return all(are_equal(x, y, depth - 1) for x, y in zip(first, second, strict=True))
-
-
-def is_stand_in(value: Any) -> bool:
-    return type(type(value)).__module__.startswith("stillgraph.")
+    if type(old) is FunctionType and old.__code__ is not new.__code__:
+        return False
+    return all(are_equal(x, y, is_unique, depth - 1) for x, y in zip(first, second, strict=True))
 
 
 def holds_stand_in(value: Any, depth: int = 3) -> bool:
@@ -50,15 +50,6 @@ def changes(heap: Heap) -> dict[str, Any]:
         return {path: new for path, old, new in heap.differences() if not are_equal(old, new)}
 
 
-def variable_of(path: str) -> str:
-    """`history` of `self.tracker.history[3]`."""
-    return re.sub(r"\[.*?\]", "", path).rstrip(".").rpartition(".")[2]
-
-
-def warning(paths: Iterable[str]) -> str:
+def listed(paths: Iterable[str]) -> str:
     names = list(dict.fromkeys(path.rstrip(".") for path in paths))
-    shown = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-    return (
-        f"the model changes {shown}, which its next call reads. The file starts every call from the state at "
-        "export, so it equals only the model's first call. To carry that state, export with stateful=True (--stateful)"
-    )
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

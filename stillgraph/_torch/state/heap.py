@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import gc
 import importlib.util
 import os
@@ -23,12 +24,15 @@ import torch
 
 from stillgraph._torch.frames import code_owner, module_owner
 from stillgraph._torch.private import OPERATOR_NAMESPACE, storage_key, untraced
-from stillgraph._torch.state import parts
+from stillgraph._torch.state import iterators, parts
+from stillgraph._torch.state.effects import is_of_extension
 from stillgraph._torch.state.names import names_of
-from stillgraph._torch.state.parts import Parts
-from stillgraph._torch.state.records import Contents, Namespace, Pool, Record, TensorRecord, entry_path
+from stillgraph._torch.state.parts import Parts, is_stand_in
+from stillgraph._torch.state.records import Contents, Namespace, Pool, Record, TensorRecord, entry_path, variable_of
+from stillgraph._torch.state.threads import OtherThreads
 
 _Found = tuple[Any, str, bool]  # an object, its path, and whether a variable holds it directly
+ARGUMENTS = "the arguments"  # the root that holds those of a call
 _ENVIRONMENT = {"environ", "getenv"}
 
 
@@ -47,16 +51,24 @@ class Heap:
         self._namespaces: dict[int, Namespace] = {}
         self._trusted: set[Namespace] = set()
         self._mentioned: set[str] = set()
-        self._uses_reflection = False
+        self._reads_any_name = False
+        self._empty_caches: set[int] = set()
+        self._classes: list[Namespace] = []
+        self._threads = OtherThreads()
+        self._foreign: set[Record] = set()  # that other threads write to
+        self._threads.look()
         self.read: set[str] = set()
-        self.read_first: set[str] = set()
         self.storage_paths: dict[int, str] = {}
         self.entered: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self.functions: dict[int, list[FunctionType]] = {}  # by the id of their code
         self.arrays: list[np.ndarray[Any, Any]] = []
         self.generators: list[Any] = []
         self.opaque: list[str] = []  # objects that may change unseen
+        self._extension_functions: set[str] = set()  # the names under which they are held
+        self._rewinders: dict[Record, iterators.Rewind | None] = {}
+        self._unseen_iterators: list[Record] = []
         self.is_stale = False  # a tally turned out to be read, after runs that added to it
+        self._arguments = roots.get(ARGUMENTS, ())
         with untraced():
             self._walk([(value, name, False) for name, value in {**roots, "builtins": builtins}.items()])
 
@@ -84,14 +96,41 @@ class Heap:
         tensors = (other for other in self._known.values() if isinstance(other, torch.Tensor) and other is not value)
         return [] if value.numel() and any(storage_key(x) == storage_key(value) for x in tensors) else [value]
 
+    def include(self, ours: Any) -> None:
+        """An object of ours that all runs share, and that equals only itself."""
+        self._known[id(ours)] = ours
+
+    def holders_of(self, value: Any) -> list[Any]:
+        """The known objects that refer to it, and the namespaces of the classes that do."""
+        holders = [x for x in self._known.values() if any(part is value for part in gc.get_referents(x))]
+        return holders + [space for space in self._classes if any(part is value for part in space.value.values())]
+
+    def is_only_in_arguments(self, value: Any) -> bool:
+        """Whether it is plain data that the caller passes, and that the model itself does not hold."""
+        inside = {id(part) for part in parts.reachable(self._arguments, callable) if not callable(part)}
+        todo, seen = [value], {id(value)}
+        while todo and seen <= inside:
+            holders = [holder for holder in self.holders_of(todo.pop()) if id(holder) not in seen]
+            todo += holders
+            seen.update(map(id, holders))
+        return seen <= inside
+
+    def restore_arguments(self) -> None:
+        """As if the caller passed them anew."""
+        for record in self.changed() if self._arguments else ():
+            if self.is_only_in_arguments(record.value):
+                record.restore()
+
+    def holds_stand_in(self, value: Any) -> bool:
+        return any(map(is_stand_in, parts.reachable(value, lambda part: part in self or is_stand_in(part))))
+
     def enter(self, code: CodeType, variables: dict[str, Any]) -> None:
         """Records what `code` can reach through its globals."""
         self.entered[id(code)] = code, variables
         names, source = names_of(code), code_owner(code, variables)
         self._mentioned |= names.mentioned
         self.read |= names.read
-        self.read_first |= names.read_first
-        self._uses_reflection |= names.uses_reflection and source == "user"
+        self._reads_any_name |= names.may_read_any_name and source == "user"
         found: list[_Found] = []
         if source in self._owners:
             space = self._namespace(variables, "", is_trusted=False)
@@ -102,6 +141,8 @@ class Heap:
             self._lasting.add(Record(vars(os.environ)["_data"], "os.environ"))
         with untraced():
             self._walk(found)
+        if names.hands_on_functions and (handed := names.read & self._extension_functions):
+            self.opaque.append(f"{min(handed)}, a function of an extension")  # no hook sees a call from C
         for record in [record for record in self._tallies.values() if not self._is_tally(record.path)]:
             self._stop_sparing(record)
         for space in self._namespaces.values():
@@ -112,7 +153,7 @@ class Heap:
 
     def _is_tally(self, name: str) -> bool:
         """A counter or a log, which the model adds to and never reads. Those keep what the runs put in."""
-        return name.isidentifier() and name not in self.read and not self._uses_reflection
+        return name.isidentifier() and name not in self.read and not self._reads_any_name
 
     def _stop_sparing(self, record: Record) -> None:
         self.is_stale |= record.change() is not None
@@ -175,21 +216,29 @@ class Heap:
         is_ours = str(kind.__module__).startswith("stillgraph.")
         if is_ours or parts.is_inert(value) or (kind is FunctionType and self._is_trusted(value)):
             return []
+        if is_of_extension(value):
+            self._extension_functions.add(variable_of(path))
+        elif kind is functools.partial and is_of_extension(value.func):
+            self.opaque.append(f"{path}, which calls an extension")
         if issubclass(kind, parts.GENERATORS):
             self.generators.append(value)
             return []
         record = Record(value, path)
         if record.before is None:
             self.opaque.append(f"{path}, a {kind.__qualname__}")
+            self._unseen_iterators += [record] if hasattr(kind, "__next__") else []
             return []
         if parts.is_iterator(value):
             self._lasting.add(record)
+            self._rewinders[record] = iterators.rewinder_of(value)
         elif is_variable and self._is_tally(path) and _can_tally(value):
             self._tallies[id(value)] = record
         elif parts.is_restorable(value):
             self._restorable.add(record)
         if issubclass(kind, np.ndarray):
             self.arrays.append(value)
+        elif kind is parts.CACHE and not value.cache_info().currsize:
+            self._empty_caches.add(id(value))
         elif kind is FunctionType:
             self.functions.setdefault(id(value.__code__), []).append(value)
         return _labelled(value, path, record.before, is_variable)
@@ -211,6 +260,7 @@ class Heap:
             self._lasting.add(space)
             return relatives
         self._restorable.add(space)
+        self._classes.append(space)
         return [*relatives, *((held, f"{space.path}{name}", False) for name, held in attributes.items())]
 
     def _visit_module(self, module: ModuleType) -> None:
@@ -234,7 +284,27 @@ class Heap:
         """The restorable objects that are not as they were."""
         if self._is_eager:  # it may have moved a tensor, which no batch sees
             self._restorable.forget()
-        return self._restorable.changed()
+        found = self._restorable.changed()
+        if found and self._threads.look():
+            found = [record for record in found if not self._is_left_to_others(record)]
+        return found
+
+    def _is_left_to_others(self, record: Record) -> bool:
+        """Finds the parts of a changed object that other threads write to. Tells whether no other has changed."""
+
+        def is_theirs(key: Any, now: Any) -> bool:
+            model = (code for code, _ in self.entered.values())
+            is_stored = self._threads.have_stored(record.value, variable_of(record.path), key, model)
+            return is_stored and not self.holds_stand_in(now)
+
+        if (keys := record.changed_keys()) is None:
+            if record not in self._foreign and is_theirs(None, record.change()):
+                self._foreign.add(record)
+            return record in self._foreign
+        for key in keys:
+            if is_theirs(key, record.value.get(key)):
+                record.leave_to_others(key)
+        return bool(record.foreign) and record.change() is None
 
     def look_again(self) -> None:
         """After a tensor was moved in place."""
@@ -252,16 +322,28 @@ class Heap:
         """Each change since the last `restore`, by its path, with what was there and what is."""
         with untraced():
             found = [difference for record in self.changed() for difference in record.differences()]
-            self.stamps(True)
-            lasting = self._left_changed.items()
-            found += [(path, parts.MISSING, new) for path, new in lasting if not isinstance(new, ModuleType)]
+            found += [(path, parts.MISSING, new) for path, new in self.lasting_changes().items()]
             return found + [(c.path, parts.MISSING, c.copy()) for c in self._contents.values() if c.has_changed]
+
+    def lasting_changes(self) -> dict[str, Any]:
+        """Those of the differences that cannot be put back."""
+        with untraced():
+            self.stamps(True)
+        return {path: new for path, new in self._left_changed.items() if not isinstance(new, ModuleType)}
+
+    def advanced_iterators(self) -> dict[Record, iterators.Rewind | None]:
+        """Those that the runs since the last `restore` have taken items from, or may have."""
+        self.lasting_changes()
+        unseen = dict.fromkeys(self._unseen_iterators if "next" in self.read else ())
+        return {record: rewind for record, rewind in self._rewinders.items() if record in self._stamps} | unseen
 
     def restore(self) -> None:
         with untraced(), torch.no_grad():
+            for tally in self._tallies.values():
+                self._drop_stand_ins(tally)
             for record in self.changed():
-                if type(record.value) is parts.CACHE:  # it can only be emptied, which eager has no need of
-                    if not self._is_eager:
+                if type(record.value) is parts.CACHE:  # it can only be emptied, which would lose the user's entries
+                    if not self._is_eager or id(record.value) in self._empty_caches:
                         record.restore()
                     record.accept()
                 else:
@@ -275,6 +357,14 @@ class Heap:
             self._stamps.clear()
             self._left_changed.clear()
             self.is_stale = False
+
+    def _drop_stand_ins(self, tally: Record) -> None:
+        """They mean nothing outside their run."""
+        assert tally.before is not None
+        if type(tally.value) is list and not self._is_eager:
+            for place in reversed(range(len(tally.before) - 2, len(tally.value))):
+                if self.holds_stand_in(tally.value[place]):
+                    del tally.value[place]
 
     def saved(self) -> Callable[[], None]:
         """Gives a function that puts the restorable objects back to what they are now."""

@@ -9,20 +9,37 @@ from types import CodeType
 
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"}
 _LOADS |= {"LOAD_SUPER_ATTR", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FROM_DICT_OR_GLOBALS"}
-_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _REFLECTION = {"globals", "locals", "vars", "eval", "exec", "f_locals", "f_globals"}
+_CALLING_BACK = {"map", "filter", "partial", "reduce", "starmap", "accumulate", "methodcaller", "vectorize", "sorted"}
+_BY_COMPUTED_NAME = {
+    *_REFLECTION,
+    "getattr",
+    "attrgetter",
+    "__dict__",
+    "__getattribute__",
+    "__closure__",
+    "__globals__",
+}
 
 
 @dataclass(frozen=True)
 class Names:
     mentioned: frozenset[str]
     read: frozenset[str]  # for more than `name += 1` or `name.append(...)`
-    read_first: frozenset[str]  # and assigned further on
     imported: tuple[tuple[str, int], ...]  # each with its number of leading dots
 
     @property
     def uses_reflection(self) -> bool:
         return not self.read.isdisjoint(_REFLECTION)
+
+    @property
+    def hands_on_functions(self) -> bool:
+        """Whether it may have C code call a function for it."""
+        return not self.read.isdisjoint(_CALLING_BACK)
+
+    @property
+    def may_read_any_name(self) -> bool:
+        return not self.read.isdisjoint(_BY_COMPUTED_NAME)
 
 
 def _only_tallies(steps: list[dis.Instruction]) -> bool:
@@ -46,9 +63,4 @@ def names_of(code: CodeType) -> Names:
     imported = [
         (step.argval, steps[place - 2].argval) for place, step in enumerate(steps) if step.opname == "IMPORT_NAME"
     ]
-    uses = [step for step in steps if step.opname in _LOADS or step.opname in _STORES]
-    first = {step.argval: step for step in reversed(uses)}
-    read_first = {step.argval for step in uses if step.opname in _STORES and first[step.argval].opname in _LOADS}
-    return Names(
-        frozenset({*code.co_names, *texts}), frozenset(read | texts), frozenset(read_first & read), tuple(imported)
-    )
+    return Names(frozenset({*code.co_names, *texts}), frozenset(read | texts), tuple(imported))

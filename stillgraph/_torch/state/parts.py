@@ -11,6 +11,7 @@ import contextvars
 import functools
 import gc
 import io
+import itertools
 import logging
 import pickle
 import random
@@ -27,6 +28,7 @@ import numpy as np
 import torch
 
 from stillgraph._torch.private import GUARD_TYPES, OPERATOR_TYPES
+from stillgraph._torch.state.effects import is_trusted_package
 
 Parts = list[Any]
 T = TypeVar("T")
@@ -47,7 +49,7 @@ _INERT = (
     *(type(threading.Lock()), type(threading.RLock())),
     contextvars.ContextVar,  # its value is in the context, of which each run has its own
 )
-_INERT_NAMES = {"_abc_data", "_tuplegetter", "cython_function_or_method", "instancemethod"}
+_INERT_NAMES = {"_abc_data", "_tuplegetter", "instancemethod"}
 _PICKLED_MODULES = {"itertools", "operator", "_operator", "datetime", "decimal", "collections", "_collections"}
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7
 
@@ -59,6 +61,10 @@ def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
 def is_value(value: Any) -> bool:
     """Whether it is immutable, holds no other object, and compares by value."""
     return id(type(value)) in _VALUE_IDS
+
+
+def is_stand_in(value: Any) -> bool:
+    return type(type(value)).__module__.startswith("stillgraph.")
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -79,6 +85,8 @@ def is_inert(value: Any) -> bool:
     kind = type(value)
     if kind is object or _is_inert_class(kind):
         return True
+    if kind.__name__ == "cython_function_or_method":  # its calls cannot be seen, and it may keep anything
+        return is_trusted_package(value.__module__)
     if issubclass(kind, io.IOBase):
         return value is sys.stdout or value is sys.stderr or value.closed or not value.readable()
     return False
@@ -165,10 +173,18 @@ def _of_function(value: types.FunctionType) -> Parts:
     return [value.__defaults__, value.__kwdefaults__, value.__closure__]
 
 
+def _table_of_cache(value: Any) -> dict[Any, Any]:
+    return next(part for part in reversed(gc.get_referents(value)) if type(part) is dict and part is not vars(value))
+
+
+def keys_of_cache(value: Any) -> list[Any]:
+    return list(_table_of_cache(value))
+
+
 def _of_cache(value: Any) -> Parts:
     """Its function, keys and results. A bounded cache holds those itself, and the links between them in a dict."""
     held = [part for part in gc.get_referents(value) if part is not vars(value) and not isinstance(part, type)]
-    table = next(part for part in reversed(held) if type(part) is dict)
+    table = _table_of_cache(value)
     entries = [*table, *table.values()] if value.cache_info().maxsize is None else []
     return [*(part for part in held if part is not table), *entries]
 
@@ -215,6 +231,7 @@ _CONTENTS: dict[type, Callable[[Any], Parts | None]] = {
     types.MappingProxyType: gc.get_referents,
     np.random.Generator: _members("bit_generator"),
     CACHE: _of_cache,
+    itertools.count: lambda value: [repr(value)],
 }
 for _mapping in ({0: 0}, collections.OrderedDict({0: 0})):
     for _view in (_mapping.keys(), _mapping.values(), _mapping.items()):
@@ -257,10 +274,22 @@ def parts_of(value: Any) -> Parts | None:
     return [kind, attributes_of(value), *(slot_value(slot, value) for slot in slots_of(kind)), *contents]
 
 
+def reachable(value: Any, stays: Callable[[Any], bool]) -> Iterator[Any]:
+    """`value` and all objects inside it, but not inside those that `stays` is true of."""
+    todo, seen = [value], dict[int, Any]()
+    while todo:
+        if not is_value(part := todo.pop()) and id(part) not in seen:
+            seen[id(part)] = part
+            yield part
+            is_closed = stays(part) or is_inert(part) or issubclass(type(part), (type, types.ModuleType, torch.Tensor))
+            todo += [] if is_closed else parts_of(part) or []
+
+
 def _refill_dict(value: Any, contents: Parts) -> None:
     kind: Any = native_base(type(value))
     half = len(contents) // 2
-    kind.clear(value)
+    if not are_same(list(kind.keys(value)), contents[:half]):  # else no other thread finds it empty meanwhile
+        kind.clear(value)
     for key, entry in zip(contents[:half], contents[half:], strict=False):
         kind.__setitem__(value, key, entry)
 
@@ -334,5 +363,9 @@ def put_back(value: Any, parts: Parts) -> None:
             slot.__set__(value, held)
         elif slot_value(slot, value) is not MISSING:
             slot.__delete__(value)
-    if not are_same(contents_of(value), rest[len(slots) :]):
-        _REFILLS[native_base(kind)](value, rest[len(slots) :])
+    put_contents(value, rest[len(slots) :])
+
+
+def put_contents(value: Any, contents: Parts) -> None:
+    if not are_same(contents_of(value), contents):
+        _REFILLS[native_base(type(value))](value, contents)

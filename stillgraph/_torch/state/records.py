@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import gc
 import operator
-from collections import OrderedDict
+import re
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection
 from itertools import chain, compress
 from types import CellType, FunctionType, SimpleNamespace
@@ -26,9 +27,29 @@ _PLAINLY_HELD = {object, SimpleNamespace, CellType, FunctionType}
 class Record:
     """An object that `parts_of` can take apart."""
 
+    foreign: Collection[Any] = ()
+
     def __init__(self, value: Any, path: str) -> None:
         self.value, self.path = value, path
         self.before = self.parts()
+
+    def changed_keys(self) -> list[Any] | None:
+        """None if it is no dict with plain keys."""
+        if type(self.value) not in (dict, OrderedDict, defaultdict, Counter):
+            return None
+        before, now = self._entries_before(), dict(self.value)
+        keys = [key for key in {**before, **now} if before.get(key, MISSING) is not now.get(key, MISSING)]
+        return [key for key in keys if key not in self.foreign] if all(map(parts.is_value, keys)) else None
+
+    def leave_to_others(self, key: Any) -> None:
+        """Another thread writes to that entry, so it is neither compared nor put back."""
+        assert self.before is not None
+        self.foreign = {*self.foreign, key}
+        self.before = self._without_foreign(self.before)
+
+    def _without_foreign(self, held: Parts) -> Parts:
+        entries = {key: x for key, x in _entries_in(held).items() if key not in self.foreign}
+        return [*held[:2], *entries, *entries.values(), *held[len(held) - len(held) % 2 :]]
 
     @property
     def watched(self) -> Any:
@@ -38,7 +59,8 @@ class Record:
         return self.value if is_plain and not parts.slots_of(kind) else None
 
     def parts(self) -> Parts | None:
-        return parts.parts_of(self.value)
+        held = parts.parts_of(self.value)
+        return self._without_foreign(held) if held and self.foreign else held
 
     def change(self) -> Parts | None:
         """What it holds now, if that is not what it held."""
@@ -47,7 +69,15 @@ class Record:
 
     def restore(self) -> None:
         assert self.before is not None
-        parts.put_back(self.value, self.before)
+        if not self.foreign:
+            parts.put_back(self.value, self.before)
+            return
+        before = self._entries_before()
+        for key in self.changed_keys() or ():
+            if key in before:
+                self.value[key] = before[key]
+            else:
+                del self.value[key]
 
     def accept(self) -> None:
         self.before = self.parts()
@@ -67,19 +97,24 @@ class Record:
             return [(self.path, self.before, now)]
         before = self._entries_before()
         pairs = {key: (before.get(key, MISSING), self.value.get(key, MISSING)) for key in {**before, **self.value}}
-        return [(entry_path(self.path, key), old, new) for key, (old, new) in pairs.items() if old is not new]
+        changed = [key for key, (old, new) in pairs.items() if old is not new and key not in self.foreign]
+        return [(entry_path(self.path, key), *pairs[key]) for key in changed]
 
     def keys_set(self) -> list[Any] | None:
         """Those with another value than before, if it is a plain dict whose keys hold no objects."""
         if type(self.value) is not dict or not all(map(parts.is_value, self.value)):
             return None
-        before = self._entries_before()
-        return [key for key, value in self.value.items() if value is not before.get(key, MISSING)]
+        return [key for key in self.changed_keys() or () if key in self.value]
 
     def _entries_before(self) -> dict[Any, Any]:
         assert self.before is not None
-        entries = self.before[2:]
-        return dict(zip(entries, entries[len(entries) // 2 :], strict=False))
+        return _entries_in(self.before)
+
+
+def _entries_in(held: Parts) -> dict[Any, Any]:
+    """Of a dict's parts: its class, its attributes, its keys, its values, and a defaultdict's factory."""
+    count = (len(held) - 2) // 2
+    return dict(zip(held[2 : 2 + count], held[2 + count :], strict=False))
 
 
 def entry_path(path: str, key: Any) -> str:
@@ -87,6 +122,11 @@ def entry_path(path: str, key: Any) -> str:
     if path.endswith(".") and isinstance(key, str):
         return path if key in ("_modules", "_buffers", "_parameters") else f"{path}{key}"
     return f"{path}[{key!r}]" if parts.is_value(key) else f"{path}[...]"
+
+
+def variable_of(path: str) -> str:
+    """`history` of `self.tracker.history[3]`."""
+    return re.sub(r"\[.*?\]", "", path).rstrip(".").rpartition(".")[2]
 
 
 class TensorRecord(Record):
@@ -151,15 +191,22 @@ class Namespace(Record):
         self.value, self.path, self.before = entries, path, []
 
     def changed_names(self) -> list[str]:
-        now, before = self.value, self.entries
+        now, before = dict(self.value), self.entries
         return [
             name
             for name in {**before, **now}
             if now.get(name, MISSING) is not before.get(name, MISSING)
             and name not in _BOOKKEEPING
             and name not in self.spared
+            and name not in self.foreign
             and (self.names is None or name in self.names)
         ]
+
+    def changed_keys(self) -> list[Any] | None:
+        return self.changed_names()
+
+    def leave_to_others(self, key: Any) -> None:
+        self.foreign = {*self.foreign, key}
 
     def keys_set(self) -> list[Any] | None:
         return None if self.owner else [name for name in self.changed_names() if name in self.value]

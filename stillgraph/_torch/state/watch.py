@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from stillgraph._base.errors import UsageError
 from stillgraph._torch.frames import code_owner, owner
 from stillgraph._torch.state.carried import holds_stand_in
 from stillgraph._torch.state.effects import changes_unseen_state, enters_unseen_state
@@ -85,6 +86,9 @@ class Watcher:
         is_new = key not in self.heap and not issubclass(type(key), enum.Enum)
         self.unseen_changes += is_new or holds_stand_in(attributes_of(key))
 
+    def note_unseen_change(self) -> None:
+        self.unseen_changes += 1
+
     def _on_unseen_state(self, frame: FrameType) -> None:
         self.unseen_changes += frame.f_back is not None and self._is_model.get(id(frame.f_back.f_code), False)
 
@@ -104,6 +108,11 @@ class Watcher:
 @contextlib.contextmanager
 def _profiling(hook: Any) -> Iterator[None]:
     earlier: Any = sys.getprofile()
+    if not (earlier is None or callable(earlier) or hasattr(earlier, "enable")):
+        raise UsageError(
+            "A profiler holds Python's profiling hook, which stillgraph needs and could not give back to it. "
+            "Call stillgraph outside the profiler, or pass with_stack=False to torch's."
+        )
     sys.setprofile(hook)
     try:
         yield

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from stillgraph._base.refusals import Refused
-from stillgraph._torch.state import parts
-from stillgraph._torch.state.carried import variable_of
 from stillgraph._torch.state.heap import Heap
-from stillgraph._torch.state.places import NoPlace, Place, places_in
-from stillgraph._torch.state.records import geometry_of
+from stillgraph._torch.state.places import Place
 from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture import numbers, views
+from stillgraph.exporters.from_torch.capture.carrying import unread
+from stillgraph.exporters.from_torch.capture.carrying.changes import Changes, refusal, start_again
 from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, NotCarriable, Outliner, StateOutline
 from stillgraph.exporters.from_torch.capture.carrying.plan import Growing, Left, Phase, StatePlan
-from stillgraph.exporters.from_torch.capture.entries import Abandoned
+from stillgraph.exporters.from_torch.capture.disguise import undisguised
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.rewrites.ir import ops, sizes
@@ -31,11 +32,9 @@ from stillgraph.rewrites.planning.ports import Axis, Carried, Port
 
 DEFAULT_CAPACITY = 1024
 _MOST_PHASES = 34  # a window of 32 items, the state at export, and one to spare
+_MOST_STARTS = 256  # each is for places that no earlier run has changed
+_HOOKS_IN_A_PHASE = 1 << 20
 _PHASE = Port("phase", torch.int64, (1,))
-
-
-class Widened(Abandoned):
-    """A call may begin in more states than the runs so far did."""
 
 
 @dataclass
@@ -45,20 +44,19 @@ class _State:
 
 
 class Carrier:
-    def __init__(self, capacities: Mapping[str, int]) -> None:
-        self._capacities = capacities
-        self._places: dict[Hashable, Place] = {}
-        self._written: dict[Hashable, tuple[str, torch.Tensor]] = {}  # tensors that change in place, by geometry
+    def __init__(self, capacities: Mapping[str, int], includes_arguments: bool) -> None:
+        """With `includes_arguments`, objects among the arguments that hold no input may have state too."""
+        self._capacities, self._changes = capacities, Changes(includes_arguments)
+        self.includes_arguments = includes_arguments
+        self._places, self._written = self._changes.places, self._changes.written
         self._owned: set[int] = set()  # values at export that only their place holds, so a stand-in may replace them
-        self._left_out: dict[str, NotCarriable] = {}  # by path; nothing has been seen to read them
+        self._not_carriable: dict[Hashable, NotCarriable] = {}  # by their places' keys; no run has read them
+        self._unread: dict[Hashable, unread.Unread] = {}  # what stands in those places, for each class
         self._plan, self._first = StatePlan(), _State((), {})
         self._axes: dict[Growing, Axis] = {}
+        self._starts, self._first_hook = 0, RemovableHandle.next_id
         self.state: tuple[Carried, ...] = ()
         self.first_call: dict[Node, torch.Tensor] = {}  # the value of each input of the state
-
-    @property
-    def paths(self) -> set[str]:
-        return {*(x.path for x in self._places.values()), *(path for path, _ in self._written.values())}
 
     @property
     def proven(self) -> dict[str, int]:
@@ -66,19 +64,32 @@ class Carrier:
         return {axis.name: max(own.most, 1) for own, axis in self._axes.items() if own.most < axis.capacity}
 
     def install(self, real: RealTensors) -> None:
+        if not self._changes:
+            return
         with oracle.building():
-            *earlier, last = self._plan.phases.values() or [Phase((), [])]
+            *earlier, last = self._plan.phases.values()
             number = ops.reshape(_PHASE.node, ())
-            phase = next((x for at, x in enumerate(earlier) if oracle.decide(sizes.equal(number, at))), last)
-            made: dict[Hashable, Any] = {key: self._stand_in(key, phase) for key in phase.leaves}
-            values = [outline.build(made) for outline in phase.outlines]
+            at = next((at for at in range(len(earlier)) if oracle.decide(sizes.equal(number, at))), len(earlier))
+            phase, copies = [*earlier, last][at], dict[int, Any]()
+            # transformers adds hooks on its first call, and their numbers must be the same in each run.
+            RemovableHandle.next_id = self._first_hook + (at + 1) * _HOOKS_IN_A_PHASE
+            made: dict[Hashable, Any] = {key: self._stand_in(key, phase, real, copies) for key in phase.leaves}
+            try:
+                values = [outline.build(made) for outline in phase.outlines]
+            except NotCarriable as problem:
+                raise refusal(problem) from None
             for place, value in zip(self._places.values(), values, strict=False):
                 place.put(value)
             for (_, tensor), value in zip(self._written.values(), values[len(self._places) :], strict=True):
-                real.lift(tensor).stands_for.memory.replace(value.stands_for.node)
+                real.lift(tensor).stands_for.memory.replace(real.node(value))
+            self._changes.logs.hide()
 
-    def _stand_in(self, key: LeafKey, phase: Phase) -> Any:
-        if held := phase.constants.get(key):
+    def _stand_in(self, key: LeafKey, phase: Phase, real: RealTensors, copies: dict[int, Any]) -> Any:
+        held = phase.constants.get(key)
+        if held and held.real is not None:  # work on it then runs for real, as in the call that made it
+            real.note(tensor := copy.deepcopy(held.real, copies), None, lambda view: view)
+            return tensor
+        if held:
             node, device, is_shared, is_in_order = held.node, held.device, held.is_shared, held.is_in_order
         else:
             slot = self._plan.slots[key]
@@ -91,67 +102,79 @@ class Carrier:
         tensor.stands_for.memory.is_overlapped = is_shared
         return tensor
 
+    def end_run(self) -> None:
+        """The logs are back where they were, so that only the model's own changes show."""
+        self._changes.logs.reveal()
+
+    def note_error(self, error: BaseException) -> None:
+        """C code that gets a stand-in for unread state can only raise."""
+        for stand_in in (*self._changes.logs.stand_ins, *self._unread.values()):
+            if unread.is_named_in(error, stand_in):
+                unread.read(stand_in)
+
     def _port(self, key: LeafKey) -> Port:
         shape = (size if isinstance(size, int) else self._axes[size] for size in self._plan.slots[key].shape)
         return Port(f"{key[0]} of rank {key[2]}", key[1], tuple(shape))
 
     def next_state(self, heap: Heap, real: RealTensors) -> list[Node]:
         """One value for each of `state`."""
-        if self._has_other_places(heap, real):
+        self.end_run()
+        if self._changes.add(heap, real):
             self._start_again(heap)
+        if self._changes.logs.have_other_holders(heap):
+            start_again()
         try:
             state = self._taken(heap, real, [place.get() for place in self._places.values()])
-            has_grown = self._plan.widen(state.outlines, state.leaves)
+            has_grown = bool(self._changes) and self._plan.widen(state.outlines, state.leaves)
             if len(self._plan.phases) > _MOST_PHASES:
                 raise NotCarriable(self._most_varied().path, f"it takes more than {_MOST_PHASES} lengths or forms")
         except NotCarriable as problem:
-            self._leave_out(problem, heap)
+            self._leave_out(problem)
             self._start_again(heap)
         if has_grown:
             self._settle()
         return list(self._outputs(state))
 
-    def _has_other_places(self, heap: Heap, real: RealTensors) -> bool:
-        known = len(self._places), len(self._written)
-        for record in (x for x in heap.changed() if type(x.value) is not parts.CACHE):
-            try:
-                found = [place for place in places_in(record) if place.path not in self._left_out]
-            except NoPlace:
-                why = f"no tensor can stand for this change of a {type(record.value).__qualname__}"
-                found, self._left_out[record.path] = [], NotCarriable(record.path, why)
-            for place in found:
-                if not place.holds_items or variable_of(place.path) in heap.read:  # else it is a log
-                    self._places.setdefault(place.key, place)
-        for tensor in real.overwritten_tensors():
-            geometry = geometry_of(tensor)
-            self._written.setdefault(geometry, (heap.storage_paths.get(geometry[0], "a tensor"), tensor))
-        for path, problem in self._left_out.items():
-            if variable_of(path) in heap.read:
-                raise Refused(problem.problem, problem.way_out)
-        return known != (len(self._places), len(self._written))
-
     def _most_varied(self) -> Place:
         places = list(self._places.values())
         return places[max(range(len(places)), key=lambda at: len({outlines[at] for outlines in self._plan.phases}))]
 
-    def _leave_out(self, problem: NotCarriable, heap: Heap) -> None:
+    def _leave_out(self, problem: NotCarriable) -> None:
+        """From now on, a later call finds a stand-in there that refuses to be read."""
         holders = [place for place in self._places.values() if problem.path.startswith(place.path)]
         place = max(holders, key=lambda place: len(place.path))
         if problem.is_from_stand_in:  # without the merging of lists, it may be a plain one
             raise problem
-        if variable_of(place.path) in heap.read:
-            raise Refused(problem.problem, problem.way_out)
-        self._left_out[place.path] = problem
-        del self._places[place.key]
+        if place.holds_items or place.key in self._not_carriable:
+            raise refusal(problem)
+        self._not_carriable[place.key] = problem
 
-    def _start_again(self, heap: Heap) -> None:
+    def _outline(self, place: Place, value: Any, outliner: Outliner, heap: Heap) -> StateOutline:
+        if place.key not in self._not_carriable or value is place.initial or value is None:
+            return outliner.of(value, place.path)
+        if unread.is_unread(value) and self._unread.get((place.key, type(value).plain)) is not value:
+            unread.read(value)
+
+        def on_read() -> NoReturn:
+            raise refusal(self._not_carriable[place.key])
+
+        key = place.key, undisguised(type(value))
+        if key not in self._unread:
+            self._unread[key] = unread.unread(key[1], heap, on_read)
+        return StateOutline(key, lambda made: self._unread[key])
+
+    def _start_again(self, heap: Heap) -> NoReturn:
+        self._starts += 1
+        if self._starts > _MOST_STARTS:
+            paths = [place.path for place in self._places.values()] or ["a tensor"]
+            raise refusal(NotCarriable(paths[-1], "each call keeps something in a new place"))
         heap.restore()
         initial = [place.initial for place in self._places.values()]
         self._owned = {id(part) for value in initial for part in heap.held_once(value)}
         self._plan, self._first = StatePlan(), self._taken(heap, RealTensors(), initial, is_first=True)
         self._settle()
 
-    def _settle(self) -> None:
+    def _settle(self) -> NoReturn:
         while self._plan.widen(self._first.outlines, self._first.leaves):
             pass
         growing = self._plan.growing
@@ -160,12 +183,14 @@ class Carrier:
         self._axes = {x: Axis(name, self._capacities.get(name, usual)) for x, name in zip(growing, names, strict=True)}
         self.state = tuple(self._described())
         self.first_call.update({x.port.node: _first_value(x) for x in self.state})
-        raise Widened
+        start_again()
 
     def _taken(self, heap: Heap, real: RealTensors, values: list[Any], is_first: bool = False) -> _State:
-        outliner = Outliner(lambda value: value in heap and not (is_first and id(value) in self._owned))
-        outlines = [outliner.of(x, place.path) for place, x in zip(self._places.values(), values, strict=True)]
+        outliner = Outliner(lambda value: value in heap and not (is_first and id(value) in self._owned), real.is_traced)
+        pairs = zip(self._places.values(), values, strict=True)
+        outlines = [self._outline(place, value, outliner, heap) for place, value in pairs]
         apart = set(outliner.leaves)
+        known = {key for key, x in outliner.leaves.items() if key[2] is not None and not real.is_traced(x)}
         for path, tensor in self._written.values():
             outlines.append(outliner.of(Traced.holding(real.node(tensor), tensor.device), f"{path} in place"))
         tensors = {key: real.lift(x) for key, x in outliner.leaves.items() if key[2] is not None}
@@ -181,7 +206,8 @@ class Carrier:
             is_private = is_owned or (view.memory.is_private and not view.memory.is_read_only)
             is_shared = not is_private or memories.count(view.memory) > 1 or bool(view.memory.living_twins())
             is_in_order = view.chain.rank < 2 or views.is_plain(view.chain, view.memory)
-            leaves[key] = Left(view.node, value.device, is_shared, is_in_order)
+            is_real = key in known and (is_owned or real.is_born(value)) and value.is_leaf
+            leaves[key] = Left(view.node, value.device, is_shared, is_in_order, value if is_real else None)
         return _State(tuple(outlines), leaves)
 
     def _described(self) -> Iterator[Carried]:
@@ -192,13 +218,15 @@ class Carrier:
         names = unique_names([re.sub(r"\W+", "_", _plain_path(key)).removeprefix("self_").strip("_") for key in slots])
         for name, key in zip(names, slots, strict=True):
             (initial,) = Evaluator([], [])(first[key].node) if key in first else (None,)
-            yield Carried(name, self._port(key), initial, source=_plain_path(key))
+            yield Carried(name, self._port(key), initial, source=_plain_path(key), bounds=slots[key].bounds)
         for own, axis in self._axes.items():
             source = next(_plain_path(key) for key, slot in slots.items() if own in slot.shape)
             size = self._size_of(own, first)
             yield Carried(axis.name, axis.count, torch.tensor([size]), axis, source)
         if len(self._plan.phases) > 1:
-            yield Carried("phase", _PHASE, torch.tensor([0]))
+            forms = zip(self._places.values(), zip(*self._plan.phases, strict=True), strict=False)
+            varied = [place.path for place, outlines in forms if len(set(outlines)) > 1]
+            yield Carried("phase", _PHASE, torch.tensor([0]), source=next(iter(varied), ""))
 
     def _size_of(self, axis: Growing, leaves: Mapping[LeafKey, Left]) -> Size:
         pairs = (zip(self._plan.slots[key].shape, held.node.shape, strict=True) for key, held in leaves.items())
@@ -213,11 +241,7 @@ class Carrier:
             if key not in leaves:
                 yield ops.full([size if isinstance(size, int) else 0 for size in slot.shape], 0, key[1])
                 continue
-            node = leaves[key].node
-            if slot.bounds:
-                is_within = ops.both(ops.le(slot.bounds[0], node), ops.le(node, slot.bounds[1]))
-                oracle.require(is_within, f"{key[0]} is beyond 2**62", "range")
-            yield node
+            yield leaves[key].node
         for axis in self._axes:
             yield ops.reshape(sizes.node(self._size_of(axis, leaves)), [1])
         if len(self._plan.phases) > 1:

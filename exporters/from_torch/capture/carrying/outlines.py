@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -12,15 +13,20 @@ import torch
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch import trees
 from stillgraph._torch.state import parts
-from stillgraph._torch.state.carried import is_stand_in
+from stillgraph._torch.state.parts import is_stand_in
 from stillgraph.exporters.from_torch.capture import numbers
+from stillgraph.exporters.from_torch.capture.carrying.unread import is_unread, read
 
 LeafKey = tuple[str, torch.dtype, int | None]  # its path, its dtype, and its rank unless it is a Python number
 
 
 class NotCarriable(Unsupported):
     def __init__(self, path: str, why: str, is_from_stand_in: bool = False) -> None:
-        super().__init__(f"The model keeps {path} for its next call, and {why}.", "Keep that state in a tensor.")
+        super().__init__(
+            f"The model keeps {path.rstrip('.')} for its next call, and {why}.",
+            "Keep that state in a tensor. Or pass stateful=False (--no-stateful), if each call is to start from the "
+            "state at export.",
+        )
         self.path, self.is_from_stand_in = path, is_from_stand_in
 
 
@@ -35,9 +41,9 @@ class StateOutline:
 class Outliner:
     """For all places of one state, so that an object that two of them hold stays one."""
 
-    def __init__(self, stays: Callable[[Any], bool]) -> None:
+    def __init__(self, stays: Callable[[Any], bool], depends_on_data: Callable[[torch.Tensor], bool]) -> None:
         """What `stays` was there before the run, and is known by its identity."""
-        self._stays = stays
+        self._stays, self._depends_on_data = stays, depends_on_data
         self._seen: dict[int, tuple[Any, StateOutline | None]] = {}
         self.leaves: dict[LeafKey, Any] = {}
 
@@ -46,6 +52,8 @@ class Outliner:
             if (node := numbers.node_of(value)) is None:
                 raise NotCarriable(path, "it is beyond int64")
             return self._leaf((path, node.dtype, None), value)
+        if is_unread(value):  # it has been put in another place
+            read(value)
         if parts.is_value(value):
             return StateOutline(("value", repr(value)), lambda _: value)
         if value is parts.MISSING or self._stays(value):
@@ -55,7 +63,7 @@ class Outliner:
                 raise NotCarriable(path, "it holds itself")
             return known
         self._seen[id(value)] = value, None
-        is_tensor = isinstance(value, torch.Tensor)
+        is_tensor = isinstance(value, torch.Tensor) and _can_be_input(value)
         found = self._leaf((path, value.dtype, value.dim()), value) if is_tensor else self._container(value, path)
         self._seen[id(value)] = value, found
         return found
@@ -66,11 +74,38 @@ class Outliner:
         self.leaves[key] = value
         return StateOutline(key, lambda made: made[key])
 
+    def _constant(self, value: Any, path: str) -> StateOutline:
+        """An object that cannot be built anew, such as an array or a function. It serves for as long as it is equal."""
+        key = self._fingerprint(value, path)
+
+        def build(made: dict[Hashable, Any]) -> Any:
+            if self._fingerprint(value, path) != key:
+                raise NotCarriable(path, f"it changes a {type(value).__qualname__}, for which no tensor can stand")
+            return value
+
+        return StateOutline((path, key), build)
+
+    def _fingerprint(self, whole: Any, path: str) -> Hashable:
+        inside = list(parts.reachable(whole, lambda part: self._stays(part) or is_stand_in(part)))
+        places, found = {id(part): place for place, part in enumerate(inside)}, list[Hashable]()
+        for part in inside:
+            kind = type(part)
+            if self._stays(part) or parts.is_inert(part) or issubclass(kind, (type, ModuleType)):
+                found.append(id(part))
+            elif issubclass(kind, torch.Tensor) and not self._depends_on_data(part):
+                found.append(_bytes_of(part))
+            elif is_stand_in(part) or parts.is_iterator(part) or (held := parts.parts_of(part)) is None:
+                raise NotCarriable(path, f"no tensor can stand for a {type(whole).__qualname__}", is_stand_in(whole))
+            else:
+                code = part.__code__.co_qualname if kind is FunctionType else None
+                found.append((code, *(repr(x) if parts.is_value(x) else places.get(id(x)) for x in held)))
+        return tuple(found)
+
     def _container(self, value: Any, path: str) -> StateOutline:
         is_deque = type(value) is deque
         fields = dict(enumerate(value)) if is_deque else trees.fields_of(value)
         if fields is None or not all(isinstance(name, str) or parts.is_value(name) for name in fields):
-            raise NotCarriable(path, f"no tensor can stand for a {type(value).__qualname__}", is_stand_in(value))
+            return self._constant(value, path)
         inner = {name: self.of(held, f"{path}{trees.step_to(name)}") for name, held in fields.items()}
         key = path, id(type(value)), is_deque and value.maxlen, tuple(inner.items())
 
@@ -83,3 +118,13 @@ class Outliner:
             return made[key]
 
         return StateOutline(key, build)
+
+
+def _can_be_input(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_complex() or tensor.is_meta or tensor.is_quantized)
+
+
+def _bytes_of(tensor: torch.Tensor) -> Hashable:
+    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense().resolve_conj()
+    entries = b"" if plain.is_meta else plain.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+    return tensor.dtype, tuple(tensor.shape), entries

@@ -24,6 +24,7 @@ class Left:
     device: torch.device | None = None  # None for a number
     is_shared: bool = False  # so a write to it would have to reach another tensor too
     is_in_order: bool = True  # in memory
+    real: torch.Tensor | None = field(default=None, compare=False)  # if it does not depend on the data
 
 
 @dataclass(eq=False)

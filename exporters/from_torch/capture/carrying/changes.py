@@ -1,0 +1,102 @@
+"""Finds where the runs of a model leave something for the next call."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from stillgraph._base.refusals import Refused
+from stillgraph._torch.state import parts
+from stillgraph._torch.state.carried import are_equal
+from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.places import NoPlace, Place, places_in
+from stillgraph._torch.state.records import Record, geometry_of, variable_of
+from stillgraph.exporters.from_torch.capture.carrying.logs import Logs
+from stillgraph.exporters.from_torch.capture.carrying.outlines import NotCarriable
+from stillgraph.exporters.from_torch.capture.entries import Abandoned
+from stillgraph.exporters.from_torch.capture.memory import RealTensors
+
+
+class Widened(Abandoned):
+    """A call may begin in more states than the runs so far did."""
+
+
+def start_again() -> NoReturn:
+    raise Widened
+
+
+def refusal(problem: NotCarriable) -> Refused:
+    return Refused(problem.problem, problem.way_out)
+
+
+class Changes:
+    """Of all runs so far."""
+
+    def __init__(self, includes_arguments: bool) -> None:
+        self._includes_arguments = includes_arguments
+        self.places: dict[Hashable, Place] = {}
+        self.written: dict[Hashable, tuple[str, torch.Tensor]] = {}  # tensors that change in place, by geometry
+        self.logs = Logs(start_again)
+
+    def __len__(self) -> int:
+        return len(self.places) + len(self.written) + len(self.logs)
+
+    def add(self, heap: Heap, real: RealTensors) -> bool:
+        """Those of a run that has ended. Tells whether any is new."""
+        known = len(self.places), len(self.written), len(self.logs)
+        for tensor in real.overwritten_tensors():
+            geometry = geometry_of(tensor)
+            self.written.setdefault(geometry, (heap.storage_paths.get(geometry[0], "a tensor"), tensor))
+        changed = {record: list(_places(record)) for record in self._records(heap, real)}
+        if (
+            self.places
+            or self.written
+            or not all(_is_as_it_was(x, heap, real) for each in changed.values() for x in each)
+        ):
+            for record, places in changed.items():
+                if all(place.key in self.places for place in places) or not self.logs.adopt(record, heap):
+                    self.places |= {place.key: place for place in places if place.key not in self.places}
+        _require_nothing_lasting(heap)
+        return known != (len(self.places), len(self.written), len(self.logs))
+
+    def _records(self, heap: Heap, real: RealTensors) -> Iterator[Record]:
+        for record in heap.changed():
+            if type(record.value) is parts.CACHE:
+                _require_pure(record, heap, real)
+            elif self._includes_arguments or not heap.is_only_in_arguments(record.value):
+                yield record
+
+
+def _places(record: Record) -> Iterator[Place]:
+    try:
+        yield from places_in(record)
+    except NoPlace:
+        why = f"no tensor can stand for this change of a {type(record.value).__qualname__}"
+        raise refusal(NotCarriable(record.path, why)) from None
+
+
+def _depends_on_data(value: Any, real: RealTensors) -> bool:
+    return parts.is_stand_in(value) or (issubclass(type(value), torch.Tensor) and real.is_traced(value))
+
+
+def _is_as_it_was(place: Place, heap: Heap, real: RealTensors) -> bool:
+    return are_equal(place.initial, place.get(), lambda value: value in heap or _depends_on_data(value, real))
+
+
+def _require_pure(cache: Record, heap: Heap, real: RealTensors) -> None:
+    """A cached result may depend on the data only by way of its key. Else a later call would get this one's."""
+
+    def holds_data(value: Any) -> bool:
+        inside = parts.reachable(value, lambda part: part in heap or parts.is_stand_in(part))
+        return any(_depends_on_data(part, real) for part in inside)
+
+    if holds_data(cache.change()) and not holds_data(parts.keys_of_cache(cache.value)):
+        raise refusal(NotCarriable(f"a result of {cache.path}", "that cached result depends on the data"))
+
+
+def _require_nothing_lasting(heap: Heap) -> None:
+    for path in heap.lasting_changes():
+        if variable_of(path) in heap.read:
+            raise refusal(NotCarriable(path, "that lies in a library, where the export cannot follow it"))

@@ -1,0 +1,72 @@
+"""The stand-in for state that no tensor can hold. It proves that no call reads that state, under whatever name."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NoReturn
+
+from stillgraph._torch.state.heap import Heap
+from stillgraph.exporters.from_torch.capture import entries
+from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent_class, is_asked_by_model
+
+_ADDING = {"add", "append", "appendleft", "clear", "extend", "extendleft", "insert", "update", "write"}
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_READING = """abs array bool call complex contains copy deepcopy delitem enter eq exit float format ge getitem gt hash
+    index int invert iter le len lt ne neg next pos reduce_ex repr reversed round str""".split()
+_SERIALS = itertools.count()
+
+
+class Unread(metaclass=Disguised):
+    """It takes what is added to it, as a log does. Any other use ends the run."""
+
+    __slots__ = ()
+    plain: ClassVar[type] = object
+    on_read: ClassVar[Callable[[], NoReturn]]
+    __class__ = apparent_class
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ADDING and hasattr(self.plain, name):
+            return _take
+        if not is_asked_by_model() and name.startswith("_"):  # torch looks for its protocols
+            raise AttributeError(name)
+        read(self)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _take(value)
+
+    def __iadd__(self, other: Any) -> Unread:
+        _take(other)
+        return self
+
+
+def _take(*added: Any, **_: Any) -> None:
+    """An iterator has its effects all the same."""
+    for item in added:
+        if not is_unread(item) and issubclass(type(item), Iterator):
+            list(item)
+
+
+def read(unread: Any, *_: Any, **__: Any) -> NoReturn:
+    with entries.keeping_refusal():
+        type(unread).on_read()
+
+
+for _name in (*_READING, *_OPERATORS, *(f"r{name}" for name in _OPERATORS)):
+    setattr(Unread, f"__{_name}__", read)
+
+
+def unread(kind: type, heap: Heap, on_read: Callable[[], NoReturn]) -> Unread:
+    """Each has a class of its own, whose name tells in C's errors which of them was used."""
+    namespace = {"__slots__": (), "plain": kind, "on_read": staticmethod(on_read)}
+    made: Unread = object.__new__(type.__call__(Disguised, f"Unread{next(_SERIALS)}_", (Unread,), namespace))
+    heap.include(made)
+    return made
+
+
+def is_unread(value: Any) -> bool:
+    return issubclass(type(value), Unread)
+
+
+def is_named_in(error: BaseException, value: Unread) -> bool:
+    return type(value).__qualname__ in str(error)
