@@ -1,162 +1,192 @@
-"""Refuses a dynamic batch for a model whose items affect each other, since the file runs each item alone."""
+"""Refuses a dynamic batch for a model whose items affect each other, since the file runs each item alone.
+
+The model is captured once more, on a batch of two. That graph shows what each output rests on, whatever the values.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from stillgraph._base.lines import SourceLine
-from stillgraph._base.manifest import Array
-from stillgraph._base.refusals import Refused
+from stillgraph._base.refusals import Refused, Unsupported
 from stillgraph._torch.trees import Call
-from stillgraph._torch.variation import mirrored
-from stillgraph._verification.cases import Case
-from stillgraph._verification.compare import compare
-from stillgraph._verification.eager import Model
-from stillgraph._verification.schedule import cases_for
-from stillgraph.exporters.job import Job
-from stillgraph.exporters.recording import Recorder, array_of, differ
+from stillgraph.exporters import batch_trial
+from stillgraph.exporters.from_torch.capture.assumptions import TwoItems
+from stillgraph.exporters.from_torch.capture.capture import Entered
+from stillgraph.exporters.from_torch.capture.paths import Sample
+from stillgraph.exporters.session import CaptureSession, Fitted
+from stillgraph.rewrites.batching.mixing import Ownership
+from stillgraph.rewrites.batching.owners import PLACE, Owners, are_shared, of_items
+from stillgraph.rewrites.batching.shared_decisions import DISPUTED, Trend, trends
+from stillgraph.rewrites.ir import ops
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.evaluator import Evaluator
+from stillgraph.rewrites.ir.graph import Node, make, order
+from stillgraph.rewrites.ir.program import Program
+from stillgraph.rewrites.planning import boundary
+from stillgraph.rewrites.planning.ports import Axis, Port, Ports
 
-_MOST_SAMPLES = 2
-_OTHER_KERNELS = 0.02  # a batch may get kernels that round otherwise, and a network may amplify that
-_LEAST_ALIKE = 0.95
-
-
-def require_independent_items(job: Job) -> None:
-    """Compares eager on a batch with eager on its items. A model that takes no batch has nothing to differ from."""
-    alone = [(call, case) for call in _items(job) if not (case := _last_case(job, job.model, call)).raised]
-    if len(alone) < 2:
-        return
-    calls, cases = [call for call, _ in alone], [case for _, case in alone]
-    batch, tolerance = _batch_of(calls), job.criteria.tolerance
-    together = _last_case(job, job.model, batch)
-    splits = [] if together.raised else list(_splits(together.outputs, cases))
-    if together.raised or any(_are_answers(cases, parts, tolerance) for parts in splits):
-        return
-    blank = [place for place, call in enumerate(calls) if not any(x.any() for x in call.tensors)]
-    if close := [parts for parts in splits if _are_answers(cases, parts, _OTHER_KERNELS, blank)]:
-        among_copies = [_among_copies(job, call, case, place, len(calls)) for place, (call, case) in enumerate(alone)]
-        if any(_are_answers(among_copies, parts, tolerance) for parts in close):
-            return
-    lines = (_first_departure(job, batch, call, place) for place, call in enumerate(calls))
-    raise Refused(
-        "The items of a batch affect each other: together they give other results than each alone.",
-        "Leave out dynamic_batch, or keep this step within one item. If that axis is no batch, name it in "
-        "dynamic_axes, and give it a capacity.",
-        next(filter(None, lines), None),
-    )
+_MOST_ITEMS = 1 << 16
+_FEWEST_CALLS, _MOST_CALLS = 4, 40  # of a model with state, which gets another while its state takes new forms
 
 
-def _batch_of(calls: Sequence[Call]) -> Call:
-    return calls[0].replaced([torch.cat(parts) for parts in zip(*(call.tensors for call in calls), strict=True)])
+def shared_decisions(fitted: Fitted, entered: Entered) -> dict[SourceLine, Trend]:
+    """The branches that eager takes for a whole batch at once. Any other effect between items is refused."""
+    first, second = batch_trial.two_items(fitted.job)
+    if not batch_trial.takes_batch(fitted.job, first):
+        return {}
+    fitted.job.on_stage("capture a batch")
+    pair, found = _Pair.of(fitted, first, entered), dict[SourceLine, set[Trend]]()
+    sides: dict[SourceLine, dict[Node, bool]] = defaultdict(dict)  # that a batch of equal items takes at first
+    for other in (first, second):
+        for call, ownership in enumerate(pair.stream([first, other], fills_lists=other is second)):
+            trend = trends(ownership.owners)
+            for branch, side in ownership.shared_decisions.items():
+                found.setdefault(branch.line, set()).add(trend(branch.inputs[0]))
+                sides[branch.line] |= {branch.inputs[0]: side} if other is first and not call else {}
+    alone = _sides_alone(fitted, first)
+    for line in sorted(found.keys() - alone.keys(), key=str):
+        raise batch_trial.refusal(line)
+    if not any(node.op is prims.NOISE for node in order(fitted.program.roots)):
+        batch_trial.require_equal_answers(fitted.job)
+    # Where the two graphs ask the opposite question, a trend of one says nothing of the other.
+    return {
+        line: x.pop() if len(x) == 1 and _in_order(sides[line]) == alone[line] else None for line, x in found.items()
+    }
 
 
-def _among_copies(job: Job, call: Call, alone: Case, place: int, items: int) -> Case:
-    """The item's answer with the rounding of a batch, and no other item beside it."""
-    outputs = _last_case(job, job.model, _batch_of([call] * items)).outputs
-    parts = next(_splits(outputs, [alone] * items), None)
-    return dataclasses.replace(alone, outputs=parts[place], replays=list) if parts else alone
+def _in_order(sides: dict[Node, bool]) -> list[bool]:
+    return [sides[condition] for condition in sorted(sides, key=lambda condition: condition.serial)]
 
 
-def _items(job: Job) -> list[Call]:
-    """Of one size, and far enough apart to move a mean, a maximum and a minimum."""
-    example = job.inputs[0].load()
-    sizes = job.variation.sizes(example)
-    samples = [job.variation.resized(given.load(), sizes) for given in job.inputs[1 : 1 + _MOST_SAMPLES]]
-    halved = [x * 0.5 if x.is_floating_point() else x.flip(-1) for x in mirrored(example).tensors]
-    blank = list(map(torch.zeros_like, example.tensors))
-    return [example.replaced(halved), example, example.replaced(blank), *samples]
+def _sides_alone(fitted: Fitted, item: Call) -> dict[SourceLine, list[bool]]:
+    sides: dict[SourceLine, dict[Node, bool]] = defaultdict(dict)
+    branches = [node for node in order(fitted.program.outputs) if node.op is prims.BRANCH]
+    for branch, side in zip(branches, fitted.evaluator(item)(*(x.inputs[0] for x in branches)), strict=True):
+        sides[branch.line][branch.inputs[0]] = bool(side)
+    return {line: _in_order(taken) for line, taken in sides.items()}
 
 
-def _last_case(job: Job, model: Model, call: Call) -> Case:
-    """Through the state, an item may reach the others in the next call."""
-    *_, last = cases_for(model, [("", call, True)] * (2 if job.variation.is_stateful else 1), job.variation)
-    return last
+def require_undisputed_samples(fitted: Fitted) -> None:
+    disputes = {why: failed for why, failed in fitted.program.failures.items() if why.message == DISPUTED}
+    for evaluator in fitted.evaluators if disputes else ():
+        for why, failed in zip(disputes, evaluator()(*disputes.values()), strict=True):
+            if failed is None or failed:
+                raise batch_trial.refusal(why.line)
 
 
-def _splits(outputs: Sequence[Array], cases: Sequence[Case]) -> Iterator[list[list[Array]]]:
-    """The ways in which a batch's outputs may hold those of each item."""
-    items, each = len(cases), len(cases[0].outputs)
-    if len(outputs) == each:
-        columns = [_pieces(x, [case.outputs[at] for case in cases]) for at, x in enumerate(outputs)]
-        yield [list(row) for row in zip(*columns, strict=True)]
-        yield [list(outputs)]  # of a model that reads the first item only
-    elif len(outputs) == each * items:
-        yield [list(outputs[at * each : (at + 1) * each]) for at in range(items)]
-    yield from _by_output(outputs, cases)
+def _items() -> Node:
+    count = make(prims.INPUT, [], (), torch.int64, place="items")
+    return make(prims.SIZE, [ops.minimum(ops.maximum(count, 2), _MOST_ITEMS)], (), torch.int64, given="items")
 
 
-def _by_output(outputs: Sequence[Array], cases: Sequence[Case]) -> Iterator[list[list[Array]]]:
-    """Each output is one tensor for all items, or a list with one for each."""
-    rest, columns = list(outputs), []
-    for at in range(len(cases[0].outputs) if len(outputs) > len(cases[0].outputs) else 0):
-        alone = [case.outputs[at] for case in cases]
-        is_listed = [x.shape for x in rest[: len(cases)]] == [x.shape for x in alone]
-        if not rest:
-            return
-        columns.append(rest[: len(cases)] if is_listed else _pieces(rest[0], alone))
-        rest = rest[len(cases) if is_listed else 1 :]
-    if columns and not rest:
-        yield [list(row) for row in zip(*columns, strict=True)]
+@dataclass(frozen=True)
+class _BatchPort(Port):
+    """An input with two items. Where their number is left open, the graph shows what depends on it."""
+
+    is_open: bool
+
+    @property
+    def node(self) -> Node:
+        rest = (size.size if isinstance(size, Axis) else size for size in self.shape[1:])
+        return make(prims.INPUT, [], (_items() if self.is_open else 2, *rest), self.dtype, place=f"{self.place} twice")
+
+    @property
+    def real(self) -> Node:
+        return self.node
 
 
-def _pieces(whole: Array, alone: Sequence[Array]) -> list[Array]:
-    """Along the axis on which the items stand, end to end or stacked. Shorter items may have been padded."""
-    for axis, size in enumerate(whole.shape):
-        if whole.ndim == alone[0].ndim and size == sum(x.shape[axis] for x in alone):
-            parts = np.split(whole, np.cumsum([x.shape[axis] for x in alone])[:-1], axis)
-            return [part[tuple(map(slice, x.shape))] for part, x in zip(parts, alone, strict=True)]
-        if whole.ndim > alone[0].ndim and size == len(alone):
-            parts = [np.asarray(part) for part in np.moveaxis(whole, axis, 0)]
-            return [
-                part.reshape(x.shape) if part.size == x.size else part for part, x in zip(parts, alone, strict=True)
-            ]
-    return [whole] * len(alone)
+@dataclass
+class _Pair:
+    """The model on a batch of two."""
+
+    program: Program
+    ports: Ports
+    missing: list[tuple[SourceLine, Node]]  # the sides that it lacks, each with when it is due
+
+    @classmethod
+    def of(cls, fitted: Fitted, item: Call, entered: Entered) -> _Pair:
+        try:
+            return cls._captured(fitted, item, entered, is_open=True)
+        except Unsupported as refusal:
+            if isinstance(refusal, Refused) and "dynamic_batch" in refusal.way_out:
+                raise
+        return cls._captured(fitted, item, entered, is_open=False)
+
+    @classmethod
+    def _captured(cls, fitted: Fitted, item: Call, entered: Entered, is_open: bool) -> _Pair:
+        session: CaptureSession = fitted.session
+        ports = Ports(tuple(_BatchPort(x.place, x.dtype, x.shape, is_open) for x in session.ports.tensors))
+        carrier, values = session.new_carrier() if fitted.ports.is_stream else None, _values(ports, [item, item])
+        state = carrier.first_call if carrier else None
+        sample = Sample(lambda: Evaluator(list(values), list(values.values()), later_inputs=state), lambda: True)
+        subject = session.subject(ports, carrier, TwoItems(_items()).value_of)
+        room = {site: 2 * capacity for site, capacity in fitted.job.capacity.items()}
+        program = session.capture_of(subject, [sample], fitted.job.max_paths, entered, room)[0].program
+        program, ports = boundary.without_unread_state(program, Ports(ports.tensors, carrier.state if carrier else ()))
+        missing = {why: due for why, due in program.failures.items() if why.kind == "branch"}
+        for why in missing.keys() - fitted.program.failures.keys():
+            problem = f"The export cannot tell whether the items of a batch affect each other: {why.message}"
+            raise Unsupported(problem, "Export without dynamic_batch, once for each batch size.", why.line)
+        return cls(program, ports, [(why.line, due) for why, due in missing.items()])
+
+    def stream(self, items: Sequence[Call], fills_lists: bool) -> Iterator[Ownership]:
+        """Calls on one batch, until the state has shown all of its forms."""
+        given, forms = _values(self.ports, items), set[int]()
+        owners = {node: np.zeros((1,) * node.rank, np.uint8) for node in given} | {_items(): np.array(PLACE, np.uint8)}
+        owners |= {port.node: of_items(0, len(port.shape)) for port in self.ports.tensors}
+        state = [(x.initial, None) for x in self.ports.state]
+        for call in range(_MOST_CALLS):
+            self._put_state(state, given, owners)
+            ownership = Ownership(given, owners, fills_lists)
+            values = ownership(*self.program.outputs, *(due for _, due in self.missing))
+            returned = len(self.program.outputs) - len(self.ports.state)
+            self._require_own(ownership, returned)
+            yield ownership
+            following = list(zip(values[returned:], self.program.outputs[returned:], strict=False))
+            state = [(value, ownership.owners[node]) for value, node in following]
+            form = {
+                int(x)
+                for (x, _), carried in zip(state, self.ports.state, strict=True)
+                if carried.name == "phase" and x is not None
+            }
+            if not state or (call + 1 >= _FEWEST_CALLS and form <= forms):
+                return
+            forms |= form
+
+    def _put_state(
+        self,
+        state: Sequence[tuple[torch.Tensor | None, Owners | None]],
+        values: dict[Node, torch.Tensor],
+        owners: dict[Node, Owners],
+    ) -> None:
+        for carried, (value, own) in zip(self.ports.state, state, strict=True):
+            node = carried.counts.size if carried.counts else carried.port.real
+            if value is None:
+                value, own = torch.zeros([max(size, 0) for size in node.extents], dtype=node.dtype), None
+            values[node] = value.reshape(()) if carried.counts else value
+            owners[node] = np.zeros((1,) * node.rank, np.uint8) if own is None else own.reshape(own.shape[: node.rank])
+
+    def _require_own(self, ownership: Ownership, returned: int) -> None:
+        for output in self.program.outputs[:returned]:
+            if (line := ownership.fault(output)) is not None:
+                raise batch_trial.refusal(line)
+        for line, due in self.missing:
+            conditions = [due, *(x.inputs[0] for x in order([due]) if x.op is prims.BRANCH)]
+            if any(are_shared(ownership.owners.get(x, np.uint8(0))).any() for x in conditions):
+                raise batch_trial.refusal(line)
 
 
-def _without_place(got: Array, alone: Array, place: int) -> Array:
-    """A column may tell which item a row belongs to. Alone, every item is the first."""
-    if got.shape != alone.shape or not got.ndim or got.dtype == bool:
-        return got
-    return np.where(((got == place) & (alone == 0)).all(0), alone, got)
-
-
-def _has_like_values(got: Array, alone: Array) -> bool:
-    if got.shape != alone.shape or not got.size:
-        return got.shape == alone.shape
-    alike = np.isclose(np.sort(got, None), np.sort(alone, None), rtol=_OTHER_KERNELS, equal_nan=True)
-    return bool(alike.mean() >= _LEAST_ALIKE)
-
-
-def _are_answers(
-    cases: Sequence[Case], parts: Sequence[Sequence[Array]], tolerance: float | None, blank: Sequence[int] = ()
-) -> bool:
-    """On `blank` items scores tie throughout, so other kernels may keep a few other rows, in another order."""
-    for place, (case, got) in enumerate(zip(cases, parts, strict=False)):
-        plain = [_without_place(x, alone, place) for x, alone in zip(got, case.outputs, strict=True)]
-        if place in blank and all(map(_has_like_values, plain, case.outputs)):
-            continue
-        if compare(case, plain, tolerance).status == "fail":
-            return False
-    return True
-
-
-def _first_departure(job: Job, batch: Call, item: Call, place: int) -> SourceLine | None:
-    """The first line whose result for the item alone is not among its results for the batch."""
-    together, alone, items = Recorder(), Recorder(), len(batch.tensors[0])
-    _last_case(job, together.around(job.model), batch)
-    _last_case(job, alone.around(job.model), item)
-    at_line = defaultdict(list)
-    for (line, name, _), value in together.results.items():
-        at_line[line, name].append(array_of(value))
-    for (line, name, _), value in alone.results.items():
-        want = array_of(value)
-        found = [_pieces(x, [want] * items)[place] for x in at_line[line, name]]
-        comparable = [_without_place(x, want, place) for x in found if x.shape == want.shape]
-        if "empty" not in name and len(comparable) == len(found) and all(differ(want, x) for x in comparable):
-            return line
-    return None
+def _values(ports: Ports, items: Sequence[Call]) -> dict[Node, torch.Tensor]:
+    tensors = [torch.cat(parts).detach().cpu() for parts in zip(*(item.tensors for item in items), strict=True)]
+    pairs = list(zip(ports.tensors, tensors, strict=True))
+    sizes = {
+        size: n for port, x in pairs for size, n in zip(port.shape, x.shape, strict=True) if isinstance(size, Axis)
+    }
+    counts = {_items(): 2, **{axis.size: n for axis, n in sizes.items()}}
+    return {port.node: x for port, x in pairs} | {node: torch.tensor(n) for node, n in counts.items()}

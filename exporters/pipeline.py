@@ -20,6 +20,7 @@ from stillgraph._verification.carrying import CarriedState
 from stillgraph._verification.cases import Case
 from stillgraph._verification.eager import eager_case
 from stillgraph._verification.report import Report
+from stillgraph.exporters import independence
 from stillgraph.exporters.approximation import ADVISED_SAMPLES, require_samples
 from stillgraph.exporters.from_torch import tracing
 from stillgraph.exporters.from_torch.capture.carrying.changes import refusal
@@ -28,7 +29,6 @@ from stillgraph.exporters.from_torch.capture.paths import Captured
 from stillgraph.exporters.from_torch.gradients import refuse_if_from_autograd
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 from stillgraph.exporters.graphs import Written, write_graph
-from stillgraph.exporters.independence import require_independent_items
 from stillgraph.exporters.job import Job
 from stillgraph.exporters.refusal import as_refusal
 from stillgraph.exporters.result import Capacity, ExportResult
@@ -102,7 +102,9 @@ def _export(job: Job, files: Staged) -> ExportResult:
     if state.shown and session.carrier and not fitted.ports.is_stream:
         raise refusal(NotCarriable(listed(state.shown), "the export cannot follow how that changes its answer"))
     if job.variation.is_batched:
-        require_independent_items(fitted.job)
+        session.shared_decisions = independence.shared_decisions(fitted, example.entered)
+        fitted = session.fitted(job, captured, list(fired))
+        independence.require_undisputed_samples(fitted)
     written = write_tiers(fitted, captured, files, example) if job.tiers else write_graph(fitted, files, example)
 
     seen = written.report.needed if written.report is not None else {}

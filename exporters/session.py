@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from stillgraph._base.lines import SourceLine
 from stillgraph._torch.original import Original
 from stillgraph._torch.samples import Input
 from stillgraph._torch.trees import Call
@@ -20,13 +21,16 @@ from stillgraph.exporters.from_onnx.read import read
 from stillgraph.exporters.from_torch import oracle
 from stillgraph.exporters.from_torch.capture.capture import Entered, capture
 from stillgraph.exporters.from_torch.capture.carrying.carrier import Carrier
+from stillgraph.exporters.from_torch.capture.clock import refuse_readings
+from stillgraph.exporters.from_torch.capture.draws import refuse_unknown_numbers
 from stillgraph.exporters.from_torch.capture.paths import Captured, Sample
 from stillgraph.exporters.from_torch.capture.runs import Subject
 from stillgraph.exporters.from_torch.hooks import patching, registry
 from stillgraph.exporters.job import Job
 from stillgraph.exporters.to_onnx.assembly import FileOptions
+from stillgraph.rewrites.batching.shared_decisions import Trend, with_checks
 from stillgraph.rewrites.ir.evaluator import Evaluator
-from stillgraph.rewrites.ir.graph import current
+from stillgraph.rewrites.ir.graph import Node, current
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning import boundary
 from stillgraph.rewrites.planning.limits import EVERY_SITE, PlannedLimit
@@ -40,9 +44,13 @@ class CaptureSession:
     def __init__(self, job: Job) -> None:
         self.job, self.example = job, job.inputs[0].load()
         self.ports = Ports(tuple(self._port(place, x) for place, x in enumerate(self.example.tensors)))
-        may_have_state = job.stateful is not False and not isinstance(job.model, Original)
-        self.carrier = Carrier(job.capacity, includes_arguments=bool(job.stateful)) if may_have_state else None
+        self.carrier = self.new_carrier()
+        self.shared_decisions: Mapping[SourceLine, Trend] = {}  # of a batch
         self.samples = [self.sample(given, place) for place, given in enumerate(job.inputs)]
+
+    def new_carrier(self) -> Carrier | None:
+        may_have_state = self.job.stateful is not False and not isinstance(self.job.model, Original)
+        return Carrier(self.job.capacity, includes_arguments=bool(self.job.stateful)) if may_have_state else None
 
     def _port(self, place: int, tensor: torch.Tensor) -> Port:
         names, capacities = self.job.variation.axes.get(place, {}), self.job.variation.capacities
@@ -84,21 +92,23 @@ class CaptureSession:
         capacity: Mapping[str, int] | None = None,
     ) -> tuple[Captured, Counter[str]]:
         """Also returns the hooks that fired."""
-        if isinstance(model, Original):
-            is_batched = self.job.variation.is_batched
-            return read(model, self.ports, samples, capacity or self.job.capacity, is_batched), Counter()
+        subject = dataclasses.replace(self.subject(self.ports, self.carrier), model=model)
+        return self.capture_of(subject, samples, max_paths, entered, capacity or self.job.capacity)
+
+    def subject(
+        self, ports: Ports, carrier: Carrier | None, assumed: Callable[[Node], int | None] = lambda node: None
+    ) -> Subject:
+        return Subject(self.job.model, self.example, ports, carrier, self.job.variation.is_batched, assumed)
+
+    def capture_of(
+        self, subject: Subject, samples: Sequence[Sample], max_paths: int, entered: Entered, capacity: Mapping[str, int]
+    ) -> tuple[Captured, Counter[str]]:
+        if isinstance(subject.model, Original):
+            return read(subject.model, subject.ports, samples, capacity, subject.is_batched), Counter()
         space, hooks = current(), registry.registered()
         replacements = {f"the hook {entry.name}": entry.replacement for entry in hooks}
         with patching.applied(hooks, lambda: oracle.is_capturing() and current() is space) as fired:
-            return capture(
-                Subject(model, self.example, self.ports, self.carrier, self.job.variation.is_batched),
-                samples,
-                max_paths,
-                capacity or self.job.capacity,
-                entered,
-                replacements,
-                self._progress(),
-            ), fired
+            return capture(subject, samples, max_paths, capacity, entered, replacements, self._progress()), fired
 
     def fitted(self, job: Job, captured: Captured, fired: list[str]) -> Fitted:
         """`job` is this session's, or that of one of its tiers."""
@@ -106,6 +116,9 @@ class CaptureSession:
         if self.carrier:
             ports = Ports(ports.tensors, self.carrier.state, captured.may_lose_state)
             program, ports = boundary.without_unread_state(program, ports)
+        refuse_unknown_numbers(program)
+        refuse_readings(program)
+        program = with_checks(program, self.shared_decisions)
         asked = {axis.name: job.capacity.get(axis.name) or job.capacity.get(EVERY_SITE) for axis in ports.state_axes}
         proven = self.carrier.proven if self.carrier else {}
         for axis in ports.state_axes:

@@ -26,6 +26,7 @@ MAX_VALUES = 256  # of a number that Python needs as a plain int: each value is 
 class Oracle:
     choose: Callable[[Node], bool]  # picks a side of a condition that is still open
     on_repeat: Callable[[], object]  # a question about the data whose answer this path knows
+    assumed: Callable[[Node], int | None] = lambda node: None  # the value of a number that is outside the data
     facts: dict[Node, bool] = field(default_factory=dict)
     failures: list[tuple[Reason, Node]] = field(default_factory=list)  # of the checks since the last point
     _ranges: dict[Node, tuple[int, int]] = field(default_factory=dict)
@@ -51,6 +52,8 @@ class Oracle:
             if condition.bounds[0] != condition.bounds[1]:
                 self.on_repeat()
             return answer
+        if (assumed := self.assumed(condition)) is not None:
+            return bool(assumed)
         if condition.op is prims.NOT:
             return not self.decide(condition.inputs[0])
         answer = self.choose(condition)
@@ -138,11 +141,17 @@ def decide(condition: Node) -> bool:
     return _oracle().decide(condition)
 
 
+def assumed(number: Node) -> int | None:
+    return _oracle().assumed(number)
+
+
 def concrete(size: Size) -> int:
     """A plain int for `size`, at the price of one path for each of its values."""
     size = as_size(size)
     if isinstance(size, int):
         return size
+    if (value := assumed(size)) is not None:
+        return value
     low, high = size.bounds
     if high - low > MAX_VALUES:
         raise Unsupported(

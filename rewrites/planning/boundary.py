@@ -68,13 +68,12 @@ def fitted(program: Program, old: Ports, new: Ports, zeroes_padding: bool) -> tu
 
 
 def _ints_out_of_range(following: Mapping[Carried, Node]) -> dict[Reason, Node]:
-    return {
-        Reason("range", NOWHERE, f"{x.source} is beyond 2**62"): ops.either(
-            ops.lt(n, x.bounds[0]), ops.lt(x.bounds[1], n)
-        )
-        for x, n in following.items()
-        if x.bounds
-    }
+    failures = {}
+    for carried, value in following.items():
+        if carried.bounds:
+            is_outside = ops.either(ops.lt(value, carried.bounds[0]), ops.lt(carried.bounds[1], value))
+            failures[Reason("range", NOWHERE, f"{carried.source} is beyond 2**62")] = is_outside
+    return failures
 
 
 def _limit(axis: Axis, kind: str, message: str = "") -> PlannedLimit:

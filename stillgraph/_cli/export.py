@@ -61,9 +61,7 @@ def export(
     dynamic_batch: Annotated[bool, Option("--dynamic-batch", help="One file for any batch.")] = False,
     stateful: Annotated[
         bool | None,
-        Option(
-            help="State that a later call reads is carried. --no-stateful starts each call from the state at export."
-        ),
+        Option(help="State is carried between calls. --no-stateful starts each from the state at export."),
     ] = None,
     opset: Annotated[int | None, Option(help="The ONNX opset, from 11 on (18, or a newer file's own).")] = None,
     target: options.TargetName = None,

@@ -26,10 +26,9 @@ class Variation:
         if manifest is None:
             return cls()
         axes = [{axis: count for axis, count in enumerate(given.counts) if count} for given in manifest.inputs]
-        is_batched, written = bool(manifest.batch), tuple(output.path for output in manifest.written)
-        return cls(
-            dict(enumerate(axes)), capacities, is_batched, bool(manifest.state), manifest.renews_arguments, written
-        )
+        variation = cls(dict(enumerate(axes)), capacities, bool(manifest.batch), bool(manifest.state))
+        written = tuple(output.path for output in manifest.written)
+        return replace(variation, renews_arguments=manifest.renews_arguments, written=written)
 
     def applied_to(self, call: Call) -> Call:
         return replace(call, written=self.written, is_renewed=self.renews_arguments or not self.is_stateful)

@@ -46,9 +46,7 @@ class CarriedState:
 
     def judge(self, report: Report) -> None:
         """For a file without state, which was checked on first calls."""
-        way_out = (
-            "Export it again, which carries state; or pass stateful=False (--no-stateful) to check first calls alone"
-        )
+        way_out = "Export it again, or pass stateful=False (--no-stateful) to check first calls alone"
         if (paths := self.shown or self.iterators) and report.verdict != "fail":
             report.verdict = "fail"
             report.summary = f"the model's answer depends on what earlier calls left in {carried.listed(paths)}, "

@@ -1,4 +1,4 @@
-"""Notices code that asks about the world outside the model: whether it is being exported, or the time."""
+"""Notices code that is written for torch's own exporter."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ import torch
 
 from stillgraph._torch.frames import current_line, line_from, owner
 from stillgraph._torch.state.watch import Watcher
-
-_CLOCKS = {f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")}
-_CLOCKS |= {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
 
 
 class ExportAwareness:
@@ -30,14 +27,6 @@ class ExportAwareness:
                 f"{current_line()} asks torch.onnx.is_in_onnx_export(), which is false here, as in eager; "
                 "in_onnx_export=True, or --in-onnx-export, makes it true for the file and for its reference"
             ] = None
-
-    def on_native_call(self, frame: FrameType, function: Any) -> None:
-        is_clock = getattr(function, "__qualname__", "") in _CLOCKS
-        if is_clock and owner(frame.f_code.co_filename) in ("user", "package"):
-            self.on_clock()
-
-    def on_clock(self) -> None:
-        self._found[f"{current_line()} reads a clock; whatever depends on that is fixed at export"] = None
 
     def on_new_code(self, frame: FrameType) -> None:
         for function in _subclasses(torch.autograd.Function) if frame.f_code.co_name == "forward" else ():

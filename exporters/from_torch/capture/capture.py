@@ -23,7 +23,7 @@ from stillgraph.exporters.from_torch.capture.carrying.changes import Widened
 from stillgraph.exporters.from_torch.capture.carrying.unfinished import UnfinishedPaths
 from stillgraph.exporters.from_torch.capture.clock import Clock
 from stillgraph.exporters.from_torch.capture.complex_calls import ComplexMemory
-from stillgraph.exporters.from_torch.capture.draws import Draws, refuse_unknown_numbers
+from stillgraph.exporters.from_torch.capture.draws import Draws
 from stillgraph.exporters.from_torch.capture.merging.advice import Adviser
 from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, JoinedTooMuch, Joins, Sample
 from stillgraph.exporters.from_torch.capture.points import End
@@ -67,7 +67,7 @@ class _Runner:
         self._subject, self._heap, self._redirector = subject, heap, redirector
         self._watcher, self._draws = Watcher(heap), Draws(heap)
         self._awareness = ExportAwareness(self._watcher)
-        self._clock = Clock(self._awareness.on_clock)
+        self._clock = Clock()
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
         self._resumption, self._complex_memory = Resumption(), ComplexMemory()
@@ -91,7 +91,7 @@ class _Runner:
 
     def _on_native_call(self, frame: FrameType, function: Any) -> None:
         self._draws.on_native_call(frame, function)
-        self._awareness.on_native_call(frame, function)
+        self._clock.on_native_call(frame, function)
 
     def _on_new_library_code(self, frame: FrameType) -> None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] in _COMPUTING_LIBRARIES:
@@ -104,7 +104,7 @@ class _Runner:
     def _run(self, guide: Guide) -> End:
         self.on_run()
         self._restore()
-        self._clock.readings = 0
+        self._clock.begin_run()
         shared = self._redirector, self._clock, self._resumption, self._complex_memory, self._arguments
         run = Run(guide, self._watcher, self._draws, *shared)
         end = run.to_end(self._subject)
@@ -135,9 +135,8 @@ class _Runner:
         # Merged numbers are data, so to sort them takes more paths than there were before.
         if not explorer.has_run_all_sides and explorer.has_replaced and 2**self._plain_forks <= max_paths:
             explorer, unmerged = self._explored_from(Joins.BETWEEN_EQUAL_OBJECTS, adviser, samples, max_paths, loops)
-            captured, missing = (
-                (unmerged, explorer.missing_sides) if explorer.has_run_all_sides else (captured, missing)
-            )
+            if explorer.has_run_all_sides:
+                captured, missing = unmerged, explorer.missing_sides
         return self._finished(captured, missing)
 
     def _explored_from(
@@ -168,7 +167,6 @@ class _Runner:
                 self._plain_forks = self._plain_forks or explorer.example_forks
 
     def _finished(self, captured: Captured, missing_sides: set[SourceLine]) -> Captured:
-        refuse_unknown_numbers(captured.program)
         captured.warnings += self._awareness.warnings
         captured.written = list(self._arguments.written.values())
         captured.may_lose_state = bool(self._subject.carrier) and self._unfinished.may_leave_state(missing_sides)

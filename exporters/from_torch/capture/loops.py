@@ -166,9 +166,15 @@ def _begin_counted_turn(turn: int, most: int) -> None:
     loops.begin_counted_turn(line, turn)
 
 
+def _assumed(length: Any) -> Any:
+    with oracle.building():
+        known = oracle.assumed(numbers.value_of(length))
+    return length if known is None else known
+
+
 def counting(length: Any) -> Iterator[int]:
     """0, 1, 2 and so on, below a `length` that may depend on the data. Each turn is a branch."""
-    done = 0
+    done, length = 0, _assumed(length) if numbers.is_symbolic(length) else length
     while done < length:
         if numbers.is_symbolic(length):
             _begin_counted_turn(done + 1, numbers.value_of(length).bounds[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,7 @@ class Subject:
     ports: Ports
     carrier: Carrier | None = None  # None if each call starts from the state at export
     is_batched: bool = False
+    assumed: Callable[[Node], int | None] = lambda node: None
 
 
 class Run:
@@ -91,6 +93,7 @@ class Run:
 
     def to_end(self, subject: Subject) -> End:
         current().built, self._tracing.is_batched, call = [], subject.is_batched, subject.call
+        self._tracing.oracle.assumed = functools.partial(self._assumed, subject)
         with tracing.activated(self._tracing), _default_dtype_kept():
             pairs = zip(subject.ports.tensors, call.tensors, strict=True)
             with at(NOWHERE):
@@ -119,6 +122,10 @@ class Run:
             return known.target
         self._trail.go_to(end)
         return end
+
+    def _assumed(self, subject: Subject, node: Node) -> int | None:
+        answer = subject.assumed(node)
+        return self._tracing.clock.value_of(node) if answer is None else answer
 
     def overwritten_storages(self) -> list[int]:
         return self._tracer.real.overwritten_storages()
@@ -152,6 +159,7 @@ class Run:
         if self._watcher.heap.is_stale:
             raise redirect.Restart
         self._draws.check()
+        self._tracing.clock.check()
         self._resumer.check()
 
     def _check_at_point(self) -> None:

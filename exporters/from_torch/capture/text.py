@@ -67,10 +67,14 @@ def is_only_logged() -> bool:
     if not oracle.is_capturing():
         return True
     frames = list(model_frames())
-    if any(str(frame.f_globals.get("__name__")).partition(".")[0] in _LOGGING for frame in frames):
+    if frames and is_in_logging(frames[0]):
         return True
     own = [frame for frame in frames if owner(frame.f_code.co_filename) in ("user", "package")]
     return not frames or any(_ends_in_a_log(frame, is_result=False) for frame in {frames[0], *own[:1]})
+
+
+def is_in_logging(innermost: types.FrameType) -> bool:
+    return any(str(frame.f_globals.get("__name__")).partition(".")[0] in _LOGGING for frame in outward(innermost))
 
 
 def is_only_logged_from(frame: types.FrameType) -> bool:
