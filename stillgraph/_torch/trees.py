@@ -327,23 +327,12 @@ class Call:
         found = {names.get(id(leaf), "an argument"): leaf for leaf in shared if not parts.is_value(leaf)}
         return {"self": model, **found, ARGUMENTS: tuple(shared)}
 
-    def warnings(self, names: Sequence[str]) -> list[str]:
-        """About what a file cannot take as the model does. `names` are those of the tensors."""
+    def warnings(self) -> list[str]:
+        """About the arguments that become no input."""
         args, kwargs = self.with_tensors(self.tensors)
         leaves = _Tree.of([*args, *kwargs.values()], "", (), (), opens_all=True).leaves()
         arrays = [leaf.name for leaf in leaves if isinstance(leaf.value, np.ndarray)]
-        kinds = {name: type(tensor) for name, tensor in zip(names, self.tensors, strict=True)}
-        return [
-            *(
-                f"the NumPy array {name} in the arguments is fixed at export; as a tensor it is an input"
-                for name in arrays
-            ),
-            *(
-                f"the input {name} has the class {kind.__name__}, and is exported as a plain tensor"
-                for name, kind in kinds.items()
-                if kind not in (torch.Tensor, torch.nn.Parameter)
-            ),
-        ]
+        return [f"the NumPy array {x} in the arguments is fixed at export; as a tensor it is an input" for x in arrays]
 
     def check_like(self, first: Call, label: str, shape_of: ShapeOf) -> None:
         """A file has one shape for each input, and the first call's other arguments are part of it."""

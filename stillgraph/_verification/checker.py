@@ -127,6 +127,8 @@ class Checker:
             if case.raised or not raw[manifest.exact]:
                 _judge_flag(manifest, bool(raw[manifest.exact]), case, result)
                 return got
+            if len(case.outputs) == len(got) - len(manifest.written):  # a reference that was saved without the writes
+                got = got[: len(case.outputs)]
         found = self._agreement(case, got, result) if self._precision else self._compare(session, case, got)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,

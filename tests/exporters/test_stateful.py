@@ -126,10 +126,9 @@ def test_statistics_that_a_norm_tracks(norm, path):
     serving.check(build, [(torch.randn(2, 4, 3),) for _ in range(3)], path, stateful=True)
 
 
-def test_the_warning_points_to_the_option(path):
+def test_the_summary_names_the_state(path):
     model = Total()
-    assert "stateful=True" in stillgraph.export(model, chunks()[0], path).warnings[0]
-    assert "State: self.total" in str(stillgraph.export(model, chunks()[0], path, stateful=True))
+    assert "State: self.total" in str(stillgraph.export(model, chunks()[0], path))
     assert model.total.tolist() == [[1.0] * 4]
     assert "no state" in stillgraph.export(nn.ReLU(), chunks()[0], path, stateful=True).warnings[0]
 

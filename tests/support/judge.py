@@ -50,16 +50,33 @@ def assert_equal(got, want):
             np.testing.assert_array_equal(g, w)
 
 
+def filled(value, items=1):
+    """Junk for an input of a session."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(value.type[7:-1].upper()))
+    junk = {"f": np.nan, "b": True}.get(dtype.kind) or np.iinfo(dtype).max
+    return np.full([items if isinstance(n, str) else n for n in value.shape], junk, dtype)
+
+
 class File:
     def __init__(self, path):
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         self.session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         self.manifest = json.loads(self.session.get_modelmeta().custom_metadata_map["stillgraph"])
+        self.state = None
+
+    def reset(self):
+        self.state = None
 
     def raw(self, args):
-        feed = dict(zip([i.name for i in self.session.get_inputs()], arrays(args), strict=True))
-        return dict(zip([o.name for o in self.session.get_outputs()], self.session.run(None, feed), strict=True))
+        """With state, the calls are one stream."""
+        inputs, pairs = {value.name: value for value in self.session.get_inputs()}, self.manifest.get("state", ())
+        feed = dict(self.state or {pair["input"]: filled(inputs[pair["input"]]) for pair in pairs})
+        feed |= {self.manifest["reset"]: np.array([self.state is None])} if pairs else {}
+        feed |= dict(zip([name for name in inputs if name not in feed], arrays(args), strict=True))
+        raw = dict(zip([o.name for o in self.session.get_outputs()], self.session.run(None, feed), strict=True))
+        self.state = {pair["input"]: raw[pair["output"]] for pair in pairs}
+        return raw
 
     def run(self, args):
         """The trimmed outputs, and `exact`."""

@@ -32,8 +32,12 @@ def _outcomes(program, example, path):
     model = program() if isinstance(program, type) else program
     with resuming_at_once(example == EXAMPLES[-1]):
         stillgraph.export(model, SAMPLES[example], path, verify=False)
-    file = judge.File(path)
-    return {file.outcome(copy.deepcopy(model), sample) for sample in SAMPLES}
+    file, found = judge.File(path), set()
+    for sample in SAMPLES:
+        if isinstance(program, type):  # each sample is a first call; a function's globals cannot be copied
+            file.reset()
+        found.add(file.outcome(copy.deepcopy(model), sample))
+    return found
 
 
 def assert_right(program, path):

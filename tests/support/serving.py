@@ -25,10 +25,6 @@ def assert_static(path):
     fixed.unlink()
 
 
-def _junk(dtype):
-    return {"f": np.nan, "b": True}.get(dtype.kind) or np.iinfo(dtype).max
-
-
 class RawFile:
     """Called with a list of items, each the arrays of one call. Gives (outputs, exact) for each."""
 
@@ -42,22 +38,19 @@ class RawFile:
     def reset(self):
         self.state = None
 
-    def _filled(self, name, items):
-        kind = onnx.TensorProto.DataType.Value(self.inputs[name].type[7:-1].upper())
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind)
-        return np.full([items if isinstance(n, str) else n for n in self.inputs[name].shape], _junk(dtype), dtype)
-
     def raw(self, items):
         manifest, feed = self.manifest, {}
         for at, entry in enumerate(manifest.get("inputs") or [{"name": name, "counts": []} for name in self.inputs]):
-            padded = feed[entry["name"]] = self._filled(entry["name"], len(items))
+            padded = feed[entry["name"]] = judge.filled(self.inputs[entry["name"]], len(items))
             for place, item in enumerate(items):
                 (padded[place : place + 1] if manifest.get("batch") else padded)[*map(slice, item[at].shape)] = item[at]
             for axis, count in enumerate(entry["counts"]):
                 feed |= {count: np.array([item[at].shape[axis] for item in items])} if count else {}
         if pairs := manifest.get("state", ()):
             feed[manifest["reset"]] = np.full(len(items), self.state is None)
-            feed |= self.state or {pair["input"]: self._filled(pair["input"], len(items)) for pair in pairs}
+            feed |= self.state or {
+                pair["input"]: judge.filled(self.inputs[pair["input"]], len(items)) for pair in pairs
+            }
         raw = dict(zip([o.name for o in self.session.get_outputs()], self.session.run(None, feed), strict=True))
         self.state = {pair["input"]: raw[pair["output"]] for pair in pairs}
         return raw

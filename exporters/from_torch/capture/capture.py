@@ -29,6 +29,7 @@ from stillgraph.exporters.from_torch.capture.paths import Captured, Explorer, Jo
 from stillgraph.exporters.from_torch.capture.points import End
 from stillgraph.exporters.from_torch.capture.resuming.resumption import Resumption
 from stillgraph.exporters.from_torch.capture.runs import Run, Subject
+from stillgraph.exporters.from_torch.capture.subclasses import require_plain_behaviour
 from stillgraph.exporters.from_torch.capture.trail import Guide, Unrepeatable
 from stillgraph.exporters.from_torch.capture.turns import LoopLimits, NeedsCapacity
 
@@ -167,6 +168,9 @@ class _Runner:
                 self._plain_forks = self._plain_forks or explorer.example_forks
 
     def _finished(self, captured: Captured, missing_sides: set[SourceLine]) -> Captured:
+        call = self._subject.call
+        inputs = dict(zip(call.names(self._subject.model), call.tensors, strict=True))
+        require_plain_behaviour(inputs, self._heap.entered.values())
         captured.warnings += self._awareness.warnings
         captured.written = list(self._arguments.written.values())
         captured.may_lose_state = bool(self._subject.carrier) and self._unfinished.may_leave_state(missing_sides)

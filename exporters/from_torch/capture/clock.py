@@ -81,7 +81,7 @@ class Clock:
         """No stand-in takes the place of a date, or of a reading by way of a variable that holds the function."""
         is_clock = function.__module__ in ("time", None) and function.__qualname__ in (*_NAMES, *_CALENDARS)
         if is_clock and owner(frame.f_code.co_filename) in ("user", "package") and not text.is_in_logging(frame):
-            self._unfollowed = self._unfollowed or (None if text.is_only_logged_from(frame) else current_line())
+            self._unfollowed = self._unfollowed or (None if text.is_result_only_logged(frame) else current_line())
 
     def check(self) -> None:
         if self._unfollowed:

@@ -82,7 +82,12 @@ def is_only_logged_from(frame: types.FrameType) -> bool:
     return _ends_in_a_log(frame, is_result=True)
 
 
-def _ends_in_a_log(innermost: types.FrameType, is_result: bool) -> bool:
+def is_result_only_logged(frame: types.FrameType) -> bool:
+    """For what the native call that `frame` is in will return, whatever its arguments are."""
+    return _ends_in_a_log(frame, is_result=True, is_native=True)
+
+
+def _ends_in_a_log(innermost: types.FrameType, is_result: bool, is_native: bool = False) -> bool:
     for running in outward(innermost):
         if running.f_code is looping_builtins.collected.__code__:  # it returns what it gets
             is_result = True
@@ -95,7 +100,7 @@ def _ends_in_a_log(innermost: types.FrameType, is_result: bool) -> bool:
         try:
             if frame.step.opname == "FOR_ITER":
                 walk.run(frame.place + 1, (*stack, _OTHER, _TEXT), running.f_locals)
-            elif is_result and (frame.step.opname not in CALLS or _runs_python(frame.callee())):
+            elif is_native or (is_result and (frame.step.opname not in CALLS or _runs_python(frame.callee()))):
                 walk.run(frame.place + 1, (*stack, _TEXT), running.f_locals)
             else:
                 operands = _operands_with_text(frame, flow.depths[frame.place] - len(stack))
@@ -104,7 +109,7 @@ def _ends_in_a_log(innermost: types.FrameType, is_result: bool) -> bool:
             return False
         if not walk.returns_text:
             return True
-        is_result = True
+        is_result, is_native = True, False
     return True  # a file has no output for text
 
 

@@ -44,7 +44,7 @@ class Heap:
         self._known: dict[int, Any] = {}
         self._restorable, self._lasting = Pool(), Pool()
         self._stamps: dict[Record, Hashable] = {}  # when this run last changed a lasting object
-        self._left_changed: dict[str, Any] = {}
+        self._left_changed: dict[str, tuple[Any, Any]] = {}  # what was there, and what is
         self._contents: dict[int, Contents] = {}
         self._tallies: dict[int, Record] = {}
         self._unread: dict[Namespace, set[str]] = {}  # globals that no code has named yet
@@ -80,6 +80,10 @@ class Heap:
 
     def tensor_bytes(self) -> int:
         return sum(x.numel() * x.element_size() for x in self._known.values() if issubclass(type(x), torch.Tensor))
+
+    def classes(self) -> set[type]:
+        """Of the known objects."""
+        return set(map(type, self._known.values()))
 
     def held_once(self, value: Any) -> list[Any]:
         """A tuple or a tensor that only one known object holds, with those inside it of which that is true too."""
@@ -314,7 +318,8 @@ class Heap:
         """For what cannot be put back: when this run last changed it. Call it at every `now`."""
         for record in self._lasting.changed():
             self._stamps[record] = now
-            self._left_changed.update({path: new for path, _, new in record.differences()})
+            for path, old, new in record.differences():
+                self._left_changed[path] = self._left_changed.get(path, (old,))[0], new
             self._lasting.accept(record)
         return [(id(record), stamp) for record, stamp in self._stamps.items()]
 
@@ -329,7 +334,8 @@ class Heap:
         """Those of the differences that cannot be put back."""
         with untraced():
             self.stamps(True)
-        return {path: new for path, new in self._left_changed.items() if not isinstance(new, ModuleType)}
+        changes = ((path, new) for path, (old, new) in self._left_changed.items() if not parts.is_same(old, new))
+        return {path: new for path, new in changes if not isinstance(new, ModuleType)}
 
     def advanced_iterators(self) -> dict[Record, iterators.Rewind | None]:
         """Those that the runs since the last `restore` have taken items from, or may have."""

@@ -39,8 +39,11 @@ def places_in(record: Record) -> Iterator[Place]:
         return
     now, slots = record.parts(), parts.slots_of(type(value))
     assert now is not None and record.before is not None
-    if not parts.are_same(now[:2], record.before[:2]):
+    if now[1] is not record.before[1] or slots != parts.slots_of(record.before[0]):
         raise NoPlace
+    if now[0] is not record.before[0]:  # as a lazy module's first call does
+        become = functools.partial(object.__setattr__, value, "__class__")
+        yield Place(f"{record.path}.__class__", (id(value), "__class__"), record.before[0], lambda: type(value), become)
     for slot, old, new in zip(slots, record.before[2:], now[2:], strict=False):
         if not parts.is_same(old, new):
             yield _slot(f"{record.path}.{slot.__name__}", slot, value, old)

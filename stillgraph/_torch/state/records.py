@@ -133,7 +133,7 @@ class TensorRecord(Record):
     """Where a tensor's entries lie. `Contents` keeps the entries."""
 
     def __init__(self, value: torch.Tensor, path: str) -> None:
-        self._alias = value.detach()
+        self.alias = value.detach()  # stays where the tensor was
         super().__init__(value, path)
 
     @property
@@ -144,13 +144,21 @@ class TensorRecord(Record):
         tensor = self.value
         return [type(tensor), parts.attributes_of(tensor), repr(geometry_of(tensor)), tensor.requires_grad]
 
+    def differences(self) -> list[tuple[str, Any, Any]]:
+        return [(self.path, self.alias, self.value.detach())]
+
+    @property
+    def has_only_new_entries(self) -> bool:
+        """As after `weight.data = weight.data * mask`."""
+        return all(getattr(self.value, name) == getattr(self.alias, name) for name in ("shape", "dtype", "device"))
+
     def restore(self) -> None:
         assert self.before is not None
-        self.value.data = self._alias
+        self.value.data = self.alias
         self.value.requires_grad_(self.before[-1])
 
     def accept(self) -> None:
-        self._alias = self.value.detach()
+        self.alias = self.value.detach()
         super().accept()
 
 

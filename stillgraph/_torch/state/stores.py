@@ -17,7 +17,7 @@ Chain = tuple[str, ...]  # a variable, then the attributes and the plain keys th
 
 _CHANGING_METHODS = set(
     """add append appendleft clear discard extend extendleft fill insert move_to_end pop popitem popleft put
-    register_buffer remove reverse rotate send setdefault subtract update write __setitem__ __setattr__""".split()
+    register_buffer remove reverse rotate send setdefault subtract update __setitem__ __setattr__""".split()
 )
 _CHANGING_FUNCTIONS = {"next", "setattr", "delattr", "heappush", "heappop", "insort", "copyto", "setitem"}
 _SHARING_METHODS = set(

@@ -1,14 +1,14 @@
-"""Objects as arguments and results, state that outlives a call, and what a model learns from outside."""
+"""Objects as arguments and results, and what a model learns from outside."""
 
 import collections
 import dataclasses
+import datetime
 import decimal
 import itertools
 import random
 import secrets
 import time
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -121,120 +121,9 @@ def test_a_container_that_a_branch_chooses_is_named(path):
     assert "other containers" in result.warnings[-1]
 
 
-class Stateful(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(3))
-        self.weight, self.body = nn.Parameter(torch.ones(3)), body
-        self.calls, self.history, self.last = 0, [], None
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-def running_average(self, x):
-    return x - self.mean.lerp_(x, 0.1)
-
-
-def running_maximum(self, x):
-    self.mean = torch.maximum(self.mean, x)
-    return x / (self.mean + 1)
-
-
-def decaying_weight(self, x):
-    self.weight.data *= 0.5
-    return x * self.weight
-
-
-def warming_up(self, x):
-    self.calls += 1
-    return x * 2 if self.calls > 100 else x
-
-
-def smoothing(self, x):
-    self.history.append(x)
-    return torch.stack(self.history[-3:]).mean(0)
-
-
-def falling_back(self, x):
-    result = self.last if self.last is not None and x.abs().max() > 1000 else x
-    self.last = x
-    return result
-
-
-def on_another_side(self, x):
-    if x[0] > 1000:
-        self.mean += 1
-    return x + self.mean
-
-
-def logging_only(self, x):
-    self.calls += 1
-    self.last = x
-    self.history.append(x)
-    return x * 2
-
-
-def caching(self, x):
-    if self.last is None:
-        self.last = torch.arange(3.0)
-    return x + self.last
-
-
-def writing_before_reading(self, x):
-    self.last = x * 2
-    return x + self.last + self.mean.copy_(x)
-
-
-@pytest.mark.parametrize(
-    ("body", "name", "is_seen_in_eager"),
-    [
-        (running_average, "mean", True),
-        (running_maximum, "mean", True),
-        (decaying_weight, "weight", True),
-        (warming_up, "calls", True),
-        (smoothing, "history", True),
-        (falling_back, "last", False),
-        (on_another_side, "mean", False),
-    ],
-)
-def test_state_that_the_next_call_reads_is_named(body, name, is_seen_in_eager, path):
-    model = Stateful(body)
-    result = stillgraph.export(model, (X,), path)
-    assert sum(f"changes self.{name}, which its next call reads" in warning for warning in result.warnings) == 1
-    torch.testing.assert_close(model.state_dict(), Stateful(body).state_dict(), rtol=0, atol=0)
-    assert (model.calls, model.history, model.last) == (0, [], None)
-    if is_seen_in_eager:
-        with pytest.warns(UserWarning, match=f"self.{name}"):
-            report = stillgraph.verify(model, path, [X])
-        assert report.passed and f"self.{name}" in str(report)
-        assert stillgraph.Report.from_json(report.to_json()).warnings == report.warnings
-
-
-@pytest.mark.parametrize("body", [logging_only, caching, writing_before_reading])
-def test_other_state_is_no_cause_for_a_warning(body, path):
-    assert stillgraph.export(Stateful(body), (X,), path).warnings == []
-    with warnings.catch_warnings(action="error"):
-        assert stillgraph.verify(Stateful(body), path, [X]).passed
-
-
 def test_looking_up_an_operator_is_no_state(path, monkeypatch):
     monkeypatch.delitem(vars(torch.ops.aten), "hardswish")
     assert judge.check(lambda x: torch.ops.aten.hardswish(x), [(X,)], path).warnings == []
-
-
-STEP = 0
-
-
-def test_a_global_is_put_back_and_named(path):
-    def model(x):
-        global STEP
-        STEP += 1
-        return x * STEP
-
-    assert "changes STEP" in stillgraph.export(model, (X,), path).warnings[0]
-    assert STEP == 0
-    np.testing.assert_array_equal(stillgraph.load(path)(X)[0], X)
 
 
 def test_an_embedding_that_rescales_its_rows_is_left_as_it_was(path):
@@ -242,8 +131,9 @@ def test_an_embedding_that_rescales_its_rows_is_left_as_it_was(path):
     before = model.weight.detach().clone()
     stillgraph.export(model, (torch.tensor([1, 2]),), path)
     assert torch.equal(model.weight, before)
+    file = judge.File(path)
     for ids in ([1, 2], [3, 3], [0, 1], [-1, 0]):
-        assert judge.File(path).outcome(model, (torch.tensor(ids),)) == ("raises" if -1 in ids else "exact")
+        assert file.outcome(model, (torch.tensor(ids),)) == ("raises" if -1 in ids else "exact")
 
 
 def experts_model(on_run):
@@ -321,14 +211,59 @@ def test_a_draw_on_any_path_is_refused(model, path):
         stillgraph.export(model, (X,), path)
 
 
-def test_a_clock_is_named(path):
-    result = stillgraph.export(lambda x: x * time.time() if x[0] < 0 else x, (X,), path)
-    assert "reads a clock" in result.warnings[-1]
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x * time.time() if x[0] < 0 else x,
+        lambda x: x * 2 if int(time.monotonic()) % 2 else x,
+        lambda x: x + torch.tensor(time.perf_counter_ns() % 7),
+        lambda x: x * datetime.datetime.now().hour,
+        lambda x: x * time.localtime().tm_min,
+    ],
+)
+def test_a_result_that_depends_on_a_clock_is_refused(model, path):
+    with pytest.raises(
+        stillgraph.StillgraphError, match=rf"(?s)a file has no clock.*py:{model.__code__.co_firstlineno},"
+    ):
+        stillgraph.export(model, (X,), path)
 
 
-def test_an_input_of_a_tensor_subclass_is_named(path):
-    result = stillgraph.export(lambda image: image * 2, (tv_tensors.Image(torch.ones(1, 2, 2)),), path)
-    assert "the input image has the class Image" in result.warnings[0]
+def test_a_clock_may_be_logged(path):
+    timings = []
+
+    def model(x):
+        started = time.perf_counter()
+        y = x * 2 if x[0] > 0 else x
+        timings.append(time.perf_counter() - started)
+        print(f"{datetime.datetime.now()}: took {(time.perf_counter() - started) * 1e3:.1f} ms")
+        return y
+
+    assert not judge.check(model, [(X,), (-X,)], path).state
+    assert all(type(seconds) is float for seconds in timings)
+
+
+class Negating(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result.neg() if func is torch.Tensor.relu else result
+
+
+@pytest.mark.parametrize(
+    ("model", "example"),
+    [
+        (lambda x: x.relu() if x[0] < 0 else x, X.as_subclass(Negating)),
+        (lambda x: x * (2 if x[0] < 0 and isinstance(x, tv_tensors.Mask) else 1), tv_tensors.Mask(X)),
+    ],
+)
+def test_an_input_whose_class_matters_is_refused(model, example, path):
+    with pytest.raises(stillgraph.StillgraphError, match=f"input x has the class {type(example).__name__}"):
+        stillgraph.export(model, (example,), path)
+
+
+@pytest.mark.parametrize("kind", [tv_tensors.Image, nn.Parameter])
+def test_an_input_whose_class_does_not_matter(kind, path):
+    assert not judge.check(lambda image: image * 2, [(kind(torch.ones(1, 2, 2)),)], path).warnings
 
 
 def test_a_lazy_module(path):

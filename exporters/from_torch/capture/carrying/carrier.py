@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from stillgraph._base.refusals import Refused
 from stillgraph._torch.state.heap import Heap
+from stillgraph._torch.state.parts import MISSING
 from stillgraph._torch.state.places import Place
 from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.from_torch import oracle
@@ -21,7 +21,7 @@ from stillgraph.exporters.from_torch.capture.carrying import unread
 from stillgraph.exporters.from_torch.capture.carrying.changes import Changes, refusal, start_again
 from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, NotCarriable, Outliner, StateOutline
 from stillgraph.exporters.from_torch.capture.carrying.plan import Growing, Left, Phase, StatePlan
-from stillgraph.exporters.from_torch.capture.disguise import undisguised
+from stillgraph.exporters.from_torch.capture.carrying.scratch import Scratch
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.rewrites.ir import ops, sizes
@@ -34,6 +34,7 @@ DEFAULT_CAPACITY = 1024
 _MOST_PHASES = 34  # a window of 32 items, the state at export, and one to spare
 _MOST_STARTS = 256  # each is for places that no earlier run has changed
 _HOOKS_IN_A_PHASE = 1 << 20
+_COLLECTIONS = (list, tuple, dict)
 _PHASE = Port("phase", torch.int64, (1,))
 
 
@@ -41,6 +42,10 @@ _PHASE = Port("phase", torch.int64, (1,))
 class _State:
     outlines: tuple[StateOutline, ...]
     leaves: dict[LeafKey, Left]
+
+    def apart(self) -> _State:
+        """The same in a phase of its own."""
+        return _State((*self.outlines, StateOutline("apart", lambda made: None)), self.leaves)
 
 
 class Carrier:
@@ -50,10 +55,11 @@ class Carrier:
         self.includes_arguments = includes_arguments
         self._places, self._written = self._changes.places, self._changes.written
         self._owned: set[int] = set()  # values at export that only their place holds, so a stand-in may replace them
-        self._not_carriable: dict[Hashable, NotCarriable] = {}  # by their places' keys; no run has read them
-        self._unread: dict[Hashable, unread.Unread] = {}  # what stands in those places, for each class
+        self._scratch = Scratch()
         self._plan, self._first = StatePlan(), _State((), {})
         self._axes: dict[Growing, Axis] = {}
+        # Until it turns out otherwise, the first call may just set something up, as when it clamps a weight.
+        self._may_settle = True
         self._starts, self._first_hook = 0, RemovableHandle.next_id
         self.state: tuple[Carried, ...] = ()
         self.first_call: dict[Node, torch.Tensor] = {}  # the value of each input of the state
@@ -80,8 +86,10 @@ class Carrier:
                 raise refusal(problem) from None
             for place, value in zip(self._places.values(), values, strict=False):
                 place.put(value)
-            for (_, tensor), value in zip(self._written.values(), values[len(self._places) :], strict=True):
-                real.lift(tensor).stands_for.memory.replace(real.node(value))
+            for (_, tensor), value in zip(self._written.values(), values[len(self._places) :], strict=False):
+                memory = real.lift(tensor).stands_for.memory
+                memory.replace(real.node(value))
+                memory.was_written = True  # so that a join compares it
             self._changes.logs.hide()
 
     def _stand_in(self, key: LeafKey, phase: Phase, real: RealTensors, copies: dict[int, Any]) -> Any:
@@ -108,7 +116,7 @@ class Carrier:
 
     def note_error(self, error: BaseException) -> None:
         """C code that gets a stand-in for unread state can only raise."""
-        for stand_in in (*self._changes.logs.stand_ins, *self._unread.values()):
+        for stand_in in (*self._changes.logs.stand_ins, *self._scratch.stand_ins):
             if unread.is_named_in(error, stand_in):
                 unread.read(stand_in)
 
@@ -125,48 +133,53 @@ class Carrier:
             start_again()
         try:
             state = self._taken(heap, real, [place.get() for place in self._places.values()])
+            if self._may_settle and state.outlines == self._first.outlines and state != self._first:
+                state = state.apart()
             has_grown = bool(self._changes) and self._plan.widen(state.outlines, state.leaves)
+            if self._may_settle and self._plan.slots:
+                self._may_settle = False
+                if self._first.apart().outlines in self._plan.phases:
+                    self._start_again(heap)
             if len(self._plan.phases) > _MOST_PHASES:
-                raise NotCarriable(self._most_varied().path, f"it takes more than {_MOST_PHASES} lengths or forms")
+                most_varied = max(self._places.values(), key=self._forms)
+                raise NotCarriable(most_varied.path, f"it takes more than {_MOST_PHASES} lengths or forms")
         except NotCarriable as problem:
             self._leave_out(problem)
             self._start_again(heap)
         if has_grown:
+            lists = [x for x in self._places.values() if isinstance(x.get(), _COLLECTIONS) and self._forms(x) > 2]
+            if [place for place in lists if self._scratch.adopt(place)]:  # each length would cost a phase
+                self._start_again(heap)
             self._settle()
         return list(self._outputs(state))
 
-    def _most_varied(self) -> Place:
-        places = list(self._places.values())
-        return places[max(range(len(places)), key=lambda at: len({outlines[at] for outlines in self._plan.phases}))]
+    def _forms(self, place: Place) -> int:
+        at = list(self._places).index(place.key)
+        return len({outlines[at] for outlines in self._plan.phases})
 
     def _leave_out(self, problem: NotCarriable) -> None:
-        """From now on, a later call finds a stand-in there that refuses to be read."""
         holders = [place for place in self._places.values() if problem.path.startswith(place.path)]
-        place = max(holders, key=lambda place: len(place.path))
-        if problem.is_from_stand_in:  # without the merging of lists, it may be a plain one
-            raise problem
-        if place.holds_items or place.key in self._not_carriable:
-            raise refusal(problem)
-        self._not_carriable[place.key] = problem
+        place = max(holders, key=lambda place: len(place.path), default=None)
+        if not place or not self._scratch.adopt(place, None if problem.is_from_stand_in else problem):
+            # Without the merging of lists, a stand-in may be a plain one.
+            raise problem if problem.is_from_stand_in else refusal(problem)
 
-    def _outline(self, place: Place, value: Any, outliner: Outliner, heap: Heap) -> StateOutline:
-        if place.key not in self._not_carriable or value is place.initial or value is None:
-            return outliner.of(value, place.path)
-        if unread.is_unread(value) and self._unread.get((place.key, type(value).plain)) is not value:
-            unread.read(value)
-
-        def on_read() -> NoReturn:
-            raise refusal(self._not_carriable[place.key])
-
-        key = place.key, undisguised(type(value))
-        if key not in self._unread:
-            self._unread[key] = unread.unread(key[1], heap, on_read)
-        return StateOutline(key, lambda made: self._unread[key])
+    def _outlines(self, values: list[Any], outliner: Outliner, heap: Heap) -> list[StateOutline]:
+        pairs = list(zip(self._places.values(), values, strict=True))
+        is_left_out = {
+            place: place in self._scratch and value is not place.initial and not _is_singleton(value, heap)
+            for place, value in pairs
+        }
+        carried = {place: outliner.of(value, place.path) for place, value in pairs if not is_left_out[place]}
+        for place, value in pairs:
+            if is_left_out[place] and outliner.has_seen(value):  # what is added to it would show elsewhere
+                self._scratch.note_read(place)
+        return [carried.get(place) or self._scratch.outline(place, value, heap) for place, value in pairs]
 
     def _start_again(self, heap: Heap) -> NoReturn:
         self._starts += 1
         if self._starts > _MOST_STARTS:
-            paths = [place.path for place in self._places.values()] or ["a tensor"]
+            paths = self._changes.paths or ["a list"]
             raise refusal(NotCarriable(paths[-1], "each call keeps something in a new place"))
         heap.restore()
         initial = [place.initial for place in self._places.values()]
@@ -187,8 +200,7 @@ class Carrier:
 
     def _taken(self, heap: Heap, real: RealTensors, values: list[Any], is_first: bool = False) -> _State:
         outliner = Outliner(lambda value: value in heap and not (is_first and id(value) in self._owned), real.is_traced)
-        pairs = zip(self._places.values(), values, strict=True)
-        outlines = [self._outline(place, value, outliner, heap) for place, value in pairs]
+        outlines = self._outlines(values, outliner, heap)
         apart = set(outliner.leaves)
         known = {key for key, x in outliner.leaves.items() if key[2] is not None and not real.is_traced(x)}
         for path, tensor in self._written.values():
@@ -202,7 +214,7 @@ class Carrier:
                 continue
             view, is_owned = tensors[key].stands_for, is_first and id(value) in self._owned
             if key in apart and not is_owned and view.memory.origin in self._written:
-                raise Refused(f"The model keeps {key[0]}, a view of a tensor that it writes to.", "Keep a clone().")
+                raise NotCarriable(key[0], "that is a view of a tensor that it writes to", way_out="Keep a clone().")
             is_private = is_owned or (view.memory.is_private and not view.memory.is_read_only)
             is_shared = not is_private or memories.count(view.memory) > 1 or bool(view.memory.living_twins())
             is_in_order = view.chain.rank < 2 or views.is_plain(view.chain, view.memory)
@@ -226,7 +238,7 @@ class Carrier:
         if len(self._plan.phases) > 1:
             forms = zip(self._places.values(), zip(*self._plan.phases, strict=True), strict=False)
             varied = [place.path for place, outlines in forms if len(set(outlines)) > 1]
-            yield Carried("phase", _PHASE, torch.tensor([0]), source=next(iter(varied), ""))
+            yield Carried("phase", _PHASE, torch.tensor([0]), source=next(iter(varied or self._changes.paths), ""))
 
     def _size_of(self, axis: Growing, leaves: Mapping[LeafKey, Left]) -> Size:
         pairs = (zip(self._plan.slots[key].shape, held.node.shape, strict=True) for key, held in leaves.items())
@@ -246,6 +258,11 @@ class Carrier:
             yield ops.reshape(sizes.node(self._size_of(axis, leaves)), [1])
         if len(self._plan.phases) > 1:
             yield constant(torch.tensor([list(self._plan.phases).index(state.outlines)]))
+
+
+def _is_singleton(value: Any, heap: Heap) -> bool:
+    """`is` tells it from a stand-in, unseen."""
+    return any(value is x for x in (None, True, False, MISSING)) or (value in heap and not unread.is_unread(value))
 
 
 def _plain_path(key: LeafKey) -> str:

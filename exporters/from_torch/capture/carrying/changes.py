@@ -12,7 +12,7 @@ from stillgraph._torch.state import parts
 from stillgraph._torch.state.carried import are_equal
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.places import NoPlace, Place, places_in
-from stillgraph._torch.state.records import Record, geometry_of, variable_of
+from stillgraph._torch.state.records import Record, TensorRecord, geometry_of, variable_of
 from stillgraph.exporters.from_torch.capture.carrying.logs import Logs
 from stillgraph.exporters.from_torch.capture.carrying.outlines import NotCarriable
 from stillgraph.exporters.from_torch.capture.entries import Abandoned
@@ -43,13 +43,23 @@ class Changes:
     def __len__(self) -> int:
         return len(self.places) + len(self.written) + len(self.logs)
 
+    @property
+    def paths(self) -> list[str]:
+        return [*(place.path for place in self.places.values()), *(path for path, _ in self.written.values())]
+
     def add(self, heap: Heap, real: RealTensors) -> bool:
         """Those of a run that has ended. Tells whether any is new."""
         known = len(self.places), len(self.written), len(self.logs)
-        for tensor in real.overwritten_tensors():
+        moved = {id(record.value) for record in heap.changed() if isinstance(record, TensorRecord)}
+        for tensor in (tensor for tensor in real.overwritten_tensors() if id(tensor) not in moved):
             geometry = geometry_of(tensor)
             self.written.setdefault(geometry, (heap.storage_paths.get(geometry[0], "a tensor"), tensor))
-        changed = {record: list(_places(record)) for record in self._records(heap, real)}
+        changed: dict[Record, list[Place]] = {}
+        for record in self._records(heap, real):
+            if not isinstance(record, TensorRecord) or not record.has_only_new_entries:
+                changed[record] = list(_places(record))
+            elif real.is_traced(record.value) or not are_equal(record.alias, record.value.detach()):
+                self.written.setdefault(geometry_of(record.alias), (record.path, record.value))
         if (
             self.places
             or self.written

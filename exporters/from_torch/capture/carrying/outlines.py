@@ -21,11 +21,12 @@ LeafKey = tuple[str, torch.dtype, int | None]  # its path, its dtype, and its ra
 
 
 class NotCarriable(Unsupported):
-    def __init__(self, path: str, why: str, is_from_stand_in: bool = False) -> None:
+    def __init__(
+        self, path: str, why: str, is_from_stand_in: bool = False, way_out: str = "Keep that state in a tensor."
+    ) -> None:
         super().__init__(
             f"The model keeps {path.rstrip('.')} for its next call, and {why}.",
-            "Keep that state in a tensor. Or pass stateful=False (--no-stateful), if each call is to start from the "
-            "state at export.",
+            f"{way_out} Or pass stateful=False (--no-stateful), if each call is to start from the state at export.",
         )
         self.path, self.is_from_stand_in = path, is_from_stand_in
 
@@ -67,6 +68,9 @@ class Outliner:
         found = self._leaf((path, value.dtype, value.dim()), value) if is_tensor else self._container(value, path)
         self._seen[id(value)] = value, found
         return found
+
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._seen
 
     def _leaf(self, key: LeafKey, value: Any) -> StateOutline:
         while key in self.leaves:

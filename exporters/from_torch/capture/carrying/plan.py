@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stillgraph._base.refusals import Refused
-from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, StateOutline
+from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, NotCarriable, StateOutline
 from stillgraph.rewrites.ir import sizes
 from stillgraph.rewrites.ir.bounds import UNBOUNDED, Range, union
 from stillgraph.rewrites.ir.graph import Node, Size
@@ -85,7 +84,7 @@ class StatePlan:
             first = [size if isinstance(size, int) else -1 for size in node.shape]
             slot = self.slots.setdefault(key, Slot(list(first), held.device))
             if slot.device != held.device:
-                raise Refused(f"The model moves {key[0]} to another device.", "Create it where the inputs are.")
+                raise NotCarriable(key[0], "moves it to another device", way_out="Create it where the inputs are.")
             slot.shape = [_joined(known, size, regrouped) for known, size in zip(slot.shape, node.shape, strict=True)]
             slot.is_shared |= held.is_shared
             slot.is_in_order &= held.is_in_order

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
 from stillgraph._base.lines import SourceLine
-from stillgraph._torch.frames import code_owner
+from stillgraph._torch.frames import code_owner, module_owner
 from stillgraph._torch.state.heap import Heap
 from stillgraph._torch.state.names import names_of
 from stillgraph._torch.state.stores import stores_of
@@ -34,7 +36,7 @@ class UnfinishedPaths:
 
     def may_leave_state(self, missing: Collection[SourceLine]) -> bool:
         """`missing` has the lines at which sides were left out. What those would do is read from their source."""
-        if self._changed[False] - self._changed[True]:
+        if not all(map(_is_in_a_package, self._changed[False] - self._changed[True])):
             return True
         return bool(missing) and any(self._stores_beyond_the_call(*code) for code in self._code_around(missing))
 
@@ -58,12 +60,19 @@ class UnfinishedPaths:
                 names |= names_of(function.__code__).read
                 yield function.__code__, function.__globals__, False
 
+    @functools.cached_property
+    def _classes_in_use(self) -> set[str]:
+        return {"", *(base.__qualname__ for kind in self._heap.classes() for base in kind.__mro__)}
+
     def _stores_beyond_the_call(self, code: CodeType, variables: dict[str, Any], has_run: bool) -> bool:
         stores = set() if code.co_name in _CONSTRUCTORS else stores_of(code)
         if stores is None:
             return True
         parameters = inspect.getargs(code).args
-        lasting = {*self._lasting[_origin(code)], *({"self", "cls"} & {*parameters} if has_run else parameters)}
+        lasting = {*({"self", "cls"} & {*parameters} if has_run else parameters)}
+        if not has_run and _class_of(code) not in self._classes_in_use:
+            lasting.discard("self")  # only an object that the call makes could have this method
+        lasting |= self._lasting[_origin(code)]
         if any(_origin(x.__code__) == _origin(code) for x, *_ in self._heap.functions.values()):
             lasting |= {*code.co_freevars}
         own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
@@ -73,6 +82,17 @@ class UnfinishedPaths:
             if (root in lasting or is_global) and not is_tally:
                 return True
         return False
+
+
+def _class_of(code: CodeType) -> str:
+    around = code.co_qualname.rpartition(".")[0]
+    return "" if around.endswith("<locals>") else around
+
+
+def _is_in_a_package(path: str) -> bool:
+    """To word an error, packages fill caches of their own."""
+    module = sys.modules.get(path.partition(".")[0])
+    return "." in path and module is not None and module_owner(module) == "package"
 
 
 def _origin(code: CodeType) -> tuple[str, int]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import itertools
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NoReturn
 
+from stillgraph._torch.frames import owner
 from stillgraph._torch.state.heap import Heap
 from stillgraph.exporters.from_torch.capture import entries
-from stillgraph.exporters.from_torch.capture.disguise import Disguised, apparent_class, is_asked_by_model
+from stillgraph.exporters.from_torch.capture.disguise import Disguised, is_asked_by_model
 
 _ADDING = {"add", "append", "appendleft", "clear", "extend", "extendleft", "insert", "update", "write"}
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _READING = """abs array bool call complex contains copy deepcopy delitem enter eq exit float format ge getitem gt hash
     index int invert iter le len lt ne neg next pos reduce_ex repr reversed round str""".split()
+_WITHOUT_VIEWS = (list, deque, dict, tuple, str, int, float)  # a write to a tensor may show in another
 _SERIALS = itertools.count()
 
 
@@ -23,7 +27,14 @@ class Unread(metaclass=Disguised):
     __slots__ = ()
     plain: ClassVar[type] = object
     on_read: ClassVar[Callable[[], NoReturn]]
-    __class__ = apparent_class
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """torch cannot be told the apparent class, so `torch.is_tensor` would give a wrong answer."""
+        asker = owner(sys._getframe(1).f_code.co_filename)
+        if asker == "torch":
+            read(self)
+        return type(self) if asker == "ours" else self.plain
 
     def __getattr__(self, name: str) -> Any:
         if name in _ADDING and hasattr(self.plain, name):
@@ -33,11 +44,17 @@ class Unread(metaclass=Disguised):
         read(self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _take(value)
+        _take_in_place(self, value)
 
     def __iadd__(self, other: Any) -> Unread:
-        _take(other)
+        _take_in_place(self, other)
         return self
+
+
+def _take_in_place(unread: Unread, added: Any) -> None:
+    if not issubclass(unread.plain, _WITHOUT_VIEWS):
+        read(unread)
+    _take(added)
 
 
 def _take(*added: Any, **_: Any) -> None:
