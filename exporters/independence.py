@@ -140,7 +140,7 @@ class _Pair:
         given, forms = _values(self.ports, items), set[int]()
         owners = {node: np.zeros((1,) * node.rank, np.uint8) for node in given} | {_items(): np.array(PLACE, np.uint8)}
         owners |= {port.node: of_items(0, len(port.shape)) for port in self.ports.tensors}
-        state = [(x.initial, None) for x in self.ports.state]
+        state: Sequence[tuple[torch.Tensor | None, Owners | None]] = [(x.initial, None) for x in self.ports.state]
         for call in range(_MOST_CALLS):
             self._put_state(state, given, owners)
             ownership = Ownership(given, owners, fills_lists)

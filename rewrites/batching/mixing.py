@@ -17,8 +17,8 @@ from stillgraph.rewrites.batching.owners import (
     PLACE,
     SECOND,
     Known,
+    Operands,
     Owners,
-    Step,
     are_mixed,
     are_shared,
     as_counts,
@@ -82,7 +82,7 @@ class Ownership(Evaluator):
             owners = (
                 self._of_branch(node)
                 if is_branch
-                else owners_of(Step(node, Known(self.owners, self._shapes, self._steering)))
+                else owners_of(Operands(node, Known(self.owners, self._shapes, self._steering)))
             )
         self.owners[node] = owners = np.asarray(as_counts(owners)) if node in self._sizes else owners
         if _is_tainted(owners):
@@ -102,7 +102,7 @@ class Ownership(Evaluator):
         if not self._fills_lists and node.op is prims.TOPK and len(node.inputs) == 1:
             keys, axis = values[node.inputs[0]], node.attrs["axis"]
             assert keys is not None
-            return keys.shape[axis] - 1 - compute(node, value.shape, [keys.flip(axis)])
+            return compute(node, value.shape, [keys.flip(axis)]).neg().add(keys.shape[axis] - 1)
         return value
 
     def _reads_all_items(self, node: Node) -> bool:

@@ -71,7 +71,7 @@ class Known:
     steering: dict[Node, torch.Tensor]  # the values that may say where entries go
 
 
-class Step:
+class Operands:
     """One node, with what is known of all that it needs."""
 
     def __init__(self, node: Node, known: Known) -> None:
@@ -122,7 +122,7 @@ class Step:
         return self.given[place].shape[axis] > 1 or bool(length & PLACE or are_shared(length))
 
 
-Rule = Callable[[Step], Owners]
+Rule = Callable[[Operands], Owners]
 RULES: dict[Primitive, Rule] = {}
 
 
@@ -134,7 +134,7 @@ def _rule(*primitives: Primitive) -> Callable[[Rule], Rule]:
     return register
 
 
-def owners_of(step: Step) -> Owners:
+def owners_of(step: Operands) -> Owners:
     found = np.asarray(RULES.get(step.node.op, _of_all)(step), np.uint8)
     if step.node.op not in (prims.PAD, prims.EXPAND, prims.RESHAPE):  # padding to the longest item changes no entry
         inherited = {size for x in step.node.inputs for size in x.shape}
@@ -143,7 +143,7 @@ def owners_of(step: Step) -> Owners:
     return compact(found.reshape((1,) * (step.node.rank - found.ndim) + found.shape))
 
 
-def _of_all(step: Step) -> Owners:
+def _of_all(step: Operands) -> Owners:
     parts = (step.across(place, range(x.rank)).reshape(()) for place, x in enumerate(step.node.inputs))
     return functools.reduce(np.bitwise_or, parts, np.zeros((), np.uint8))
 
@@ -154,12 +154,12 @@ def _as_index(owners: Owners) -> Owners:
 
 
 @_rule(*(op for op in prims.ALL if Trait.POINTWISE in op.traits), prims.POLYNOMIAL)
-def _pointwise(step: Step) -> Owners:
+def _pointwise(step: Operands) -> Owners:
     op, found = step.node.op, functools.reduce(np.bitwise_or, step.given)
     if op is prims.WHERE and _is_by_position(bits_of(step.given[0])):
         return np.where(step.truth(0), *step.given[1:])
     if op in (prims.MOD, prims.FMOD) and not step.node.is_float:  # the place within an item
-        return found & ~np.uint8(PLACE | OFFSET)
+        return np.asarray(found & ~np.uint8(PLACE | OFFSET))
     places = functools.reduce(np.bitwise_or, (x & PLACE * (x & DATA == 0) for x in step.given))
     found = found | np.where((places > 0) & (found & DATA > 0), OFFSET, 0).astype(np.uint8)
     return found | MIXED if not step.shape and _cuts_across_items(step) else found
@@ -169,7 +169,7 @@ def _is_by_position(bits: int) -> bool:
     return not bits & (DATA | MIXED) and bool(bits & PLACE or not bits & COUNTS)
 
 
-def _cuts_across_items(step: Step) -> bool:
+def _cuts_across_items(step: Operands) -> bool:
     """As the longest item does, and the first 100 rows of all items."""
     bits = [bits_of(x) for x in step.given]
     if step.node.op not in (prims.MINIMUM, prims.MAXIMUM, prims.DIV) or not are_shared(bits[0] | bits[1]):
@@ -179,18 +179,18 @@ def _cuts_across_items(step: Step) -> bool:
 
 
 @_rule(prims.SIZE, prims.COUNT, prims.NMS_COUNT)
-def _count(step: Step) -> Owners:
+def _count(step: Operands) -> Owners:
     if step.node.op is prims.NMS_COUNT or step.node.inputs[0].rank == 0:
         return np.asarray(as_counts(_of_all(step)))
     return np.asarray(_total(step, [0]) & (COUNTS | MIXED)).reshape(())
 
 
-def _total(step: Step, axes: Iterable[int]) -> Owners:
-    return union(as_counts(step.given[0]), axes) | step.across(0, axes) & (MIXED | COUNTS)
+def _total(step: Operands, axes: Iterable[int]) -> Owners:
+    return np.asarray(union(as_counts(step.given[0]), axes) | step.across(0, axes) & (MIXED | COUNTS))
 
 
 @_rule(prims.REDUCE)
-def _reduce(step: Step) -> Owners:
+def _reduce(step: Operands) -> Owners:
     kind, axes = step.node.attrs["kind"], step.node.attrs["axes"]
     found = step.across(0, axes)
     if kind == "sum" and not step.node.is_float:
@@ -201,14 +201,14 @@ def _reduce(step: Step) -> Owners:
 
 
 @_rule(prims.ARGMAX, prims.SOFTMAX, prims.CUMSUM)
-def _along_an_axis(step: Step) -> Owners:
+def _along_an_axis(step: Operands) -> Owners:
     found = step.across(0, [step.axis])
     is_offsets = step.node.op is prims.CUMSUM and not step.node.is_float
     return np.where(are_shared(found), _total(step, [step.axis]) if is_offsets else found | MIXED, found)
 
 
 @_rule(prims.TOPK)
-def _topk(step: Step) -> Owners:
+def _topk(step: Operands) -> Owners:
     """A sort only moves rows. Whether they find their way back shows later."""
     x, found = step.node.inputs[0], step.across(0, [step.axis])
     if step.node.shape != x.shape or are_mixed(step.given[0]).any() or not are_shared(found).any():
@@ -217,24 +217,24 @@ def _topk(step: Step) -> Owners:
 
 
 @_rule(prims.NONZERO)
-def _nonzero(step: Step) -> Owners:
+def _nonzero(step: Operands) -> Owners:
     is_mixed = are_mixed(step.given[0]).any() or step.of_size(step.node.inputs[0], 0) & MIXED
     return np.asarray(step.whole(0)[step.places] & (DATA | COUNTS) | (MIXED if is_mixed else 0))
 
 
 @_rule(prims.FILTERED_INDEX)
-def _filtered_index(step: Step) -> Owners:
+def _filtered_index(step: Operands) -> Owners:
     return np.asarray(step.whole(0)[step.index(1, len(step.whole(0)))] | _as_index(step.given[1]))
 
 
 @_rule(prims.IOTA)
-def _iota(step: Step) -> Owners:
+def _iota(step: Operands) -> Owners:
     length = step.of_size(step.node, 0)
     return np.array([step.of_length(0) | (PLACE if length & PLACE or are_shared(length) else 0)])
 
 
 @_rule(prims.NOISE)
-def _noise(step: Step) -> Owners:
+def _noise(step: Operands) -> Owners:
     """Each item has its own."""
     for axis, size in enumerate(step.shape):
         if size == 2 and step.of_size(step.node, axis) == PLACE:
@@ -247,12 +247,12 @@ def of_items(axis: int, rank: int) -> Owners:
 
 
 @_rule(prims.EXPAND)
-def _expand(step: Step) -> Owners:
+def _expand(step: Operands) -> Owners:
     return step.given[0]
 
 
 @_rule(prims.RESHAPE)
-def _reshape(step: Step) -> Owners:
+def _reshape(step: Operands) -> Owners:
     (given,), shape = step.given, step.whole(0).shape
     if given.size == 1:
         return given.reshape(())
@@ -267,12 +267,12 @@ def _reshape(step: Step) -> Owners:
 
 
 @_rule(prims.PERMUTE)
-def _permute(step: Step) -> Owners:
+def _permute(step: Operands) -> Owners:
     return step.given[0].transpose(step.node.attrs["axes"])
 
 
 @_rule(prims.SLICE, prims.TRIM)
-def _slice(step: Step) -> Owners:
+def _slice(step: Operands) -> Owners:
     found, attrs = step.given[0], step.node.attrs
     for axis in [step.axis] if step.node.op is prims.SLICE else range(step.node.rank):
         if found.shape[axis] > 1:
@@ -282,7 +282,7 @@ def _slice(step: Step) -> Owners:
 
 
 @_rule(prims.PAD)
-def _pad(step: Step) -> Owners:
+def _pad(step: Operands) -> Owners:
     inside, before = step.whole(0), step.node.attrs["before"]
     kept = [inside.shape[axis] == size and step.given[0].shape[axis] == 1 for axis, size in enumerate(step.shape)]
     found = np.full([1 if is_kept else size for is_kept, size in zip(kept, step.shape, strict=True)], step.given[1])
@@ -291,7 +291,7 @@ def _pad(step: Step) -> Owners:
 
 
 @_rule(prims.CONCAT)
-def _concat(step: Step) -> Owners:
+def _concat(step: Operands) -> Owners:
     pieces = [(x, step.whole(place).shape[step.axis]) for place, x in enumerate(step.given)]
     sizes = np.broadcast_shapes(*(x.shape[: step.axis] + x.shape[step.axis + 1 :] for x, _ in pieces))
     return np.concatenate(
@@ -299,7 +299,7 @@ def _concat(step: Step) -> Owners:
     )
 
 
-def _of_index(step: Step) -> Owners:
+def _of_index(step: Operands) -> Owners:
     if not step.spans_items(0, step.axis):
         return step.given[1]
     is_blind = are_shared(step.of_size(step.node.inputs[0], step.axis)) and step.node.inputs[1].is_constant
@@ -307,7 +307,7 @@ def _of_index(step: Step) -> Owners:
 
 
 @_rule(prims.GATHER)
-def _gather(step: Step) -> Owners:
+def _gather(step: Operands) -> Owners:
     x, axis, index = step.given[0], step.axis, _of_index(step)
 
     def along(array: Array) -> Array:
@@ -321,14 +321,14 @@ def _gather(step: Step) -> Owners:
 
 
 @_rule(prims.GATHER_ELEMENTS)
-def _gather_elements(step: Step) -> Owners:
+def _gather_elements(step: Operands) -> Owners:
     x = step.given[0][tuple(slice(None if at == step.axis else size) for at, size in enumerate(step.shape))]
     taken = np.take_along_axis(x, step.index(1, x.shape[step.axis]), step.axis) if x.shape[step.axis] > 1 else x
     return np.asarray(taken | _of_index(step))
 
 
 @_rule(prims.SCATTER)
-def _scatter(step: Step) -> Owners:
+def _scatter(step: Operands) -> Owners:
     index = step.index(1, step.shape[step.axis])
     updates = step.whole(2)[tuple(map(slice, index.shape))] | _as_index(step.whole(1))
     is_counting = step.node.attrs["kind"] == "sum" and not step.node.is_float
@@ -344,7 +344,7 @@ def _scatter(step: Step) -> Owners:
 
 
 @_rule(prims.MATMUL)
-def _matmul(step: Step) -> Owners:
+def _matmul(step: Operands) -> Owners:
     a, b = step.node.inputs
     return _having_met(step.across(0, [a.rank - 1]) | step.across(1, [b.rank - 2]))
 
@@ -354,7 +354,7 @@ def _having_met(owners: Owners) -> Owners:
 
 
 @_rule(prims.CONV, prims.POOL)
-def _on_windows(step: Step) -> Owners:
+def _on_windows(step: Operands) -> Owners:
     rank, found = step.node.rank, step.across(0, range(2, step.node.rank))
     if step.node.op is prims.POOL:
         return _having_met(found)
@@ -365,19 +365,19 @@ def _on_windows(step: Step) -> Owners:
 
 
 @_rule(prims.GRID_SAMPLE)
-def _grid_sample(step: Step) -> Owners:
+def _grid_sample(step: Operands) -> Owners:
     return _having_met(step.across(0, [2, 3]) | step.across(1, [3]).transpose(0, 3, 1, 2))
 
 
 @_rule(prims.ROI_ALIGN)
-def _roi_align(step: Step) -> Owners:
+def _roi_align(step: Operands) -> Owners:
     images = step.across(0, [1, 2, 3])
     taken = images.take(step.index(2, len(images)), 0) if len(images) > 1 else images
     return _having_met(taken | (step.across(1, [1]).reshape(-1) | _as_index(step.given[2])).reshape(-1, 1, 1, 1))
 
 
 @_rule(prims.LAYER)
-def _layer(step: Step) -> Owners:
+def _layer(step: Operands) -> Owners:
     found = np.zeros((), np.uint8)
     for place, x in enumerate(step.node.inputs):
         free = step.node.attrs["free_axes"] if place in step.node.attrs["carriers"] else 0

@@ -44,7 +44,7 @@ def trends(owners: Mapping[Node, Owners]) -> Callable[[Node], Trend]:
         signs = _signs(node)
         if signs is None or None in (given := list(map(known, node.inputs))):
             return None
-        moving = {sign * own for sign, own in zip(signs, given, strict=True) if own}
+        moving: set[Trend] = {sign * own for sign, own in zip(signs, given, strict=True) if own}
         across = (
             _across_items(node)
             if sum(bool(bits_of(owners[x])) for x in node.inputs) > 1 or node.has(Trait.REDUCING)

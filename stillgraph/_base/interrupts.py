@@ -65,7 +65,7 @@ def between_steps() -> Iterator[None]:
     finally:
         waiting = [number for number, deferral in deferrals.items() if deferral.settle()]
         for number, deferral in deferrals.items():
-            if signal.getsignal(number) is deferral:  # else the model has set its own
+            if id(signal.getsignal(number)) == id(deferral):  # else the model has set its own
                 signal.signal(number, deferral.handler)
         for number in waiting:
             signal.raise_signal(number)

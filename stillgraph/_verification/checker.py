@@ -235,7 +235,7 @@ class Checker:
 def _has_content(manifest: Manifest | None, got: Sequence[Array]) -> bool:
     """Where a model has lists among its outputs, those are what must not be empty."""
     lists = (
-        [array for output, array in zip(manifest.outputs, got, strict=True) if any(output.counts)] if manifest else []
+        [array for output, array in zip(manifest.outputs, got, strict=False) if any(output.counts)] if manifest else []
     )
     if not lists and any(array.size == 0 for array in got):
         return any(array.size > 1 for array in got)

@@ -305,6 +305,22 @@ def select_scatter(x: Node, src: Node, dim: int, index: Size) -> Node:
     return put_slice(x, row, axis, checked_index(sizes.node(index), x.shape[axis]), 1)
 
 
+@lowers("pad_sequence")
+def pad_sequence(
+    sequences: Sequence[Node], batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Node:
+    """torch's own asks for each length as a number."""
+    if not sequences or len({(x.dtype, x.shape[1:]) for x in sequences}) > 1 or not sequences[0].rank:
+        raise Decline
+    longest, rows = functools.reduce(sizes.maximum, [x.shape[0] for x in sequences]), []
+    for x in sequences:
+        if padding_side == "left":
+            x = constant_pad(x, [*[0, 0] * (x.rank - 1), sizes.sub(longest, x.shape[0]), 0], padding_value)
+        padded = ops.pad(x, [0] * x.rank, (longest, *x.shape[1:]), as_node(padding_value, x.dtype))
+        rows.append(ops.unsqueeze(padded, int(not batch_first)))
+    return ops.concat(rows, int(not batch_first))
+
+
 @lowers("constant_pad_nd")
 def constant_pad(x: Node, pad: Sequence[Size], value: Value = 0) -> Node:
     fill = as_node(value, x.dtype)

@@ -341,7 +341,8 @@ class Heap:
         """Those that the runs since the last `restore` have taken items from, or may have."""
         self.lasting_changes()
         unseen = dict.fromkeys(self._unseen_iterators if "next" in self.read else ())
-        return {record: rewind for record, rewind in self._rewinders.items() if record in self._stamps} | unseen
+        paths = {record.path for record in self._rewinders if record in self._stamps}  # one may lie inside another
+        return {record: rewind for record, rewind in self._rewinders.items() if record.path in paths} | unseen
 
     def restore(self) -> None:
         with untraced(), torch.no_grad():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,26 +12,29 @@ from stillgraph._base.refusals import Refused
 
 Rewind = Callable[[], Any]  # gives the iterator as it was, or another in its place
 
-_OVER_SEQUENCES = {type(iter(kind(size))) for kind, size in ((list, ()), (tuple, ()), (range, 0))}
-
 
 def rewinder_of(iterator: Any) -> Rewind | None:
-    if type(iterator) is itertools.count:
-        try:
-            arguments = ast.literal_eval(f"{repr(iterator).removeprefix('count')[:-1]},)")
-        except ValueError:  # it counts in fractions or decimals
-            return None
-        return lambda: itertools.count(*arguments)
-    if type(iterator) not in _OVER_SEQUENCES:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # itertools loses its pickling in Python 3.14
+            spare = _copied(iterator)
+    except (TypeError, ValueError):  # a generator, or a count in fractions
         return None
-    _, (items,), *place = iterator.__reduce__()
+    return lambda: spare
 
-    def rewind() -> Any:
-        again: Any = iter(items)
-        again.__setstate__(place[0] if place and place[0] else 0)
-        return again
 
-    return rewind
+def _copied(value: Any, copies_lists: bool = False) -> Any:
+    """With the iterators inside it, and the same items."""
+    if type(value) is tuple or (type(value) is list and copies_lists):
+        return type(value)(_copied(part, copies_lists) for part in value)
+    if type(value) is itertools.count:
+        return itertools.count(*ast.literal_eval(f"{repr(value).removeprefix('count')[:-1]},)"))
+    if not hasattr(type(value), "__next__"):
+        return value
+    make, arguments, *state = value.__reduce__()
+    again = make(*_copied(arguments))
+    if state and state[0] is not None:
+        again.__setstate__(_copied(state[0], copies_lists=True))
+    return again
 
 
 def refusal(path: str, kind: type) -> Refused:

@@ -29,7 +29,7 @@ _SHARING_FUNCTIONS = {"enumerate", "getattr", "iter", "list", "reversed", "sorte
 @functools.lru_cache(maxsize=64)
 def _definitions(source: str) -> dict[tuple[str, int], list[ast.AST]]:
     """By the name and the first line that their code has."""
-    found = defaultdict(list[ast.AST])
+    found: dict[tuple[str, int], list[ast.AST]] = defaultdict(list)
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             found[node.name, min(part.lineno for part in (node, *node.decorator_list))].append(node)

@@ -67,6 +67,7 @@ def _take(*added: Any, **_: Any) -> None:
 def read(unread: Any, *_: Any, **__: Any) -> NoReturn:
     with entries.keeping_refusal():
         type(unread).on_read()
+    raise AssertionError("on_read has returned")
 
 
 for _name in (*_READING, *_OPERATORS, *(f"r{name}" for name in _OPERATORS)):

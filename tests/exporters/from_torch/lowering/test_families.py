@@ -94,7 +94,7 @@ SEQUENCES = """
 LSTM(a[:, None]); GRU(a); RNN(a[:, None]); RNN(a[None]); packed(LSTM, x)
 packed(GRU, x, total_length=7, padding_value=-1)
 packed(RNN, x, batch_first=True); rnn.pad_sequence([a, x[:3]], padding_side="left")
-GRU(rnn.pack_sequence([x, a]))[0].data
+GRU(rnn.pack_sequence([x, a]))[0].data; rnn.pad_sequence([a, x[:2], x[x[:, 1] > 0]], True, -1.5)
 bags(x, mode="max"); bags(x, mode="mean", padding_idx=1); bags(x, mode="sum", include_last_offset=True)
 bags(x, mode="sum", per_sample_weights=x[:, 2]); F.embedding_bag((a > 0).long(), EXPERTS[0], mode="max", padding_idx=0)
 """
