@@ -36,7 +36,7 @@ if __name__ == "__main__":
     tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
     prompt = tokenizer(sys.argv[1] if len(sys.argv) > 1 else "The train to the coast leaves", return_tensors="pt")
     first, *others = prompt.input_ids.split(1, dim=1)
-    print(stillgraph.export(Decoder(model), (first,), "decoder.onnx", samples=others, stateful=True, capacity=64))
+    print(stillgraph.export(Decoder(model), (first,), "decoder.onnx", samples=others, capacity=64))
 
     tokens = decode(stillgraph.load("decoder.onnx"), prompt.input_ids[0].tolist())
     print(tokenizer.decode(tokens))

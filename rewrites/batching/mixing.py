@@ -88,7 +88,10 @@ class Ownership(Evaluator):
         if _is_tainted(owners):
             causes = [need for need in node.needs if need in self._origins]
             worst = max(causes, key=lambda need: are_mixed(self.owners[need]).any(), default=None)
-            is_inherited = worst and (are_mixed(self.owners[worst]).any() or not are_mixed(owners).any())
+            # An integer that rests on all items' counts may be a harmless index, so the fault lies where it is used.
+            is_inherited = worst and (
+                worst.is_float or are_mixed(self.owners[worst]).any() or not are_mixed(owners).any()
+            )
             self._origins[node] = self._origins[worst] if worst and is_inherited else node.line
         return value
 

@@ -197,7 +197,7 @@ def _reduce(step: Operands) -> Owners:
         found = np.where(are_shared(found), _total(step, axes), found)
     else:
         found = np.where(are_shared(found), found | MIXED, found)
-    return found if step.node.attrs["keep"] else found.squeeze(axes)
+    return np.asarray(found if step.node.attrs["keep"] else found.squeeze(axes))
 
 
 @_rule(prims.ARGMAX, prims.SOFTMAX, prims.CUMSUM)
@@ -213,7 +213,7 @@ def _topk(step: Operands) -> Owners:
     x, found = step.node.inputs[0], step.across(0, [step.axis])
     if step.node.shape != x.shape or are_mixed(step.given[0]).any() or not are_shared(found).any():
         return np.where(are_shared(found), found | MIXED, found | step.of_length(step.axis))
-    return np.take_along_axis(step.whole(0), step.places, step.axis) | found & MIXED
+    return np.asarray(np.take_along_axis(step.whole(0), step.places, step.axis) | found & MIXED)
 
 
 @_rule(prims.NONZERO)

@@ -28,7 +28,7 @@ class CarriedState:
 
     def examine(self, heap: Heap, run: Run, call: Call, result: list[Array]) -> None:
         """`heap` is as `run(call)` has left it."""
-        self.iterators |= {record.path: type(record.value) for record in heap.advanced_iterators()}
+        self.iterators |= {record.path: type(record.value) for record in reversed(heap.advanced_iterators())}
         heap.restore_arguments()
         first = carried.changes(heap)
         if self._examined.issuperset(first) or self.iterators:

@@ -2,6 +2,9 @@
 
 python tests/support/fuzz/run.py 0 10000           # these seeds, with the tally
 python tests/support/fuzz/run.py 17 18 --show      # also the programs
+python tests/support/fuzz/run.py 0 400 --store     # what they give now is expected from here on
+
+A wrong file fails the run. So does a program that `expected.json` has as right, and that is now flagged or refused.
 """
 
 import collections
@@ -9,6 +12,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import json
 import linecache
 import os
 import random
@@ -22,7 +26,7 @@ if __name__ == "__main__":
 
 import torch
 from support import judge, ordinary, serving
-from support.fuzz import loops, networks, rows, served, state, sums
+from support.fuzz import batches, loops, networks, rows, served, state, streams, sums
 
 import stillgraph
 
@@ -30,12 +34,16 @@ FAMILIES = [*[state] * 13, *[rows] * 6, networks]  # seed after seed
 FIRST_LOOP = 1_000_000  # programs with loops have the seeds from here on
 FIRST_SERVED = 2_000_000  # and those with varying sizes, batches and state from here
 FIRST_TRACED = 3_000_000  # these go through torch's tracing exporter first, whose file is then the reference
+FIRST_BEYOND = 4_000_000  # in these, something passes from call to call, or from item to item
 FIRST_SUM = 5_000_000  # programs with long sums
+EXPECTED = Path(__file__).with_name("expected.json")  # the ranges that were stored, and their seeds that are not right
 
 
 def family_of(seed):
     if seed >= FIRST_SUM:
         return sums
+    if seed >= FIRST_BEYOND:
+        return [streams, batches, streams, batches, state][seed % 5]
     if seed >= FIRST_SERVED:
         return served if seed < FIRST_TRACED else networks if seed % 10 == 0 else rows
     return loops if seed >= FIRST_LOOP else FAMILIES[seed % len(FAMILIES)]
@@ -45,10 +53,11 @@ def options_for(seed):
     r = random.Random(f"options {seed}")
     options = {"opset": r.choice([11, 13, 16, 18, 18, 18, 21]), "simplify": r.random() < 0.8}
     options["target"] = r.choice([None, None, None, "tensorrt", "webgpu", "cuda", "openvino"])
-    if seed >= FIRST_SUM:
-        return options
+    if seed >= FIRST_BEYOND:
+        return options | ({} if family_of(seed) in (state, sums) else family_of(seed).options(seed))
     if seed >= FIRST_SERVED:
         return options | (served.options(seed) if seed < FIRST_TRACED else {"opset": None, "capacity": None})
+    options |= {"stateful": False} if family_of(seed) is state else {}  # each sample gets new globals
     return options | ({"capacity": r.randint(2, 12)} if r.random() < 0.08 and seed < FIRST_LOOP else {})
 
 
@@ -72,6 +81,10 @@ def _runs(program, sample):
     except judge.EAGER_ERRORS:
         return False
     return True
+
+
+def _in_new_contexts(program):
+    return lambda *args: contextvars.copy_context().run(program, *args)
 
 
 def _export(program, example, path, options):
@@ -116,7 +129,7 @@ def outcomes(family, seed, path, options):
     example = next((sample for sample in inputs if _runs(build(), sample)), None)
     if example is None:
         return []
-    is_traced = FIRST_TRACED <= seed < FIRST_SUM
+    is_traced = FIRST_TRACED <= seed < FIRST_BEYOND
     source = _traced(build(), example, path.with_name("traced.onnx"), seed) if is_traced else build()
     if source is None:
         return []
@@ -127,10 +140,10 @@ def outcomes(family, seed, path, options):
             contextvars.copy_context().run(_export, source, example, path, options)
     except stillgraph.StillgraphError as error:
         return ["refused", " ".join(str(error).split())]
-    if family is served:
-        serving.assert_static(path)
-        files = serving.RawFile(path), serving.LoadedFile(path)
-        return [word for file in files for word in serving.outcomes(file, build, served.steps(seed))]
+    if hasattr(family, "judged"):
+        return family.judged(path, build, seed)
+    if family is state and "stateful" not in options:
+        return serving.outcomes(serving.RawFile(path), lambda: _in_new_contexts(build()), [[x] for x in inputs])
     judge.assert_static(path)
     file = judge.File(path)
     return [contextvars.copy_context().run(file.outcome, build(), sample) for sample in inputs]
@@ -147,26 +160,45 @@ def verdict(seed, path):
     return "flagged" if "flagged" in found else "right" if found else "never runs", ""
 
 
-def main(first, last, show):
+def _worse_than_expected(verdicts):
+    expected = json.loads(EXPECTED.read_text())
+    stored = [seed for seed in verdicts if any(first <= seed < last for first, last in expected["ranges"])]
+    if len(stored) < len(verdicts):
+        print(f"{len(verdicts) - len(stored)} programs have no stored result, so they fail only if they are wrong")
+    return [seed for seed in stored if verdicts[seed] not in ("right", expected["not right"].get(str(seed)))]
+
+
+def _store(verdicts):
+    expected, span = json.loads(EXPECTED.read_text()), [min(verdicts), max(verdicts) + 1]
+    ranges = [own for own in expected["ranges"] if not span[0] <= own[0] < own[1] <= span[1]]
+    words = {int(seed): word for seed, word in expected["not right"].items()} | verdicts
+    others = {seed: word for seed, word in sorted(words.items()) if word != "right"}
+    EXPECTED.write_text(json.dumps({"ranges": sorted([*ranges, span]), "not right": others}, indent=0) + "\n")
+
+
+def main(first, last, show, store):
     torch.set_num_threads(1)
     os.environ["STILLGRAPH_VERIFY_PASSES"] = "1"
-    tally = collections.Counter()
+    verdicts = {}
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(first, last):
-            word, fault = verdict(seed, Path(folder) / "program.onnx")
-            tally[word] += 1
-            if show or word != "right":
-                print(f"seed {seed}: {word} {options_for(seed)} {fault}", flush=True)
-            if show or word == "wrong":
+            verdicts[seed], fault = verdict(seed, Path(folder) / "program.onnx")
+            if show or verdicts[seed] != "right":
+                print(f"seed {seed}: {verdicts[seed]} {options_for(seed)} {fault}", flush=True)
+            if show or verdicts[seed] == "wrong":
                 print(family_of(seed).source(seed), flush=True)
             gc.collect()
             gc.freeze()  # so that the next collection is quick
     gc.unfreeze()
-    print(f"programs: {dict(tally)}")
-    return int(
-        tally["wrong"] > 0 or tally["right"] < (0.4 if FIRST_TRACED <= first < FIRST_SUM else 0.9) * (last - first)
-    )
+    print(f"programs: {dict(collections.Counter(verdicts.values()))}")
+    if "wrong" in verdicts.values():
+        return 1
+    if store:
+        _store(verdicts)
+    if worse := _worse_than_expected(verdicts):
+        print(f"not as expected: the seeds {worse}")
+    return int(bool(worse))
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), "--show" in sys.argv))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), "--show" in sys.argv, "--store" in sys.argv))

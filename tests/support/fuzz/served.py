@@ -3,6 +3,7 @@
 import random
 
 import torch
+from support import serving
 from support.fuzz import rows
 
 PRELUDE = f"""{rows.PRELUDE}
@@ -114,8 +115,14 @@ def samples(seed):
     return [tuple(torch.randint(-16, 17, (1, n, 4), generator=g) / 8 for n in (*pair, rows.ROWS)) for pair in sizes]
 
 
-def steps(seed):
+def _steps(seed):
     """Every sample alone, and then in batches of three."""
     inputs = samples(seed)
     batches = [inputs[at : at + 3] for at in (0, 3, 1, 7)] if options(seed)["dynamic_batch"] else []
     return [*([sample] for sample in inputs), *batches]
+
+
+def judged(path, build, seed):
+    serving.assert_static(path)
+    files = serving.RawFile(path), serving.LoadedFile(path)
+    return [word for file in files for word in serving.outcomes(file, build, _steps(seed))]
