@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-lowest toolchain-table cuda-table \
-	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-sums sweep bench docs
+	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-sums sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -75,6 +75,7 @@ PROGRAMS ?= 10000
 LOOPS ?= 5000
 SERVED ?= 2000
 FILES ?= 1000
+BEYOND ?= 1300
 SUMS ?= 700
 fuzz: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(PROGRAMS)
@@ -87,6 +88,9 @@ fuzz-serving: $(READY)
 
 fuzz-files: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 3000000 $$((3000000 + $(FILES)))
+
+fuzz-beyond: $(READY)
+	$(BIN)/python -W ignore tests/support/fuzz/run.py 4000000 $$((4000000 + $(BEYOND)))
 
 fuzz-sums: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 5000000 $$((5000000 + $(SUMS)))

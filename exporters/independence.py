@@ -166,11 +166,15 @@ class _Pair:
         owners: dict[Node, Owners],
     ) -> None:
         for carried, (value, own) in zip(self.ports.state, state, strict=True):
-            node = carried.counts.size if carried.counts else carried.port.real
+            port, real = carried.port, carried.counts.size if carried.counts else carried.port.real
             if value is None:
-                value, own = torch.zeros([max(size, 0) for size in node.extents], dtype=node.dtype), None
-            values[node] = value.reshape(()) if carried.counts else value
-            owners[node] = np.zeros((1,) * node.rank, np.uint8) if own is None else own.reshape(own.shape[: node.rank])
+                value, own = torch.zeros(port.dims, dtype=port.dtype), None
+            own = np.zeros((1,) * value.dim(), np.uint8) if own is None else own
+            padding = [(0, room - size) for room, size in zip(port.dims, value.shape, strict=True)]
+            if padding and all(after >= 0 for _, after in padding):  # a slice of it reads the input itself
+                values[port.node] = port.padded(value)
+                owners[port.node] = np.pad(np.broadcast_to(own, value.shape), padding)
+            values[real], owners[real] = (value.reshape(()), own.reshape(())) if carried.counts else (value, own)
 
     def _require_own(self, ownership: Ownership, returned: int) -> None:
         for output in self.program.outputs[:returned]:

@@ -300,8 +300,8 @@ def _concat(step: Operands) -> Owners:
 
 
 def _of_index(step: Operands) -> Owners:
-    if not step.spans_items(0, step.axis):
-        return step.given[1]
+    if not step.spans_items(0, step.axis):  # a single entry is broadcast, whatever the place
+        return _as_index(step.given[1]) if step.whole(0).shape[step.axis] == 1 else step.given[1]
     is_blind = are_shared(step.of_size(step.node.inputs[0], step.axis)) and step.node.inputs[1].is_constant
     return _as_index(step.given[1]) | np.uint8(MIXED if is_blind else 0)  # whose the n-th row is, the data decides
 

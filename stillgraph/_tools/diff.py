@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from stillgraph._runtime.manifest_fit import manifest_of
 from stillgraph._runtime.onnx_files import PathLike, read_model
 
 
@@ -104,8 +103,6 @@ def _earliest(a: _Tensor, b: _Tensor) -> str:
 
 def first_difference(path_a: PathLike, path_b: PathLike) -> str | None:
     a, b = (read_model(path, weights=True) for path in (path_a, path_b))
-    for model, path in ((a, path_a), (b, path_b)):
-        manifest_of(model, path)  # a file that cannot be loaded must not be called the same as one that can
     opsets = [{entry.domain or "ai.onnx": entry.version for entry in model.opset_import} for model in (a, b)]
     if any(opsets[0][domain] != opsets[1][domain] for domain in opsets[0].keys() & opsets[1].keys()):
         return f"The opsets differ: {opsets[0]} and {opsets[1]}."

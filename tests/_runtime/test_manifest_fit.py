@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import stillgraph
-from stillgraph._tools.diff import first_difference
 from stillgraph._tools.inspection import inspect_file
 
 DATA = Path(__file__).parents[1] / "data"
@@ -88,7 +87,6 @@ def test_every_reader_names_the_damage(name, place, value, message, path):
         lambda: stillgraph.load(path),
         lambda: stillgraph.verify(DATA / "reference-1.zip", path),
         lambda: inspect_file(path, None, False),
-        lambda: first_difference(whole, path),
     ):
         with pytest.raises(stillgraph.StillgraphError, match=f"manifest of .*model.onnx is damaged: .*({message})"):
             read()

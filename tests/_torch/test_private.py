@@ -143,8 +143,9 @@ def test_no_other_folder_uses_private_names():
     found = {module: names for module, tree in others.items() if (names := foreign_private_names(tree))}
     assert found == {
         "stillgraph": {"_api", "_runtime", "_verification"},  # our own folders
-        "stillgraph.exporters.from_torch.capture.awareness": {"_ns"},  # as in time_ns
+        "stillgraph._verification.evidence": {"_fft"},  # the start of operators' names
         "stillgraph.exporters.from_torch.capture.callers": {"_patch", "_trampoline"},  # of our hooks
+        "stillgraph.exporters.from_torch.capture.clock": {"_ns"},  # as in time_ns
         "stillgraph.exporters.from_torch.capture.complex_calls": {"_like", "_unsafe_view", "_conj"},  # have rules
         "stillgraph.exporters.from_torch.capture.noise": {"_like"},  # as in rand_like
         "stillgraph.exporters.from_torch.capture.tracer": {"_quantized"},  # a namespace that is refused

@@ -301,8 +301,10 @@ def test_a_file_that_someone_else_converted_is_recognised(convert, how, path):
     stillgraph.export(model, PHOTOS[0], path)
     convert(path, converted)
     message = rf"decisions are {how}.*export with precision="
-    with pytest.warns(RuntimeWarning, match=message):
+    with pytest.raises(stillgraph.InexactError, match=message):
         stillgraph.load(converted)
+    with pytest.warns(RuntimeWarning, match=message):
+        stillgraph.load(converted, on_inexact="warn")
     report, found = stillgraph.verify(model, converted, PHOTOS), inspect_file(converted, None, False)
     assert report.verdict == "fail" and f"decisions are {how}" in report.summary
     assert not found.is_fit and "--precision" in found.text

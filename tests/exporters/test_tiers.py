@@ -111,6 +111,9 @@ def test_a_later_export_removes_its_tiers_and_a_strangers_tier_is_not_used(path)
     (x,) = with_rows(1)
     np.testing.assert_allclose(loaded(x.numpy())[0], model(x).detach(), atol=1e-5)
     stillgraph.export(model, with_rows(5), path)
+    assert [file.name for file in path.parent.iterdir()] == ["model.onnx"]  # that tier's weights are gone
+    path.rename(path.with_name("model.tier1.onnx"))
+    stillgraph.export(model, with_rows(5), path)
     assert sorted(file.name for file in path.parent.iterdir()) == ["model.onnx", "model.tier1.onnx"]
 
 

@@ -88,6 +88,7 @@ def is_result_only_logged(frame: types.FrameType) -> bool:
 
 
 def _ends_in_a_log(innermost: types.FrameType, is_result: bool, is_native: bool = False) -> bool:
+    is_text = not is_native
     for running in outward(innermost):
         if running.f_code is looping_builtins.collected.__code__:  # it returns what it gets
             is_result = True
@@ -110,7 +111,7 @@ def _ends_in_a_log(innermost: types.FrameType, is_result: bool, is_native: bool 
         if not walk.returns_text:
             return True
         is_result, is_native = True, False
-    return True  # a file has no output for text
+    return is_text  # a file has no output for text
 
 
 def _operands_with_text(frame: Frame, count: int) -> list[Any]:
