@@ -84,3 +84,8 @@ def test_later_formats_ask_for_an_upgrade(path, tmp_path):
     ):
         with pytest.raises(stillgraph.StillgraphError, match="Upgrade stillgraph"):
             read()
+
+
+def test_a_file_with_a_written_argument():
+    outputs = stillgraph.load(DATA / "manifest-1-written.onnx")(np.float32([1, -2]), np.float32([10, 20]))
+    assert [x.tolist() for x in outputs] == [29] and outputs.written["total"].tolist() == [11, 18]

@@ -1,9 +1,12 @@
 import contextlib
 import errno
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import threading
+import types
 
 import onnx_ir
 import pytest
@@ -11,6 +14,7 @@ import torch
 import torchvision
 from support.models import TinyDetector, images, is_captured
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import stillgraph
 from stillgraph.exporters.from_torch.hooks import patching, registry
@@ -115,3 +119,78 @@ print(sorted(name for name in os.environ.keys() - before if not name.startswith(
 """
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "[]\n"
+
+
+def branching(x):
+    return x * 2 if x[0].item() > 0 else x
+
+
+@contextlib.contextmanager
+def ctrl_c_at(step, number):
+    """At the start of that `__enter__` or `__exit__` of the capture's."""
+    seen = itertools.count(1)
+
+    def trace(frame, event, arg):
+        if frame.f_code.co_name == step and "from_torch" in frame.f_back.f_code.co_filename and next(seen) == number:
+            signal.raise_signal(signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+        signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.parametrize("step", ["__enter__", "__exit__"])
+def test_ctrl_c_while_a_block_is_entered_or_left(step, path):
+    before = process_state(), sys.getprofile(), torch._C._is_torch_function_enabled()
+    for number in range(1, 25):
+        with pytest.raises(KeyboardInterrupt), ctrl_c_at(step, number):
+            stillgraph.export(branching, (torch.ones(3),), path)
+        assert (process_state(), sys.getprofile(), torch._C._is_torch_function_enabled()) == before
+    assert os.listdir(path.parent) == []
+
+
+def test_what_another_thread_writes_stays(path):
+    settings, stats = {"threshold": 0.0, "served": 0}, types.SimpleNamespace(gain=2, served=0, names=[])
+    served, stop = [], threading.Event()
+
+    def serve():
+        while not stop.wait(0.001):
+            settings["served"] += 1
+            stats.served += 1
+            stats.names.append("frame")
+            served.append(1)
+
+    def model(x):
+        for place in range(4):
+            x = x * stats.gain if x[place] > settings["threshold"] else x
+        return x
+
+    (thread := threading.Thread(target=serve)).start()
+    try:
+        result = stillgraph.export(model, (torch.randn(4),), path)
+    finally:
+        stop.set()
+        thread.join()
+    assert settings["served"] == stats.served == len(stats.names) == len(served) > 0 and not result.state
+
+
+LOG = []
+
+
+def test_a_log_keeps_no_stand_ins(path):
+    def model(x):
+        LOG.append(x.mean().item())
+        LOG.append({"rows": [x[x > 0]]})
+        return x * 2
+
+    stillgraph.export(model, (torch.randn(4),), path)
+    assert {type(leaf) for leaf in pytree.tree_leaves(LOG)} == {float, torch.Tensor}
+
+
+def test_torchs_profiler_is_named(path):
+    with torch.profiler.profile(with_stack=True), pytest.raises(stillgraph.StillgraphError, match="with_stack"):
+        stillgraph.export(branching, (torch.ones(3),), path)

@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import datetime
 import decimal
+import functools
 import itertools
 import random
 import secrets
 import time
 import types
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -303,3 +305,19 @@ def test_a_symbolic_that_is_not_used_is_named(path):
 
     (warning,) = judge.check(model, [(X,)], path).warnings
     assert f"py:{model.__code__.co_firstlineno + 1} calls Doubled" in warning
+
+
+def _by_a_call(value):
+    cv2.setUseOptimized(value)
+
+
+@pytest.mark.parametrize("set_it", [_by_a_call, functools.partial(cv2.setUseOptimized)])
+def test_state_that_an_extension_keeps_holds_paths_apart(set_it, path):
+    def model(x):
+        set_it(True) if x[0] > 0 else set_it(False)
+        return x * (2 if cv2.useOptimized() else 3) if x[1] > 0 else x
+
+    try:
+        judge.check(model, [(torch.tensor(signs),) for signs in itertools.product([1.0, -1.0], repeat=2)], path)
+    finally:
+        cv2.setUseOptimized(True)
