@@ -3,9 +3,11 @@
 python tests/support/sweep.py                       # all of it, with the table
 python tests/support/sweep.py --only ours fft svd   # one column, on the cases whose name has one of these words
 python tests/support/sweep.py --only ours --every 20
+python tests/support/sweep.py --only ours --store   # after a change that makes more cases right
 
 A case is one operator or module at one dtype. It is a model that computes several of the samples, and it is judged on
 those and on a second draw. The verdicts of torch's exporters are kept in build/, since they take the longest.
+Ours must be no worse than those in sweep_expected.json.
 """
 
 import argparse
@@ -29,7 +31,7 @@ if __name__ == "__main__":
 
 import onnxruntime as ort
 import torch
-from support import judge
+from support import expectations, judge
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
@@ -43,6 +45,7 @@ SAMPLES, SECONDS = 4, 120
 NO_REFERENCE = re.compile(r"empty|jiterator")  # uninitialised memory, and CUDA alone
 OPEN_SIGNS = ("svd", "linalg.svd", "linalg.eigh")  # their samples come with a function that has no such freedom
 COLUMNS = ("ours", "dynamo", "tracing")
+EXPECTED = Path(__file__).with_name("sweep_expected.json")
 
 
 class Bundle(torch.nn.Module):
@@ -241,6 +244,7 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--only", choices=COLUMNS)
     parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--store", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
@@ -248,6 +252,8 @@ def main():
     ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
     named = [item for item in cases().items() if not options.words or any(word in item[0] for word in options.words)]
     chosen = dict(named[:: options.every])
+    if not chosen:
+        parser.error("no case has such a name")
     found = {column: _column(column, chosen) for column in ([options.only] if options.only else COLUMNS)}
     for column, verdicts in found.items():
         print(f"{column}: {dict(collections.Counter(verdicts.values()))}")
@@ -255,7 +261,8 @@ def main():
         theirs = [name for name in chosen if "right" in (found["dynamo"][name], found["tracing"][name])]
         missed = [name for name in theirs if found["ours"][name] != "right"]
         print(f"right on {len(theirs) - len(missed)} of the {len(theirs)} that torch gets right; not on {missed}")
-    return int("wrong" in found.get("ours", {}).values())
+    source = f"torch {torch.__version__.partition('+')[0]}"
+    return int("ours" in found and bool(expectations.judge(EXPECTED, source, found["ours"], cases(), options.store)))
 
 
 if __name__ == "__main__":
