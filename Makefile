@@ -3,10 +3,15 @@ BIN := $(VENV)/bin
 PYTHON ?= python3
 PYTHON_312 ?= python3.12
 PROVIDER ?= cpu
+NEWEST ?= .venv-newest
+LOWEST ?= .venv-lowest
 READY := $(VENV)/.ready
+WITH_TOOLCHAINS := $(VENV)/.with-toolchains
+QUICK := -q -n 2 -m "not slow and not gpu and not toolchain"
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-lowest toolchain-table cuda-table \
+.PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-newest test-lowest env-newest \
+	env-lowest toolchain-table cuda-table conformance \
 	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-sums sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
@@ -20,7 +25,7 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py build/ssd300.onnx
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 -m "not slow and not gpu and not toolchain"
+	$(BIN)/pytest $(QUICK)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m "slow and not exhaustive"
@@ -35,8 +40,11 @@ ifneq ($(filter cuda tensorrt,$(PROVIDER)),)
 endif
 	STILLGRAPH_TEST_PROVIDER=$(PROVIDER:cpu=gpu) $(BIN)/pytest -q -s -m gpu
 
-test-toolchains: $(READY)
+$(WITH_TOOLCHAINS): $(READY)
 	$(BIN)/pip install --quiet --editable ".[qnn,tensorrt-rtx,tract]"
+	touch $@
+
+test-toolchains: $(WITH_TOOLCHAINS)
 	$(BIN)/pytest -q -n 2 -m "toolchain and not exhaustive"
 
 .toolchains/litert:
@@ -60,11 +68,37 @@ cuda-table: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/onnxruntime-gpu onnxruntime-gpu
 	$(BIN)/python tests/support/cuda_kernels.py build/onnxruntime-gpu > stillgraph/_base/cuda_kernels.py
 
-# The lowest versions that pyproject.toml allows, in front of the environment's own. torch stays.
-test-lowest: $(READY)
-	rm -rf build/lowest
-	$(BIN)/pip install --quiet --no-deps --target build/lowest $$($(BIN)/python tests/support/lowest.py)
-	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -q -n 2 -m "not slow and not gpu and not toolchain" $(ONLY)
+# Each has an environment of its own. torch is asked for by number, so that a pip that is held back fails.
+env-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test,dev]" \
+		torch==$$($(NEWEST)/bin/pip index versions torch 2>/dev/null | sed -n 's/^torch (\(.*\))$$/\1/p')
+	$(NEWEST)/bin/pip install --quiet --upgrade --no-deps facenet-pytorch
+
+# pip's resolver is too slow at finding releases of the tests' packages that fit beside these pins.
+env-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --editable ".[test,dev]" \
+		$$($(LOWEST)/bin/python tests/support/lowest.py)
+	$(LOWEST)/bin/pip install --quiet --no-deps facenet-pytorch
+
+test-newest: env-newest
+	$(NEWEST)/bin/pytest $(QUICK) $(ONLY)
+
+test-lowest: env-lowest
+	$(LOWEST)/bin/pytest $(QUICK) $(ONLY)
+
+# `make conformance-loops` runs one suite. The longest stand first, for `make -j`.
+SUITES ?= operators detectors serving trained loops traced cases traps everyday holes toolchains
+conformance: $(WITH_TOOLCHAINS)
+	$(MAKE) --no-print-directory $(SUITES:%=conformance-%)
+
+conformance-%: $(READY)
+	$(BIN)/python tests/conformance/run.py $(subst traced,cases --traced,$*) $(ONLY)
+
+conformance-toolchains: $(WITH_TOOLCHAINS)
+	for run in tensorrt-rtx tract qnn qnn-unprepared; do $(BIN)/python tests/conformance/toolchains.py $$run || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .

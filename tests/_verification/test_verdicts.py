@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support.cases import early_exit_depth, moe_skip_idle_experts, nms_max_det_cap
+from conformance.cases import early_exit_depth, moe_skip_idle_experts, nms_max_det_cap
 from support.models import TinyDetector, images
 from torch import nn
 from torchvision.ops import nms

@@ -3,7 +3,5 @@
 import tomllib
 from pathlib import Path
 
-STAYING = ("torch",)  # with torchvision, it is gigabytes
-
 project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-print(*(bound.replace(">=", "==") for bound in project["dependencies"] if not bound.startswith(STAYING)))
+print(*(bound.replace(">=", "==") for bound in project["dependencies"]))

@@ -1,6 +1,6 @@
 """Runs exported files in accelerator toolchains that need no hardware, and judges them against eager.
 
-python tests/support/toolchains.py qnn FOLDER [WORD ...]   # each file there has build() and samples()
+python tests/support/toolchains.py qnn cases [WORD ...]   # a folder of tests/conformance
 """
 
 import collections
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).parents[1])
+    sys.path[:1] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "examples")]
 
 import numpy as np
 import onnx
@@ -82,18 +82,17 @@ def _verdict(toolchain, case, path):
     return ("flagged", f"{sorted(flagged)} {warnings}") if flagged else ("right", "")
 
 
-def main(toolchain, folder, *words):
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, folder)
+def main(toolchain, suite, *words):
     tally = collections.Counter()
-    for file in sorted(Path(folder).glob("[!_]*.py")):
+    for file in sorted((Path(__file__).parents[1] / "conformance" / suite).glob("[!_]*.py")):
         if not words or any(word in file.stem for word in words):
+            case = importlib.import_module(f"conformance.{suite}.{file.stem}")
             with tempfile.TemporaryDirectory() as scratch:
-                word, why = _verdict(toolchain, importlib.import_module(file.stem), Path(scratch, "case.onnx"))
+                word, why = _verdict(toolchain, case, Path(scratch, "case.onnx"))
             tally[word] += 1
             print(f"{file.stem}: {word} {' '.join(why.split())[:400]}", flush=True)
     print(f"cases: {dict(tally)}")
-    return int(tally["wrong"] > 0)
+    return int(tally["wrong"] > 0 or not tally)
 
 
 if __name__ == "__main__":

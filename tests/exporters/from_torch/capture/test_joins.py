@@ -525,10 +525,12 @@ def recursion(x, place=0):
     return recursion(x * 2, place + 1) + place if x[place] > 0 else -recursion(x, place + 1)
 
 
-@torch.jit.script
+# From text, since the newest torch has no `torch.jit.script`.
+scripted = torch.jit.CompilationUnit("""
 def scripted(x):
     gain = 2.0 if bool(x[0] > 0) else 3.0
     return x * gain if bool(x[1] > 0) else x
+""").scripted
 
 
 @right

@@ -2,6 +2,7 @@
 only when there are too many."""
 
 import torch
+from conformance.cases._inputs import disjoint_boxes, random_boxes
 from torch import nn
 from torchvision.ops import nms
 
@@ -19,19 +20,6 @@ def build() -> torch.nn.Module:
     return CappedNMS().eval()
 
 
-def _boxes(g, n, canvas=100.0, lo=10.0, hi=40.0):
-    corner = torch.rand(n, 2, generator=g) * (canvas - hi)
-    size = lo + torch.rand(n, 2, generator=g) * (hi - lo)
-    return torch.cat([corner, corner + size], dim=1)
-
-
-def _disjoint(n, step=10.0):
-    side = int(n**0.5) + 1
-    i = torch.arange(n)
-    corner = torch.stack([i % side, i // side], dim=1) * step
-    return torch.cat([corner, corner + 0.8 * step], dim=1)
-
-
 def samples() -> list[tuple[torch.Tensor, ...]]:
     g = torch.Generator().manual_seed(0)
 
@@ -39,8 +27,8 @@ def samples() -> list[tuple[torch.Tensor, ...]]:
         return lo + (hi - lo) * torch.rand(80, generator=g)
 
     return [
-        (_boxes(g, 80), scores(0.0, 0.7)),  # typical, below the cap
-        (_boxes(g, 80), scores(0.0, 0.5)),  # nothing kept
-        (_disjoint(80), scores(0.7, 1.0)),  # far above the cap
-        (_boxes(g, 1).repeat(80, 1), scores(0.7, 1.0)),  # one survivor
+        (random_boxes(g, 80), scores(0.0, 0.7)),  # typical, below the cap
+        (random_boxes(g, 80), scores(0.0, 0.5)),  # nothing kept
+        (disjoint_boxes(80), scores(0.7, 1.0)),  # far above the cap
+        (random_boxes(g, 1).repeat(80, 1), scores(0.7, 1.0)),  # one survivor
     ]
