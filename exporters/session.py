@@ -50,7 +50,7 @@ class CaptureSession:
 
     def new_carrier(self) -> Carrier | None:
         may_have_state = self.job.stateful is not False and not isinstance(self.job.model, Original)
-        return Carrier(self.job.capacity, includes_arguments=bool(self.job.stateful)) if may_have_state else None
+        return Carrier(self.job.capacity, bool(self.job.stateful), self.ports.axes) if may_have_state else None
 
     def _port(self, place: int, tensor: torch.Tensor) -> Port:
         names, capacities = self.job.variation.axes.get(place, {}), self.job.variation.capacities

@@ -27,6 +27,7 @@ class Oracle:
     choose: Callable[[Node], bool]  # picks a side of a condition that is still open
     on_repeat: Callable[[], object]  # a question about the data whose answer this path knows
     assumed: Callable[[Node], int | None] = lambda node: None  # the value of a number that is outside the data
+    on_fact: Callable[[Mapping[Node, bool]], None] = lambda facts: None
     facts: dict[Node, bool] = field(default_factory=dict)
     failures: list[tuple[Reason, Node]] = field(default_factory=list)  # of the checks since the last point
     _ranges: dict[Node, tuple[int, int]] = field(default_factory=dict)
@@ -58,6 +59,7 @@ class Oracle:
             return not self.decide(condition.inputs[0])
         answer = self.choose(condition)
         self._learn(condition, answer)
+        self.on_fact(self.facts)
         return answer
 
     def _learn(self, condition: Node, answer: bool) -> None:

@@ -6,6 +6,7 @@ Torch's functions, the stand-ins' methods and hooks are called by the model, so 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Container
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ class Tracing:
     clock: Clock
     arguments: Arguments
     has_replacements: bool  # some plain objects may have given way to stand-ins, so that paths can join
+    unjoinable: Container[Node] = ()  # values that equal only themselves at a join
     is_batched: bool = False  # the graph will be mapped over a batch
     is_building: bool = False  # our own code runs, and not the model's
     hook_notes: dict[str, Any] = field(default_factory=dict)  # from a hook, for those that fire inside it

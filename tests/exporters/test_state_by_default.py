@@ -345,3 +345,74 @@ def test_a_library_that_installs_hooks_on_its_first_call(path):
     bert = BertModel(config).eval()
     samples = [(torch.randint(9, (1, 5)),) for _ in range(3)]
     assert not judge.check(lambda ids: bert(ids, output_hidden_states=True).hidden_states, samples, path).state
+
+
+def _grid(x):
+    return torch.arange(x.shape[0])[:, None] * 100.0 + torch.arange(x.shape[1])
+
+
+def _halved(x):
+    return nn.functional.max_pool2d(x[None], 2, ceil_mode=True)[0]
+
+
+def keyed_by_a_shape(self, x):
+    if self.last != x.shape:
+        self.mean, self.last = _grid(x).flatten(), x.shape
+    return x.flatten() + self.mean
+
+
+def keyed_by_its_own_shape_at_each_level(self, x):
+    levels = [x, _halved(x), _halved(_halved(x))]
+    self.history += [torch.empty(0)] * (3 - len(self.history))
+    for at, level in enumerate(levels):
+        if self.history[at].shape != level.shape:
+            self.history[at] = _grid(level)
+    return [level + grid for level, grid in zip(levels, self.history, strict=True)]
+
+
+def one_key_for_all_levels(self, x):
+    levels = [_halved(x), _halved(_halved(x))]
+    if self.last != levels[0].shape:
+        self.mean, self.last = torch.cat([_grid(level).flatten() for level in levels]), levels[0].shape
+    return torch.cat([level.flatten() for level in levels]) + self.mean
+
+
+def a_key_that_misses_a_size(self, x):
+    if self.calls != x.shape[0]:
+        self.mean, self.calls = _grid(x).sum(1), x.shape[0]
+    return x.sum(1) + self.mean
+
+
+def a_key_that_is_too_coarse(self, x):
+    if self.last != _halved(x).shape:
+        self.mean, self.last = _grid(x).sum()[None], _halved(x).shape
+    return x + self.mean
+
+
+def a_table_that_only_grows(self, x):
+    if x.numel() * 100 > self.calls:
+        self.mean, self.calls = torch.arange(x.numel() * 100) / 8, x.numel() * 100
+    return x.flatten() + self.mean[-x.numel() :]
+
+
+def telling_a_new_size(self, x):
+    is_new, self.calls = self.calls != len(x), len(x)
+    return -x if is_new else x
+
+
+@pytest.mark.parametrize(
+    ("body", "is_state"),
+    [
+        (keyed_by_a_shape, False),
+        (keyed_by_its_own_shape_at_each_level, False),
+        (one_key_for_all_levels, False),
+        (a_key_that_misses_a_size, True),
+        (a_key_that_is_too_coarse, True),
+        (a_table_that_only_grows, True),
+        (telling_a_new_size, True),
+    ],
+)
+def test_a_cache_whose_key_is_a_varying_size(body, is_state, path):
+    samples = [(torch.randn(size),) for size in [(5, 6), (5, 6), (5, 3), (6, 4), (5, 4), (8, 8), (1, 1)]]
+    options = {"dynamic_axes": {"x": {0: "rows", 1: "columns"}}, "capacity": {"rows": 8, "columns": 8}}
+    assert bool(serving.check(lambda: Stateful(body), samples, path, **options).state) == is_state

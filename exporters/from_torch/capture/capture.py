@@ -168,6 +168,8 @@ class _Runner:
                 self._plain_forks = self._plain_forks or explorer.example_forks
 
     def _finished(self, captured: Captured, missing_sides: set[SourceLine]) -> Captured:
+        if self._subject.carrier:
+            captured.program = self._subject.carrier.settled(captured.program, self._heap)
         call = self._subject.call
         inputs = dict(zip(call.names(self._subject.model), call.tensors, strict=True))
         require_plain_behaviour(inputs, self._heap.entered.values())

@@ -94,6 +94,9 @@ class Run:
     def to_end(self, subject: Subject) -> End:
         current().built, self._tracing.is_batched, call = [], subject.is_batched, subject.call
         self._tracing.oracle.assumed = functools.partial(self._assumed, subject)
+        if subject.carrier:
+            self._tracing.oracle.on_fact = subject.carrier.size_caches.note_facts
+            self._tracing.unjoinable = subject.carrier.size_caches.pending
         with tracing.activated(self._tracing), _default_dtype_kept():
             pairs = zip(subject.ports.tensors, call.tensors, strict=True)
             with at(NOWHERE):

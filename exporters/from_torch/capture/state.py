@@ -181,7 +181,7 @@ class _Description:
         return (len(found), *found)
 
     def _add_value(self, value: Node, setter: Callable[[Node], None]) -> None:
-        self._key += (value.dtype, known_shape(value))
+        self._key += (value.dtype, known_shape(value), value in tracing.required().unjoinable and value)
         self._values.append(value)
         self._setters.append(setter)
 

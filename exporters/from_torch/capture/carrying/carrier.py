@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -22,11 +23,13 @@ from stillgraph.exporters.from_torch.capture.carrying.changes import Changes, re
 from stillgraph.exporters.from_torch.capture.carrying.outlines import LeafKey, NotCarriable, Outliner, StateOutline
 from stillgraph.exporters.from_torch.capture.carrying.plan import Growing, Left, Phase, StatePlan
 from stillgraph.exporters.from_torch.capture.carrying.scratch import Scratch
+from stillgraph.exporters.from_torch.capture.carrying.size_caches import SizeCaches
 from stillgraph.exporters.from_torch.capture.memory import RealTensors
 from stillgraph.exporters.from_torch.capture.tensor import Traced
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node, Size, constant
+from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import EVERY_SITE
 from stillgraph.rewrites.planning.ports import Axis, Carried, Port
 
@@ -49,20 +52,21 @@ class _State:
 
 
 class Carrier:
-    def __init__(self, capacities: Mapping[str, int], includes_arguments: bool) -> None:
+    def __init__(self, capacities: Mapping[str, int], includes_arguments: bool, axes: Sequence[Axis]) -> None:
         """With `includes_arguments`, objects among the arguments that hold no input may have state too."""
         self._capacities, self._changes = capacities, Changes(includes_arguments)
         self.includes_arguments = includes_arguments
         self._places, self._written = self._changes.places, self._changes.written
         self._owned: set[int] = set()  # values at export that only their place holds, so a stand-in may replace them
         self._scratch = Scratch()
-        self._plan, self._first = StatePlan(), _State((), {})
         self._axes: dict[Growing, Axis] = {}
         # Until it turns out otherwise, the first call may just set something up, as when it clamps a weight.
-        self._may_settle = True
+        self._may_settle, self.size_caches = True, SizeCaches(axes)
+        self._plan, self._first = StatePlan(self.size_caches.is_of_sizes), _State((), {})
         self._starts, self._first_hook = 0, RemovableHandle.next_id
         self.state: tuple[Carried, ...] = ()
         self.first_call: dict[Node, torch.Tensor] = {}  # the value of each input of the state
+        self.first_call.update({count: torch.tensor([0]) for count in self.size_caches.earlier_counts})
 
     @property
     def proven(self) -> dict[str, int]:
@@ -70,6 +74,7 @@ class Carrier:
         return {axis.name: max(own.most, 1) for own, axis in self._axes.items() if own.most < axis.capacity}
 
     def install(self, real: RealTensors) -> None:
+        self.size_caches.begin_run()
         if not self._changes:
             return
         with oracle.building():
@@ -98,17 +103,31 @@ class Carrier:
             real.note(tensor := copy.deepcopy(held.real, copies), None, lambda view: view)
             return tensor
         if held:
-            node, device, is_shared, is_in_order = held.node, held.device, held.is_shared, held.is_in_order
-        else:
-            slot = self._plan.slots[key]
-            node, device, is_shared, is_in_order = self._port(key).real, slot.device, slot.is_shared, slot.is_in_order
-            if slot.bounds:
-                node = ops.minimum(ops.maximum(node, slot.bounds[0]), slot.bounds[1])
-        if device is None:
-            return numbers.number_of(node)
-        tensor = Traced.holding(node, device, None if is_in_order else "unknown")
-        tensor.stands_for.memory.is_overlapped = is_shared
-        return tensor
+            return self._cached(held) if held.is_of_sizes else _holding(held)
+        slot, node = self._plan.slots[key], self._port(key).real
+        if slot.bounds:
+            node = ops.minimum(ops.maximum(node, slot.bounds[0]), slot.bounds[1])
+        return _holding(Left(node, slot.device, slot.is_shared, slot.is_in_order))
+
+    def _cached(self, held: Left) -> Any:
+        earlier = self.size_caches.earlier(held.node)
+        value = _holding(dataclasses.replace(held, node=earlier))
+
+        def refresh() -> None:
+            if held.device is None and numbers.value_of(value) is earlier:
+                numbers.replace_value(value, held.node)
+            elif held.device is not None and value.stands_for.node is earlier:
+                value.become(_holding(held))
+
+        self.size_caches.watch(held.node, refresh)
+        return value
+
+    def settled(self, program: Program, heap: Heap) -> Program:
+        """Once all paths are in it."""
+        if settled := self.size_caches.without_earlier_sizes(program, _PHASE.node):
+            return settled
+        self._may_settle = False
+        self._start_again(heap)
 
     def end_run(self) -> None:
         """The logs are back where they were, so that only the model's own changes show."""
@@ -138,7 +157,7 @@ class Carrier:
             has_grown = bool(self._changes) and self._plan.widen(state.outlines, state.leaves)
             if self._may_settle and self._plan.slots:
                 self._may_settle = False
-                if self._first.apart().outlines in self._plan.phases:
+                if self._first.apart().outlines in self._plan.phases or self._plan.has_size_caches:
                     self._start_again(heap)
             if len(self._plan.phases) > _MOST_PHASES:
                 most_varied = max(self._places.values(), key=self._forms)
@@ -184,7 +203,8 @@ class Carrier:
         heap.restore()
         initial = [place.initial for place in self._places.values()]
         self._owned = {id(part) for value in initial for part in heap.held_once(value)}
-        self._plan, self._first = StatePlan(), self._taken(heap, RealTensors(), initial, is_first=True)
+        self._plan = StatePlan(self.size_caches.is_of_sizes)
+        self._first = self._taken(heap, RealTensors(), initial, is_first=True)
         self._settle()
 
     def _settle(self) -> NoReturn:
@@ -192,8 +212,11 @@ class Carrier:
             pass
         growing = self._plan.growing
         names = [f"state{at + 1 if at else ''}" for at in range(len(growing))]
-        usual = self._capacities.get(EVERY_SITE, DEFAULT_CAPACITY)
-        self._axes = {x: Axis(name, self._capacities.get(name, usual)) for x, name in zip(growing, names, strict=True)}
+        usual = self._capacities.get(EVERY_SITE)
+        self._axes = {
+            x: Axis(name, self._capacities.get(name) or usual or max(DEFAULT_CAPACITY, x.after_one_call))
+            for x, name in zip(growing, names, strict=True)
+        }
         self.state = tuple(self._described())
         self.first_call.update({x.port.node: _first_value(x) for x in self.state})
         start_again()
@@ -210,7 +233,8 @@ class Carrier:
         leaves = {}
         for key, value in outliner.leaves.items():
             if key not in tensors:
-                leaves[key] = Left(numbers.value_of(numbers.stand_in_for(value)))
+                node = numbers.value_of(numbers.stand_in_for(value))
+                leaves[key] = Left(node, is_of_sizes=self._is_of_sizes(node))
                 continue
             view, is_owned = tensors[key].stands_for, is_first and id(value) in self._owned
             if key in apart and not is_owned and view.memory.origin in self._written:
@@ -219,8 +243,12 @@ class Carrier:
             is_shared = not is_private or memories.count(view.memory) > 1 or bool(view.memory.living_twins())
             is_in_order = view.chain.rank < 2 or views.is_plain(view.chain, view.memory)
             is_real = key in known and (is_owned or real.is_born(value)) and value.is_leaf
-            leaves[key] = Left(view.node, value.device, is_shared, is_in_order, value if is_real else None)
+            is_of_sizes = key in apart and self._is_of_sizes(view.node)
+            leaves[key] = Left(view.node, value.device, is_shared, is_in_order, is_of_sizes, value if is_real else None)
         return _State(tuple(outlines), leaves)
+
+    def _is_of_sizes(self, node: Node) -> bool:
+        return self._may_settle and self.size_caches.is_of_sizes(node)
 
     def _described(self) -> Iterator[Carried]:
         slots, first = self._plan.slots, self._first.leaves
@@ -258,6 +286,14 @@ class Carrier:
             yield ops.reshape(sizes.node(self._size_of(axis, leaves)), [1])
         if len(self._plan.phases) > 1:
             yield constant(torch.tensor([list(self._plan.phases).index(state.outlines)]))
+
+
+def _holding(held: Left) -> Any:
+    if held.device is None:
+        return numbers.number_of(held.node)
+    tensor = Traced.holding(held.node, held.device, None if held.is_in_order else "unknown")
+    tensor.stands_for.memory.is_overlapped = held.is_shared
+    return tensor
 
 
 def _is_singleton(value: Any, heap: Heap) -> bool:

@@ -107,13 +107,15 @@ class Outliner:
 
     def _container(self, value: Any, path: str) -> StateOutline:
         is_deque = type(value) is deque
-        fields = dict(enumerate(value)) if is_deque else trees.fields_of(value)
+        fields = dict(enumerate(value)) if is_deque or type(value) is torch.Size else trees.fields_of(value)
         if fields is None or not all(isinstance(name, str) or parts.is_value(name) for name in fields):
             return self._constant(value, path)
         inner = {name: self.of(held, f"{path}{trees.step_to(name)}") for name, held in fields.items()}
         key = path, id(type(value)), is_deque and value.maxlen, tuple(inner.items())
 
         def assembled(held: Mapping[Any, Any]) -> Any:
+            if type(value) is torch.Size:
+                return torch.Size(list(held.values()))
             return deque(held.values(), value.maxlen) if is_deque else trees.built_like(value, dict(held))
 
         def build(made: dict[Hashable, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +12,7 @@ from stillgraph.rewrites.ir import sizes
 from stillgraph.rewrites.ir.bounds import UNBOUNDED, Range, union
 from stillgraph.rewrites.ir.graph import Node, Size
 
+_MOST_ENTRIES = 1 << 20  # a higher bound of an axis says nothing of what a call needs
 _EXACT_WIDENINGS = 3  # of a number's range, so that `(i + 1) % 4` stays an index. Then it has no bound
 
 
@@ -23,6 +24,7 @@ class Left:
     device: torch.device | None = None  # None for a number
     is_shared: bool = False  # so a write to it would have to reach another tensor too
     is_in_order: bool = True  # in memory
+    is_of_sizes: bool = False  # it may be a cache whose key is a size of the inputs
     real: torch.Tensor | None = field(default=None, compare=False)  # if it does not depend on the data
 
 
@@ -31,6 +33,7 @@ class Growing:
     """Axes whose sizes vary, and have been equal in every state."""
 
     most: int = 0  # that any path gives them
+    after_one_call: int = 0  # the most that follows from the sizes of one call's inputs
 
 
 @dataclass
@@ -55,7 +58,8 @@ class Phase:
 
 
 class StatePlan:
-    def __init__(self) -> None:
+    def __init__(self, is_of_sizes: Callable[[Node], bool]) -> None:
+        self._is_of_sizes = is_of_sizes
         self.phases: dict[tuple[StateOutline, ...], Phase] = {}
         self.slots: dict[LeafKey, Slot] = {}
 
@@ -63,11 +67,15 @@ class StatePlan:
     def growing(self) -> list[Growing]:
         return list({size: None for slot in self.slots.values() for size in slot.shape if isinstance(size, Growing)})
 
+    @property
+    def has_size_caches(self) -> bool:
+        return any(held.is_of_sizes for phase in self.phases.values() for held in phase.constants.values())
+
     def widen(self, outlines: tuple[StateOutline, ...], leaves: Mapping[LeafKey, Left]) -> bool:
         """Makes it hold that state, and tells whether it did not before."""
         is_new = outlines not in self.phases
         if is_new:
-            constants = {key: held for key, held in leaves.items() if _is_known(held.node)}
+            constants = {key: held for key, held in leaves.items() if held.is_of_sizes or _is_known(held.node)}
             self.phases[outlines] = Phase(outlines, list(leaves), constants)
         phase = self.phases[outlines]
         earlier = dict(phase.constants)
@@ -86,6 +94,11 @@ class StatePlan:
             if slot.device != held.device:
                 raise NotCarriable(key[0], "moves it to another device", way_out="Create it where the inputs are.")
             slot.shape = [_joined(known, size, regrouped) for known, size in zip(slot.shape, node.shape, strict=True)]
+            for axis, size in zip(slot.shape, node.shape, strict=True):
+                if isinstance(axis, Growing) and isinstance(size, Node) and self._is_of_sizes(size):
+                    axis.after_one_call = max(
+                        axis.after_one_call, sizes.high(size) * (sizes.high(size) <= _MOST_ENTRIES)
+                    )
             slot.is_shared |= held.is_shared
             slot.is_in_order &= held.is_in_order
             if held.device is None and node.dtype == torch.int64:
