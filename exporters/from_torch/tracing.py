@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stillgraph.exporters.from_torch.capture.resuming.resumer import Resumer
     from stillgraph.exporters.from_torch.capture.tracer import Tracer
     from stillgraph.exporters.from_torch.oracle import Oracle
+    from stillgraph.rewrites.ir.graph import Node
 
 
 @dataclass
