@@ -1,8 +1,11 @@
-"""Takes models through the toolchains, and rewrites their rows in targets.md. `make toolchain-table` runs it.
+"""Takes models through the toolchains, stores the results in toolchains.json, and writes their table in targets.md.
 
-python docs/toolchains.py [TOOLCHAIN ...]
+python docs/toolchains.py [TOOLCHAIN ...] [--model NAME]   # as `make toolchain-table`
+python docs/toolchains.py --stored                         # measures nothing
 """
 
+import argparse
+import json
 import re
 import subprocess
 import sys
@@ -10,10 +13,9 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import torch
-import zoo
-from torchvision.ops import batched_nms
+from conformance.toolchains import subject
 
 import stillgraph
 from stillgraph._api import verify
@@ -24,9 +26,15 @@ from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._runtime.toolchains.process import Built, ToolchainError
 from stillgraph._verification import agreement
 from stillgraph._verification.checker import Checker, Criteria
+from stillgraph._verification.measures import pooled
 
 PAGE = Path(__file__).with_name("targets.md")
-MODELS = ("post_process", "ssdlite320_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn")
+RESULTS = Path(__file__).with_suffix(".json")
+MODELS = {
+    "post_process": "Post-processor",
+    "ssdlite320_mobilenet_v3_large": "SSDLite",
+    "fasterrcnn_mobilenet_v3_large_320_fpn": "Faster R-CNN MobileNet 320",
+}
 ROWS = {  # the distribution, and what it runs on
     "qnn": ("onnxruntime-qnn", "Emulator of HTP v75"),
     "rknn": ("rknn-toolkit2", "Simulator of RK3588"),
@@ -36,46 +44,21 @@ ROWS = {  # the distribution, and what it runs on
     "litert": ("ai-edge-litert", "CPU"),
     "iree": ("iree-base-compiler", "CPU"),
 }
-NOT_RUN = {("qnn", MODELS[2])}  # the emulator takes too long
+NOT_RUN = {("qnn", "fasterrcnn_mobilenet_v3_large_320_fpn")}  # the emulator takes too long
 LEAST_F1 = 0.97  # of a whole network in float16, as for a file of that precision
 
 
-def post_process(boxes, scores, labels):
-    passed = scores > 0.3
-    boxes, scores, labels = boxes[passed], scores[passed], labels[passed]
-    keep = batched_nms(boxes, scores, labels, 0.5)[:50]
-    return boxes[keep], scores[keep], labels[keep]
+def on_device(placement):
+    return round(placement.share, 2) if placement and placement.fallen_back else None
 
 
-def scene(seed, least, most, top_score=1.0, ties=False):
-    """600 boxes around 12 objects. float16 holds the corners, and tells the scores apart."""
-    g = torch.Generator().manual_seed(seed)
-    corner, size = 300 * torch.rand(12, 2, generator=g), least + (most - least) * torch.rand(12, 2, generator=g)
-    owner = torch.randint(12, (600,), generator=g)
-    corner = corner[owner] + 0.3 * size[owner] * torch.rand(600, 2, generator=g)
-    size = size[owner] * (0.8 + 0.4 * torch.rand(600, 2, generator=g))
-    scores = (torch.randperm(600, generator=g) + 0.5) / 600 * top_score
-    scores = (8 * scores).round() / 8 if ties else scores
-    return (2 * torch.cat([corner, corner + size], 1)).round() / 2, scores, torch.randint(3, (600,), generator=g)
-
-
-def subject(name):
-    if name != "post_process":
-        return zoo.build(name), [([photo],) for photo in zoo.photos()[:2]]
-    kinds = [(20, 100), (280, 400), (20, 100, 1.0, True), (20, 100, 0.31), (20, 100, 0.1)]
-    return post_process, [scene(seed, *kind) for seed, kind in enumerate(kinds)]
-
-
-def placed(placement):
-    return f"{placement.share:.0%} on the device" if placement and placement.fallen_back else "Whole"
-
-
-def cell(toolchain, name, path):
+def measured(toolchain, name, path):
+    """`share` is None where the toolchain takes all of the graph."""
     model, samples = subject(name)
     stillgraph.export(model, samples[0], path, target=toolchain.name)
     try:
         if not toolchain.runs or (toolchain.name, name) in NOT_RUN:
-            return f"{placed(Placement.of(Built(toolchain, path).partitions))}, not run"
+            return {"outcome": "not run", "share": on_device(Placement.of(Built(toolchain, path).partitions))}
         checker, measures = Checker(path, [toolchain.name], Criteria()), []
         manifest = Manifest.read(metadata_of(read_model(path)), path)
 
@@ -85,18 +68,40 @@ def cell(toolchain, name, path):
         report = verify.run(checker, model, samples, derive=False, save_reference=None, observe=measure)
     except (ToolchainError, stillgraph.StillgraphError) as error:
         print(error, flush=True)
-        return "Does not build"
+        return {"outcome": "does not build"}
     print(report, flush=True)
-    verdict = {"pass": "right", "fail": "wrong", "unknown": "cannot tell"}[report.verdict]
-    statuses = {sample.status for sample in report.samples}
+    statuses, share = {sample.status for sample in report.samples}, on_device(report.providers[toolchain.name])
     if "inexact" in statuses and statuses <= {"inexact", "pass"}:
-        return f"{placed(report.providers[toolchain.name])}, flagged"
+        return {"outcome": "flagged", "share": share}
     if not measures:
-        return "Does not run"
-    paired = min(found.value for found in agreement.pooled(measures))
-    if not report.passed and toolchain.computes_in_float16 and name != "post_process" and paired >= LEAST_F1:
-        verdict = f"F1 {paired:.3f}"
-    return f"{placed(report.providers[toolchain.name])}, {verdict}"
+        return {"outcome": "does not run"}
+    f1 = min(found.value for found in pooled(measures) if found.kind == agreement.F1)
+    if not report.passed and toolchain.computes_in_float16 and name != "post_process" and f1 >= LEAST_F1:
+        return {"outcome": "approximate", "share": share, "f1": round(f1, 3)}
+    return {"outcome": {"pass": "right", "fail": "wrong", "unknown": "cannot tell"}[report.verdict], "share": share}
+
+
+def cell(result):
+    if "share" not in result:
+        return result["outcome"].capitalize()
+    placed = "Whole" if result["share"] is None else f"{result['share']:.0%} on the device"
+    return f"{placed}, F1 {result['f1']:.3f}" if "f1" in result else f"{placed}, {result['outcome']}"
+
+
+def table(results):
+    rows = [["Toolchain", "Runs on", *MODELS.values()], ["---"] * (2 + len(MODELS))]
+    for name, (_, device) in ROWS.items():
+        found = [results[name][model] for model in MODELS]
+        versions = " and ".join(dict.fromkeys(result["version"] for result in found))
+        rows.append([f"`{name}` {versions}", device, *map(cell, found)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def page():
+    """With the table of the stored results."""
+    text, written = PAGE.read_text(encoding="utf-8"), table(json.loads(RESULTS.read_text(encoding="utf-8")))
+    before, _, after = re.split(r"(?s)(?<=<!-- generated: toolchains -->\n)(.*?)(?=<!-- end -->)", text)
+    return before + written + after
 
 
 def version_of(toolchain):
@@ -104,20 +109,33 @@ def version_of(toolchain):
     return subprocess.run([toolchain.python, "-c", code], check=True, capture_output=True, text=True).stdout.strip()
 
 
-def main(names):
-    is_wrong = False
-    for toolchain in (TOOLCHAINS[name] for name in names or ROWS):
-        with tempfile.TemporaryDirectory() as folder:
-            cells = [cell(toolchain, name, Path(folder, "model.onnx")) for name in MODELS]
-        start = f"| `{toolchain.name}` "
-        row = f"{start}{version_of(toolchain)} | {' | '.join([ROWS[toolchain.name][1], *cells])} |"
-        print(row, flush=True)
-        page = re.sub(rf"(?m)^{re.escape(start)}\d.*$", row, PAGE.read_text(encoding="utf-8"))
-        PAGE.write_text(page, encoding="utf-8")
-        is_wrong |= any(text.endswith(("wrong", "cannot tell")) for text in cells)
-        is_wrong |= any("Does not" in text or text.endswith("flagged") for text in cells[:2])
+def is_acceptable(model, outcome):
+    """Not every toolchain is expected to run the two-stage detector, but none may be wrong on it."""
+    may_decline = model.startswith("fasterrcnn") and outcome in ("flagged", "does not build", "does not run")
+    return may_decline or outcome in ("right", "approximate", "not run")
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("toolchains", nargs="*")
+    parser.add_argument("--model", choices=MODELS)
+    parser.add_argument("--stored", action="store_true")
+    options, is_wrong = parser.parse_args(), False
+    if unknown := set(options.toolchains) - ROWS.keys():
+        parser.error(f"there is no toolchain {min(unknown)}; choose from {', '.join(ROWS)}")
+    for name in () if options.stored else options.toolchains or ROWS:
+        version = version_of(TOOLCHAINS[name])
+        for model in [options.model] if options.model else MODELS:
+            with tempfile.TemporaryDirectory() as folder:
+                result = {"version": version, **measured(TOOLCHAINS[name], model, Path(folder, "model.onnx"))}
+            print(f"{name}, {model}: {cell(result)}", flush=True)
+            results = json.loads(RESULTS.read_text(encoding="utf-8"))
+            results.setdefault(name, {})[model] = result
+            RESULTS.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+            is_wrong |= not is_acceptable(model, result["outcome"])
+    PAGE.write_text(page(), encoding="utf-8")
     return int(is_wrong)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
