@@ -1,6 +1,7 @@
 """Programs whose sums have 100,000 terms and more, on flat frames too, where each step rounds the same way.
 
-Left out are the sums that eager itself gets wrong by more than the judge's tolerance, such as those of `matmul`.
+Left out are the sums that eager itself gets wrong by more than the judge's tolerance, such as those of `matmul`,
+and levels far above 255, where it finds a spread of 1e-4 in a flat frame.
 """
 
 import random
@@ -17,7 +18,7 @@ SCALE, SHIFT = torch.tensor([1.5, -0.3]), torch.tensor([0.1, 2.0])
 SIDES = [(320, 320), (317, 331), (512, 512), (250, 800), (3, 40009), (101, 1009)]
 PREPARED = [
     *["frame"] * 4,
-    "frame * {k} + 0.3",
+    "frame / {k} + 0.3",
     "frame / 255",
     "frame.flip(3)",
     "frame.transpose(2, 3).contiguous()",
