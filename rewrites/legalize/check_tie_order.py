@@ -20,7 +20,7 @@ from stillgraph.rewrites.legalize.checks import with_check
 from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import PlannedLimit
 
-_MESSAGE = "the runtime has ordered tied scores in its own way. Export with its target, such as openvino or qnn"
+_MESSAGE = "the runtime has ordered tied scores in its own way. Export with its target, such as cuda or qnn"
 
 
 @graph_pass(requires=Stage.STATIC)
@@ -40,6 +40,7 @@ def check_tie_order(program: Program, context: Context) -> Program:
 
 def _is_misordered(places: Node, padding: float) -> Node:
     key, axis = places.inputs[0], places.attrs["axis"]
+    is_cut_alone = places.attrs["stable"] == "cut"  # `break_ties` mends the order among the k
     k, values = places.dims[axis], ops.gather_elements(key, places, axis)
     places, positions = (ops.cast(x, torch.int32) for x in (places, ops.positions(key, axis)))  # all providers have it
 
@@ -52,12 +53,15 @@ def _is_misordered(places: Node, padding: float) -> Node:
         return ops.reduce(ops.cast(mask, torch.int32), "sum", [axis], keep=True)
 
     faults = []
-    if k > 1:
+    if k > 1 and not is_cut_alone:
         earlier, later = part(values, 0, k - 1), part(values, 1, k - 1)
         is_tied = ops.both(ops.eq(earlier, later), ops.lt(padding, later))
         faults.append(ops.both(is_tied, ops.lt(part(places, 1, k - 1), part(places, 0, k - 1))))
     if k < key.dims[axis]:
         last = part(values, k - 1, 1)
-        due = ops.both(ops.eq(key, last), ops.le(positions, part(places, k - 1, 1)))
-        faults.append(ops.both(ops.lt(total(ops.eq(values, last)), total(due)), ops.lt(padding, last)))
+        is_last, latest = ops.eq(values, last), part(places, k - 1, 1)
+        if is_cut_alone:
+            latest = ops.reduce(ops.mul(places, ops.cast(is_last, torch.int32)), "max", [axis], keep=True)
+        due = ops.both(ops.eq(key, last), ops.le(positions, latest))
+        faults.append(ops.both(ops.lt(total(is_last), total(due)), ops.lt(padding, last)))
     return functools.reduce(ops.either, map(ops.any_of, faults))

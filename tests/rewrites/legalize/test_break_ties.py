@@ -40,7 +40,6 @@ MODELS = {
     "nms": lambda boxes, scores: nms(boxes, scores, 0.5)[:100],
     "nms of a filter": lambda boxes, scores: nms(boxes[scores > 0.3], scores[scores > 0.3], 0.5),
     "stable sort": lambda boxes, scores: scores.argsort(stable=True),
-    "the best of a stable sort": lambda boxes, scores: scores.argsort(stable=True, descending=True)[:300],
 }
 
 
@@ -53,3 +52,24 @@ def test_tied_scores(name, target, outcome, path):
     file = judge.File(path)
     assert file.outcome(MODELS[name], (boxes, scores)) == "exact"
     assert file.outcome(MODELS[name], (boxes, (scores * 9).round() / 9)) == outcome
+
+
+def best_of(scores):
+    return scores.argsort(stable=True, descending=True)[:300]
+
+
+def beside_a_network(scores):
+    return best_of(scores), torch.conv2d(scores.view(1, 1, 20, 30).repeat(1, 64, 4, 4), torch.ones(64, 64, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "at_the_cut"),
+    [(best_of, "cuda", "exact"), (beside_a_network, None, "exact"), (best_of, None, "flagged")],
+)
+def test_ties_at_the_cut_are_mended_unless_that_costs_much_with_no_target(model, target, at_the_cut, path):
+    scores = torch.randperm(600, generator=torch.Generator().manual_seed(0)).float()
+    stillgraph.export(model, (scores,), path, target=target, verify=False)
+    assert judge.File(path).outcome(model, (scores // 70,)) == "exact"
+    take_ties_thread_by_thread(path)
+    assert judge.File(path).outcome(model, (scores // 50,)) == "exact"  # the cut falls between two values
+    assert judge.File(path).outcome(model, (scores // 70,)) == at_the_cut
