@@ -27,6 +27,7 @@ from stillgraph.exporters.recording import Recorder, array_of, differ
 _MOST_SAMPLES = 2
 _OTHER_KERNELS = 0.02  # a batch may get kernels that round otherwise, and a network may amplify that
 _LEAST_ALIKE = 0.95
+_LARGE_BATCH, _MOST_MACS, _MOST_ENTRIES = 131, 20 * 10**9, 1 << 21
 
 
 def two_items(job: Job) -> tuple[Call, Call]:
@@ -57,6 +58,21 @@ def require_equal_answers(job: Job) -> None:
             return
     lines = (_first_departure(job, batch, call, place) for place, call in enumerate(calls))
     raise refusal(next(filter(None, lines), None))
+
+
+def require_equal_in_a_large_batch(job: Job, macs: int) -> None:
+    """For a model that has the number of items as a plain int, so that no graph shows what it does with it."""
+    item = job.inputs[0].load()
+    entries = sum(x.numel() for x in item.tensors)
+    items = min(_LARGE_BATCH, _MOST_MACS // max(macs, 1), _MOST_ENTRIES // max(entries, 1))
+    if items < 4:
+        return
+    batch, alone = _batch_of([item] * items), _last_case(job, job.model, item)
+    together = _last_case(job, job.model, batch)
+    if not together.raised and not any(
+        _are_answers([alone] * items, parts, _OTHER_KERNELS) for parts in _splits(together.outputs, [alone] * items)
+    ):
+        raise refusal(_first_departure(job, batch, item, items - 1))
 
 
 def refusal(line: SourceLine | None) -> Refused:

@@ -20,6 +20,7 @@ from stillgraph.exporters.from_torch.capture.assumptions import TwoItems
 from stillgraph.exporters.from_torch.capture.capture import Entered
 from stillgraph.exporters.from_torch.capture.paths import Sample
 from stillgraph.exporters.session import CaptureSession, Fitted
+from stillgraph.rewrites.analysis.cost import macs_of
 from stillgraph.rewrites.batching.mixing import Ownership
 from stillgraph.rewrites.batching.owners import PLACE, Owners, are_shared, of_items
 from stillgraph.rewrites.batching.shared_decisions import DISPUTED, Trend, trends
@@ -54,6 +55,9 @@ def shared_decisions(fitted: Fitted, entered: Entered) -> dict[SourceLine, Trend
         raise batch_trial.refusal(line)
     if not any(node.op is prims.NOISE for node in order(fitted.program.roots)):
         batch_trial.require_equal_answers(fitted.job)
+        if pair.is_counted:
+            macs = sum(map(macs_of, order(fitted.program.roots)))
+            batch_trial.require_equal_in_a_large_batch(fitted.job, macs)
     # Where the two graphs ask the opposite question, a trend of one says nothing of the other.
     return {
         line: x.pop() if len(x) == 1 and _in_order(sides[line]) == alone[line] else None for line, x in found.items()
@@ -108,6 +112,7 @@ class _Pair:
     program: Program
     ports: Ports
     missing: list[tuple[SourceLine, Node]]  # the sides that it lacks, each with when it is due
+    is_counted: bool  # the model has the number of items as a plain int
 
     @classmethod
     def of(cls, fitted: Fitted, item: Call, entered: Entered) -> _Pair:
@@ -125,7 +130,7 @@ class _Pair:
         carrier, values = session.new_carrier() if fitted.ports.is_stream else None, _values(ports, [item, item])
         state = carrier.first_call if carrier else None
         sample = Sample(lambda: Evaluator(list(values), list(values.values()), later_inputs=state), lambda: True)
-        subject = session.subject(ports, carrier, TwoItems(_items()).value_of)
+        subject = session.subject(ports, carrier, (two := TwoItems(_items())).value_of)
         room = {site: 2 * capacity for site, capacity in fitted.job.capacity.items()}
         program = session.capture_of(subject, [sample], fitted.job.max_paths, entered, room)[0].program
         program, ports = boundary.without_unread_state(program, Ports(ports.tensors, carrier.state if carrier else ()))
@@ -133,7 +138,7 @@ class _Pair:
         for why in missing.keys() - fitted.program.failures.keys():
             problem = f"The export cannot tell whether the items of a batch affect each other: {why.message}"
             raise Unsupported(problem, "Export without dynamic_batch, once for each batch size.", why.line)
-        return cls(program, ports, [(why.line, due) for why, due in missing.items()])
+        return cls(program, ports, [(why.line, due) for why, due in missing.items()], two.is_counted or not is_open)
 
     def stream(self, items: Sequence[Call], fills_lists: bool) -> Iterator[Ownership]:
         """Calls on one batch, until the state has shown all of its forms."""

@@ -40,6 +40,7 @@ class TwoItems:
     def __init__(self, size: Node) -> None:
         self._functions = FunctionsOf(size)
         self._answers: dict[Node, int | None] = {}
+        self.is_counted = False  # the model has learnt that there are exactly two
 
     def value_of(self, node: Node) -> int | None:
         """A loop over the items sets three apart from two. What first shows in a larger batch is refused."""
@@ -49,6 +50,7 @@ class TwoItems:
 
     def _answer(self, node: Node) -> int | None:
         two, three = self._functions.values(node, (2, 3))
+        self.is_counted |= two != three
         if two == three and node.dtype == torch.bool:
             answers = zip(_LARGER_BATCHES, self._functions.values(node, _LARGER_BATCHES), strict=True)
             if size := next((size for size, answer in answers if answer != two), None):
