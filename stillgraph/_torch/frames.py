@@ -80,6 +80,7 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def line_in(code: CodeType, variables: dict[str, Any], number: int) -> SourceLine:
+    number = number or code.co_firstlineno  # the compiler gives some instructions no line
     return SourceLine(code.co_filename, number, code.co_name, None, variables.get("__name__", ""), code.co_qualname)
 
 
