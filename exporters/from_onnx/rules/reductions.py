@@ -107,5 +107,5 @@ def cumsum(step: Operation) -> Node:
 @reads("LpNormalization")
 def normalise(step: Operation) -> Node:
     x = step[0]
-    length = reductions.vector_norm(x, step.attr("p"), step.axis(), True)
+    length = reductions.norm_by("plain_sum", x, step.attr("p"), step.axis(), True)
     return ops.div(x, ops.where(ops.eq(length, 0), torch.inf, length))

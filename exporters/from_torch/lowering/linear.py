@@ -10,6 +10,7 @@ from stillgraph.exporters.from_torch.lowering.common import (
     Value,
     broadcast_shape,
     expand_to,
+    plain,
     require_equal,
     widened,
     with_size,
@@ -127,7 +128,7 @@ def _masked_attention(scores: Node, value: Node, mask: Node) -> Node:
 def cdist(x1: Node, x2: Node, p: float, compute_mode: int | None) -> Node:
     x2 = with_size(x2, x2.rank - 1, x1.shape[-1], "the columns of cdist do not match")
     differences = pointwise.sub(ops.unsqueeze(x1, x1.rank - 1), ops.unsqueeze(x2, x2.rank - 2))
-    return reductions.vector_norm(differences, p, -1, False)
+    return reductions.norm_by("plain_sum", differences, plain(p), -1, False)
 
 
 @lowers("pdist _pdist_forward")

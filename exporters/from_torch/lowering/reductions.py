@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from stillgraph._torch import releases
 from stillgraph.exporters.from_torch.lowering import arithmetic
 from stillgraph.exporters.from_torch.lowering.common import (
     Dims,
@@ -139,18 +140,25 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 
 @lowers("linalg_vector_norm")
 def vector_norm(x: Node, ord: Value, dim: Dims, keepdim: bool, dtype: Dtype = None) -> Node:
-    (x, dtype), order = _accumulated(x, dtype), plain(ord)
+    order = plain(ord)
+    is_in_blocks = order in (1, 2) and releases.adds_norm_in_blocks(order)
+    return norm_by("sum" if is_in_blocks else "plain_sum", x, order, dim, keepdim, dtype)
+
+
+def norm_by(kind: str, x: Node, order: float, dim: Dims, keepdim: bool, dtype: Dtype = None) -> Node:
+    """A norm whose terms a `reduce` of that kind adds up."""
+    x, dtype = _accumulated(x, dtype)
     magnitude = ops.pointwise(prims.ABS, x)
     require_entries(x, axes_of(dim, x.rank) if order < 0 else [])
     if abs(order) == torch.inf:
         norm = extreme("max" if order > 0 else "min", magnitude, dim, keepdim)
     elif order in (0, 1):
-        norm = _total("plain_sum", magnitude if order else ops.cast(ops.cast(x, torch.bool), x.dtype), dim, keepdim)
+        norm = _total(kind, magnitude if order else ops.cast(ops.cast(x, torch.bool), x.dtype), dim, keepdim)
     elif order == 2:
-        norm = ops.pointwise(prims.SQRT, _total("plain_sum", ops.mul(x, x), dim, keepdim))
+        norm = ops.pointwise(prims.SQRT, _total(kind, ops.mul(x, x), dim, keepdim))
     else:
         norm = ops.pointwise(
-            prims.POW, _total("plain_sum", ops.pointwise(prims.POW, magnitude, order), dim, keepdim), 1 / order
+            prims.POW, _total(kind, ops.pointwise(prims.POW, magnitude, order), dim, keepdim), 1 / order
         )
     return ops.cast(norm, dtype)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph._torch import releases
 from stillgraph.exporters.from_torch.lowering.complex_numbers import Parts, finite, parts_of, product
 from stillgraph.exporters.from_torch.lowering.composing import is_fixed, most, places, require_all
 from stillgraph.exporters.from_torch.lowering.registry import composes_complex
@@ -79,6 +80,11 @@ def _from_half(x: Parts, length: Any) -> Tensor:
     return x.real @ roots.real - x.imag @ roots.imag
 
 
+def _require_signals(x: Tensor) -> None:
+    needed = x.shape[-1] if releases.transforms_empty_batches() else x.numel()
+    require_all(needed > 0, "a transform of an empty tensor", "range")
+
+
 def _along(x: Any, dim: int, length: Any, form: str, is_inverse: bool, norm: str | None) -> Any:
     """`form` is "whole", "to half" or "from half"."""
     x = _each(
@@ -88,7 +94,7 @@ def _along(x: Any, dim: int, length: Any, form: str, is_inverse: bool, norm: str
     if length is None or (type(length) is int and length == -1):
         length = 2 * (own - 1) if form == "from half" else own
     require_all(length > 0, "a transform of no points")
-    require_all(parts_of(x).real.numel() > 0, "a transform of an empty batch", "range")
+    _require_signals(parts_of(x).real)
     x = x.conj() if is_inverse and isinstance(x, Parts) else x
     if form == "from half":
         result: Any = _from_half(finite(parts_of(x)), length)
@@ -150,6 +156,7 @@ def stft(
     if center:
         x = _each(x, lambda part: F.pad(part[..., None, :], [n_fft // 2] * 2, pad_mode)[..., 0, :])
     like = parts_of(x).real
+    _require_signals(like)
     window = _centred(window, win_length or n_fft, n_fft, like)
     bins = n_fft // 2 + 1 if (not is_complex if onesided is None else onesided) else n_fft
     if is_complex or n_fft > _LONGEST_FILTER:

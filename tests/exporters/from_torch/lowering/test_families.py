@@ -73,6 +73,7 @@ z(a) * TURNS[: len(a)]
 torch.view_as_complex(a.view(-1, 2, 2)) * TURNS[0, :2]; a.to(torch.cfloat).reshape(-1)[::2]; spectral(x)
 fft.fft(a); fft.rfft(a, dim=0); fft.irfft(z(a), 5, norm="ortho"); fft.ifft(z(a), dim=0); fft.hfft(z(a)); fft.ihfft(a, 7)
 fft.irfft2(fft.rfft2(a) * 2j, s=a.shape); fft.fftshift(fft.fftn(x, norm="forward")); fft.rfft(x, 1200); fft.fft(x, 1031)
+torch.stft(a, 4, center=False, return_complex=True); fft.rfft2(a.view(-1, 2, 2))
 fft.irfft(z(x), 1025); torch.stft(a.flatten(), 8, 2, window=WINDOW, return_complex=True)
 torch.stft(x.T, 8, 3, 6, WINDOW[1:7], center=False, normalized=True, onesided=False, return_complex=True)
 torch.stft(z(x).T, 8, window=WINDOW); torch.stft(x.flatten().repeat(40), 2048, return_complex=True, pad_mode="constant")
