@@ -1,7 +1,7 @@
 """Programs whose sums have 100,000 terms and more, on flat frames too, where each step rounds the same way.
 
-Left out are the sums that eager itself gets wrong by more than the judge's tolerance, such as those of `matmul`,
-and levels far above 255, where it finds a spread of 1e-4 in a flat frame.
+Left out are the sums that eager itself gets wrong by more than the judge's tolerance, such as those of `matmul`
+and `softmax`, and levels far above 255, where it finds a spread of 1e-4 in a flat frame.
 """
 
 import random
@@ -56,7 +56,7 @@ PIECES = [
     "(x.flatten().clamp(-1, 1) / 64).cumsum(0).sin()",
     "(x.flatten().clamp(-4, 4) * 2.0**-20 + 1).cumprod(0)",
     "(x.flatten() / 255).logsumexp(0)",
-    "(x.flatten() / 255).softmax(0) * x.numel()",
+    "(x.flatten() / 255).log_softmax(0)",
     "rows[keep].{total}(0)",
     "rows[keep].{total}()",
     "rows[keep].{spread}(0)",
