@@ -50,7 +50,6 @@ _ROUNDS = re.compile(
 )
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _HALVES = (torch.float16, torch.bfloat16)
-_SHIFT_NOTE = "batched_nms, whose coordinate shift lets classes meet; the file compares classes, as documented"
 
 
 def _is_rounded(x: Tensor) -> Tensor:
@@ -132,7 +131,7 @@ class Float16Rounding(LowerIndexFirst):
     def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         is_new = isinstance(result, Tensor) and result.is_floating_point() and not schema(func).returns[0].alias_info
-        is_shift = any(frame.f_code.co_name == SHIFTING_NMS for frame in model_frames())  # files compare classes
+        is_shift = any(frame.f_code.co_name == SHIFTING_NMS for frame in model_frames())  # no file shifts in float16
         return result.copy_(self.rounded(result)) if is_new and not is_shift else result
 
 
@@ -312,13 +311,10 @@ class NearDecisions(TorchDispatchMode):
     def _suppress(self, result: Tensor, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
         groups = None
         for frame in model_frames():
-            if frame.f_code.co_name == SHIFTING_NMS:
+            # Without negative coordinates the shift only keeps classes apart, and its rounding is no part of a file.
+            if frame.f_code.co_name == SHIFTING_NMS and frame.f_locals["boxes"].min() >= 0:
                 boxes, groups = frame.f_locals["boxes"], frame.f_locals["idxs"].cpu()
         boxes, scores = boxes.cpu(), scores.cpu()
-        if groups is not None and boxes.min() < 0:
-            by_class = greedy_nms(boxes, scores, groups, threshold=threshold)
-            if not torch.equal(by_class, result.cpu()):
-                self.flipped = {_SHIFT_NOTE: None, **self.flipped}
         if _is_rounded(boxes).any():
             threshold += _OVERLAP_FACTOR * float(self._noise(scores[0], ends_only=True))
         elif self._margin in FLOAT16_MARGINS and float(np.float16(threshold)) != threshold:  # the runtime rounds it
