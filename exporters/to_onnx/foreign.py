@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._runtime.onnx_files import works_on_sequences
@@ -59,7 +60,11 @@ def _exported(node: Node, opset: int) -> ir.Model:
             assert program is not None
             optimizer.inline(program.model)
             optimizer.fold_constants(program.model)
+            if any(step.op_type == "Shape" for step in program.model.graph):  # of a result, as after an LSTM
+                optimizer.fold_constants(program.model, onnx_shape_inference=True)
             optimizer.remove_unused_nodes(program.model)
+            # Older releases of the simplifier fail on a Constant that holds a list.
+            LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(program.model)
     except Exception as error:
         raise Unsupported(f"The operator {call.function} has no ONNX form.", line=node.line) from error
     return program.model

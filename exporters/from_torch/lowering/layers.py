@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
+from stillgraph._torch import releases
 from stillgraph._torch.functions import BoundFunction
 from stillgraph.exporters.from_torch.lowering.common import Decline, is_nan, require_equal, widened
 from stillgraph.exporters.from_torch.lowering.extremes import require_no_overflow
@@ -170,7 +171,8 @@ def norm_layer(rows: Node, eps: float) -> Node:
 @lowers("group_norm")
 def group_norm(x: Node, num_groups: int, weight: Node | None, bias: Node | None, eps: float) -> Node:
     require(sizes.equal(sizes.mod(x.shape[1], num_groups), 0), "the channels do not divide into the groups")
-    require(sizes.less(0, sizes.product(x.shape[2:])), "group_norm of no positions")
+    if not releases.normalises_no_positions():
+        require(sizes.less(0, sizes.product(x.shape[2:])), "group_norm of no positions")
     if has_norm_layer(x) and math.prod(x.dims[1:]) <= num_groups * _SMALL_GROUP:
         return _in_small_groups(x, num_groups, weight, bias, eps)
     return _in_groups(x, num_groups, weight, bias, eps)[0]

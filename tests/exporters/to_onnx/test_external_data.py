@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 import shutil
 
@@ -37,20 +39,23 @@ def test_the_name_is_always_the_same_and_another_exports_weights_are_refused(pat
                 read(tmp_path / "kept.onnx")
 
 
-@pytest.mark.parametrize("done", range(5))
-def test_the_path_holds_a_whole_model_at_every_step(done, path, monkeypatch):
-    first, replace, steps = exported(path), os.replace, iter(range(9))
+def test_the_path_holds_a_whole_model_at_every_step(path, monkeypatch):
+    """Each rename is interrupted in turn. How many there are depends on onnx-ir's release."""
+    replace, second = os.replace, nn.Linear(64, 64)
+    for done in itertools.count():
+        first, steps = exported(path), itertools.count()
 
-    def interrupted(*paths):
-        if next(steps) == done:
-            raise KeyboardInterrupt
-        replace(*paths)
+        def interrupted(*paths, done=done, steps=steps):
+            if next(steps) == done:
+                raise KeyboardInterrupt
+            replace(*paths)
 
-    second = nn.Linear(64, 64)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(os, "replace", interrupted)
-        stillgraph.export(second, X, path, external_data=True)
-    assert any(stillgraph.verify(model, path, [X], derive=False).passed for model in (first, second))
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(os, "replace", interrupted)
+            stillgraph.export(second, X, path, external_data=True)
+            break
+        assert any(stillgraph.verify(model, path, [X], derive=False).passed for model in (first, second))
+    assert done >= 4 and stillgraph.verify(second, path, [X], derive=False).passed
 
 
 def test_an_export_through_a_link(tmp_path):
