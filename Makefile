@@ -10,9 +10,9 @@ WITH_TOOLCHAINS := $(VENV)/.with-toolchains
 QUICK := -q -n 2 -m "not slow and not gpu and not toolchain"
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-newest test-lowest env-newest \
-	env-lowest toolchain-table cuda-table conformance \
-	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-sums sweep bench docs
+.PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-newest test-lowest test-pythons \
+	test-newest-python env-newest env-lowest toolchain-table cuda-table conformance \
+	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-layers fuzz-sums sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
 $(READY): pyproject.toml
@@ -89,6 +89,21 @@ test-newest: env-newest
 test-lowest: env-lowest
 	$(LOWEST)/bin/pytest $(QUICK) $(ONLY)
 
+# What knows CPython, on each version of its table. That needs no torch.
+PYTHONS ?= 3.11 3.12 3.13 3.14 3.15
+test-pythons: $(PYTHONS:%=.pythons/%)
+	for home in $^; do $$home/bin/python -m pytest -q --noconftest tests/_python || exit; done
+
+.pythons/%:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ -c conda-forge "python=$*.*=*_cp*" pip
+	$@/bin/python -m pip install --quiet bytecode pytest || { rm -rf $@; false; }
+
+# The capture with torch, on the newest Python that has all of our dependencies.
+NEWEST_PYTHON ?= 3.14
+test-newest-python: .pythons/$(NEWEST_PYTHON)
+	$(MAKE) --no-print-directory test-newest PYTHON=$</bin/python NEWEST=.venv-$(NEWEST_PYTHON) \
+		ONLY="$(or $(ONLY),tests/_heap tests/exporters/from_torch)"
+
 # `make conformance-loops` runs one suite. The longest stand first, for `make -j`.
 SUITES ?= operators detectors serving trained loops traced cases traps everyday holes toolchains
 conformance: $(WITH_TOOLCHAINS)
@@ -110,6 +125,7 @@ LOOPS ?= 5000
 SERVED ?= 2000
 FILES ?= 1000
 BEYOND ?= 1300
+LAYERED ?= 1000
 SUMS ?= 700
 fuzz: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(PROGRAMS)
@@ -125,6 +141,9 @@ fuzz-files: $(READY)
 
 fuzz-beyond: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 4000000 $$((4000000 + $(BEYOND)))
+
+fuzz-layers: $(READY)
+	for off in merging resuming; do $(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(LAYERED) --no-$$off || exit; done
 
 fuzz-sums: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 5000000 $$((5000000 + $(SUMS)))

@@ -14,7 +14,7 @@ import zoo
 from torchvision.models.detection import KeypointRCNN, MaskRCNN
 
 import stillgraph
-from stillgraph._runtime.onnx_files import read_model, static_faults
+from stillgraph._onnx.files import read_model, static_faults
 
 BASE, FROM_FILE = "dynamo=False", "from the file"
 CLOSE = (BASE, "ours", FROM_FILE)  # within a few percent of each other on some models, so they get most of the turns

@@ -12,10 +12,11 @@ import zoo
 
 import stillgraph
 from stillgraph._runtime.providers import Session
-from stillgraph._torch.trees import Call
-from stillgraph._verification import agreement
-from stillgraph._verification.eager import eager_case
-from stillgraph._verification.measures import pooled
+from stillgraph._sources.kinds import source_for
+from stillgraph._sources.trees import Call
+from stillgraph._verification.compare import agreement
+from stillgraph._verification.compare.measures import pooled
+from stillgraph._verification.references.eager import eager_case
 
 MODELS = ("ssd300_vgg16", "retinanet_resnet50_fpn", "fasterrcnn_resnet50_fpn", "detr")
 BASE = "float32"
@@ -74,7 +75,7 @@ def measure(name: str, provider: str, seconds: float, folder: Path) -> dict[str,
     files = {kind: folder / f"{kind}.onnx" for kind in (BASE, "float16", "int8")}
     for kind, path in files.items():
         stillgraph.export(model, example, path, samples=samples, precision=kind, verify=False)
-    cases = [eager_case(model, "", Call.of(([x],))) for photo in photos for x in (photo, photo.flip(2))]
+    cases = [eager_case(source_for(model), "", Call.of(([x],))) for photo in photos for x in (photo, photo.flip(2))]
     found, runs = {}, {}
     converters = {"onnxruntime's float16": _halved_by_onnxruntime, "onnxruntime's int8": _quantised_by_onnxruntime}
     for kind, path in (files | {kind: folder / f"{place}.onnx" for place, kind in enumerate(converters)}).items():

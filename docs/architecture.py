@@ -1,4 +1,4 @@
-"""Makes the generated parts of docs/architecture.md anew: the printed graphs and the tables."""
+"""Makes the generated parts of docs/architecture.md and docs/capture.md anew: printed graphs, runs and tables."""
 
 import re
 import runpy
@@ -64,12 +64,27 @@ def primitives_table() -> str:
     return table("Primitives,Meaning,Types,Traits", [[", ".join(names), *rest] for rest, names in alike.items()])
 
 
-def page() -> str:
-    parts = walk_through() | {"passes": passes(), "primitives": primitives_table()}
-    stored = (DOCS / "architecture.md").read_text(encoding="utf-8")
+def runs() -> dict[str, str]:
+    source = DOCS / "halve.py"
+    with tempfile.TemporaryDirectory() as name:
+        folder, model = Path(name), runpy.run_path(str(source))["halve"]
+        stillgraph.export(model, (torch.tensor([0.5, 1.5]),), folder / "m.onnx", capacity={"turns": 2}, dump=folder)
+        parts = {name: f"```\n{(folder / name).read_text()}```\n" for name in ("runs.txt", "00-capture.txt")}
+    return parts | {"model": f"```python\n{source.read_text()}```\n"}
+
+
+def pages() -> dict[Path, str]:
+    """Each with its generated parts."""
     marked = r"(?s)(<!-- generated: (\S+) -->\n).*?(<!-- end -->)"
-    return re.sub(marked, lambda found: found[1] + parts[found[2]] + found[3], stored)
+
+    def filled(name: str, parts: dict[str, str]) -> str:
+        stored = (DOCS / name).read_text(encoding="utf-8")
+        return re.sub(marked, lambda found: found[1] + parts[found[2]] + found[3], stored)
+
+    overview = walk_through() | {"passes": passes(), "primitives": primitives_table()}
+    return {DOCS / name: filled(name, parts) for name, parts in (("architecture.md", overview), ("capture.md", runs()))}
 
 
 if __name__ == "__main__":
-    (DOCS / "architecture.md").write_text(page(), encoding="utf-8")
+    for file, text in pages().items():
+        file.write_text(text, encoding="utf-8")

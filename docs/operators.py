@@ -7,8 +7,8 @@ import torch
 
 from stillgraph._torch import draws
 from stillgraph._torch.private import decompositions
-from stillgraph.exporters.from_torch import lowering
-from stillgraph.exporters.from_torch.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, SPARSE_LOWERINGS
+from stillgraph.exporters import lowering
+from stillgraph.exporters.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, SPARSE_LOWERINGS
 
 HEAD = """\
 # Operators

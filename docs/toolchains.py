@@ -20,13 +20,13 @@ from conformance.toolchains import subject
 import stillgraph
 from stillgraph._api import verify
 from stillgraph._base.manifest import Manifest
-from stillgraph._runtime.onnx_files import metadata_of, read_model
+from stillgraph._onnx.files import metadata_of, read_model
 from stillgraph._runtime.placement import Placement
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._runtime.toolchains.process import Built, ToolchainError
-from stillgraph._verification import agreement
 from stillgraph._verification.checker import Checker, Criteria
-from stillgraph._verification.measures import pooled
+from stillgraph._verification.compare import agreement
+from stillgraph._verification.compare.measures import pooled
 
 PAGE = Path(__file__).with_name("targets.md")
 RESULTS = Path(__file__).with_suffix(".json")

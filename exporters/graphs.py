@@ -8,24 +8,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillgraph._base.errors import RefusalError, VerificationError
+from stillgraph._base.errors import RefusalError
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.manifest import Manifest
-from stillgraph._runtime.onnx_files import read_model, static_faults
+from stillgraph._base.refusals import LimitKind
+from stillgraph._onnx.files import read_model, static_faults
+from stillgraph._onnx.restrictions import target_faults
 from stillgraph._runtime.providers import LoadError, Session
-from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.process import ToolchainError
-from stillgraph._torch.original import Original
-from stillgraph._torch.samples import reference_name
-from stillgraph._verification.cases import Case
+from stillgraph._sources.cases import Case
 from stillgraph._verification.checker import Checker
-from stillgraph._verification.report import Report
-from stillgraph._verification.schedule import cases_for, made_from
-from stillgraph.exporters.approximation import Approximation
-from stillgraph.exporters.diagnosis import Evidence, diagnose
-from stillgraph.exporters.dump import Dump
-from stillgraph.exporters.job import Job
-from stillgraph.exporters.session import Fitted
+from stillgraph._verification.references.schedule import cases_for, made_from
+from stillgraph._verification.reports.report import Report, VerificationError
+from stillgraph.exporters.diagnosis.causes import Evidence, diagnose
+from stillgraph.exporters.jobs.job import Job
+from stillgraph.exporters.jobs.options import USUAL_OPSET
+from stillgraph.exporters.jobs.session import Fitted
+from stillgraph.exporters.precision.approximation import Approximation
 from stillgraph.exporters.to_onnx.assembly import assemble
 from stillgraph.exporters.to_onnx.saving import Staged
 from stillgraph.rewrites.ir.program import Program
@@ -51,7 +50,7 @@ class Written:
 def write_graph(fitted: Fitted, files: Staged, example: Case) -> Written:
     job = fitted.job
     written = _in_float32(fitted, files, example)
-    if job.precision != "float32":
+    if job.options.precision != "float32":
         _require_exact(job, written.report)
         made = Approximation(fitted, written.static, written.limits).written(files)
         warnings, manifest = made.assembled.warnings, made.assembled.manifest
@@ -65,13 +64,13 @@ def write_graph(fitted: Fitted, files: Staged, example: Case) -> Written:
 
 def _passes(job: Job) -> list[Pass]:
     """Some passes mend where onnxruntime differs from torch. For a file, onnxruntime is the reference."""
-    left_out = _FOR_TORCH_ALONE if isinstance(job.model, Original) else ()
+    left_out = () if job.source.is_torch else _FOR_TORCH_ALONE
     return [each for each in passes_for(job.target) if each.name not in left_out]
 
 
 def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
     job = fitted.job
-    observe = Dump(job.dump).write if job.dump else None
+    observe = job.dump.write if job.dump else None
     real = [evaluator for evaluator, given in zip(fitted.evaluators, job.inputs, strict=True) if not given.is_noise]
     requested = dict(job.capacity)
     while True:
@@ -82,13 +81,13 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
         static, limits = steps[-1].program, list(context.planner.limits.values())
         for site in requested.keys() - job.capacity.keys():
             context.planner.limits[site].origin = "samples"
-        job.on_stage("translate and simplify" if job.simplify else "translate")
+        job.on_stage("translate and simplify" if job.options.simplify else "translate")
         assembled = assemble(static, limits, fitted.input_names, fitted.output_names, fitted.file_options)
-        path, warnings = files.write(assembled.model, job.external_data), assembled.warnings
+        path, warnings = files.write(assembled.model, job.options.external_data), assembled.warnings
         manifest, lines = assembled.manifest, assembled.lines
         del assembled
         nodes = _require_static(job, path, warnings, lines)
-        report = _verify(path, example, Evidence(fitted, steps, limits, files.folder)) if job.verify else None
+        report = _verify(path, example, Evidence(fitted, steps, limits, files.folder)) if job.options.verify else None
         if not (more := _more_rounds(job, limits, report)):
             return Written(path, static, limits, manifest, nodes, warnings, report)
         requested |= more
@@ -112,16 +111,16 @@ def _cases(job: Job, example: Case) -> Iterator[Case]:
     if not job.variation.is_stateful and not job.variation.written and example.name == job.inputs[0].name:
         next(calls)
         yield example
-    yield from cases_for(job.model, calls, job.variation)
-    yield from cases_for(job.model, made_from(job.inputs[0].name, job.inputs[0].load(), job.variation), job.variation)
+    yield from cases_for(job.source, calls, job.variation)
+    yield from cases_for(job.source, made_from(job.inputs[0].name, job.inputs[0].load(), job.variation), job.variation)
 
 
 def _verify(path: Path, example: Case, evidence: Evidence) -> Report:
     job = evidence.fitted.job
     job.on_stage("verify")
     try:
-        checker = Checker(path, job.providers if job.precision == "float32" else ["cpu"], job.criteria)
-        checker.reference_name = reference_name(job.model)
+        checker = Checker(path, job.providers if job.options.precision == "float32" else ["cpu"], job.criteria)
+        checker.reference_name = job.source.name
         report = checker.check_all(_cases(job, example))
     except LoadError as error:
         raise _not_loadable(error) from None
@@ -133,7 +132,7 @@ def _verify(path: Path, example: Case, evidence: Evidence) -> Report:
 
 def _not_loadable(error: LoadError) -> RefusalError:
     missing = re.search(r"implementation for (\w+)\((\d+)\)", str(error))
-    if missing and int(missing[2]) > Job.opset:
+    if missing and int(missing[2]) > USUAL_OPSET:
         return RefusalError(
             f"onnxruntime has no {missing[1]} of opset {missing[2]}. Use opset {int(missing[2]) - 1} or lower."
         )
@@ -150,7 +149,9 @@ def _more_rounds(job: Job, limits: Sequence[PlannedLimit], report: Report | None
     return {
         limit.site: 4 * limit.capacity
         for limit in limits
-        if limit.kind == "rounds" and limit.site not in job.capacity and needed.get(limit.site, 0) > limit.capacity
+        if limit.kind == LimitKind.ROUNDS
+        and limit.site not in job.capacity
+        and needed.get(limit.site, 0) > limit.capacity
     }
 
 

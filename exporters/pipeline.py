@@ -8,31 +8,31 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 
-from stillgraph._base import interrupts
+from stillgraph._base import interrupts, scoped
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import RUNTIME_SITE
-from stillgraph._base.refusals import Unsupported
+from stillgraph._base.refusals import LimitKind, Unsupported
+from stillgraph._heap import iterators
+from stillgraph._heap.differences import listed
+from stillgraph._heap.watch import unwatched
+from stillgraph._python import versions
+from stillgraph._sources.cases import Case
 from stillgraph._torch import private
-from stillgraph._torch.state import iterators
-from stillgraph._torch.state.carried import listed
-from stillgraph._torch.state.watch import unwatched
-from stillgraph._verification.carrying import CarriedState
-from stillgraph._verification.cases import Case
-from stillgraph._verification.eager import eager_case
-from stillgraph._verification.report import Report
-from stillgraph.exporters import independence
-from stillgraph.exporters.approximation import ADVISED_SAMPLES, require_samples
-from stillgraph.exporters.from_torch import tracing
-from stillgraph.exporters.from_torch.capture.carrying.changes import refusal
-from stillgraph.exporters.from_torch.capture.carrying.outlines import NotCarriable
-from stillgraph.exporters.from_torch.capture.paths import Captured
-from stillgraph.exporters.from_torch.gradients import refuse_if_from_autograd
+from stillgraph._verification.references.carrying import CarriedState
+from stillgraph._verification.references.eager import eager_case
+from stillgraph._verification.reports.report import Report
+from stillgraph.exporters.batches import independence
+from stillgraph.exporters.from_torch.dispatch.gradients import refuse_if_from_autograd
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
+from stillgraph.exporters.from_torch.stateful.changes import refusal
+from stillgraph.exporters.from_torch.stateful.outlines import NotCarriable
 from stillgraph.exporters.graphs import Written, write_graph
-from stillgraph.exporters.job import Job
+from stillgraph.exporters.jobs.job import Job
+from stillgraph.exporters.jobs.session import CaptureSession, Fitted
+from stillgraph.exporters.lowering.captured import Captured
+from stillgraph.exporters.precision.approximation import ADVISED_SAMPLES, require_samples
 from stillgraph.exporters.refusal import as_refusal
 from stillgraph.exporters.result import Capacity, ExportResult
-from stillgraph.exporters.session import CaptureSession, Fitted
 from stillgraph.exporters.tiers import write_tiers
 from stillgraph.exporters.to_onnx.saving import Staged, staged
 from stillgraph.rewrites.analysis.cost import macs_of
@@ -68,7 +68,7 @@ def _isolated() -> Iterator[None]:
         _collecting_less_often(),
         unwatched(),
         private.without_modes(),
-        tracing.activated(None),
+        scoped.providing({}, alone=True),
         workspace(),
     ):
         yield
@@ -76,7 +76,12 @@ def _isolated() -> Iterator[None]:
 
 def run(job: Job) -> ExportResult:
     try:
-        with interrupts.between_steps(), staged(job.path) as files, _isolated(), export_flag(job.in_onnx_export):
+        with (
+            interrupts.between_steps(),
+            staged(job.path) as files,
+            _isolated(),
+            export_flag(job.options.in_onnx_export),
+        ):
             result = _export(job, files)
             job.on_stage("save")
             files.publish()
@@ -90,12 +95,16 @@ def run(job: Job) -> ExportResult:
 
 def _export(job: Job, files: Staged) -> ExportResult:
     require_samples(job)
+    if job.source.is_torch:
+        versions.require_known()
     job.on_stage("run eager")
     session, state = CaptureSession(job), CarriedState()
     example = _example(session, state)
+    if job.dump:
+        job.dump.clear()
 
     job.on_stage("capture")
-    captured, fired = session.capture(job.model, session.samples, job.max_paths, example.entered)
+    captured, fired = session.capture(job.source, session.samples, job.options.max_paths, example.entered)
     if not example.outputs and not captured.written:
         raise UsageError("The model returns no tensor, so there is nothing to export.")
     fitted = session.fitted(job, captured, list(fired))
@@ -117,7 +126,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         capacities=[
             Capacity(x.site, x.capacity, seen.get(x.site), x.origin, _source_of(x), x.line.code, x.macs)
             for x in written.limits
-            if x.kind not in ("check", "range", "branch")
+            if x.kind.has_capacity
         ],
         warnings=_warnings(fitted, captured, written),
         report=written.report,
@@ -130,7 +139,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
 
 def _example(session: CaptureSession, state: CarriedState) -> Case:
     job = session.job
-    example = eager_case(job.model, job.inputs[0].name, session.example, job.inputs[0].is_noise, state)
+    example = eager_case(job.source, job.inputs[0].name, session.example, job.inputs[0].is_noise, state)
     for path, kind in state.iterators.items():
         raise iterators.refusal(path, kind)
     if example.error:
@@ -148,11 +157,13 @@ def _warnings(fitted: Fitted, captured: Captured, written: Written) -> list[str]
     job = fitted.job
     warnings = [*written.warnings, *_few_samples(job)]
     warnings += ["the file was not verified"] if written.report is None else _doubts(job, written.report)
-    if job.stateful and not fitted.ports.is_stream:
+    if job.options.stateful and not fitted.ports.is_stream:
         warnings.append("no call reads what an earlier one left, so the file has no state")
     warnings += [*captured.warnings, *fitted.session.example.warnings()]
     until = ", and until a reset" if fitted.ports.is_stream else ""
-    warnings += [f"{x.line}: {x.message}; there, exact is false{until}" for x in written.limits if x.kind == "branch"]
+    warnings += [
+        f"{x.line}: {x.message}; there, exact is false{until}" for x in written.limits if x.kind == LimitKind.BRANCH
+    ]
     if job.target.computes_in_float16:
         for probe in (x for x in written.limits if x.site == RUNTIME_SITE):
             line = probe.line.caller or probe.line
@@ -171,7 +182,7 @@ def _rewritten(captured: Program, static: Program) -> dict[str, int]:
 
 def _few_samples(job: Job) -> list[str]:
     count = sum(not given.is_noise for given in job.inputs)
-    if job.precision != "int8" or count >= ADVISED_SAMPLES // 2:
+    if job.options.precision != "int8" or count >= ADVISED_SAMPLES // 2:
         return []
     return [f"int8 was calibrated and judged on the same {count} samples. Pass {ADVISED_SAMPLES} or more"]
 

@@ -11,7 +11,7 @@ from torch.overrides import resolve_name
 from stillgraph._base.errors import RefusalError
 from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.refusals import Unsupported
-from stillgraph._torch.frames import line_of, owner
+from stillgraph._python.origins import line_of, owner
 
 _COMPREHENSIONS = re.compile(r"(\.<locals>)?\.<(listcomp|setcomp|dictcomp|genexpr)>")
 _USUAL_WAY_OUT = "Write it with other operators, or replace it with a hook."

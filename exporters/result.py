@@ -7,8 +7,8 @@ from pathlib import Path
 
 from stillgraph._base.manifest import Precision
 from stillgraph._base.text import printable
-from stillgraph._verification import formats
-from stillgraph._verification.report import Report
+from stillgraph._verification.reports import formats
+from stillgraph._verification.reports.report import Report
 
 _COSTLY_SHARE = 0.05  # of the graph's MACs
 _ORIGINS = {

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
+from stillgraph._base.refusals import LimitKind
 from stillgraph._runtime.providers import Session
-from stillgraph._torch.samples import Input
-from stillgraph._verification.cases import Case
-from stillgraph.exporters.from_torch.capture.paths import Captured
+from stillgraph._sources.cases import Case
+from stillgraph._sources.samples import Input
 from stillgraph.exporters.graphs import Written, write_graph
-from stillgraph.exporters.job import Job
-from stillgraph.exporters.session import Fitted
+from stillgraph.exporters.jobs.job import Job
+from stillgraph.exporters.jobs.session import Fitted
+from stillgraph.exporters.lowering.captured import Captured
 from stillgraph.exporters.to_onnx.saving import Staged
 from stillgraph.rewrites.planning.limits import EVERY_SITE, asked_for
 
@@ -20,12 +21,14 @@ def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Cas
     """Each is verified by itself. The result is the largest, which lists the others."""
     job, session, smaller = largest.job, largest.session, []
     written = write_graph(largest, files.apart(), example)
-    rounds = {x.site: x.capacity for x in written.limits if x.kind == "rounds" and x.origin == "samples"}
+    rounds = {x.site: x.capacity for x in written.limits if x.kind == LimitKind.ROUNDS and x.origin == "samples"}
     for tier in job.tiers:
         job.on_stage(f"the tier {', '.join(f'{site}={size}' for site, size in tier.items())}")
         own, own_capture = _job_for(job, {**rounds, **tier}), captured
         if any(asked_for(tier, loop.site, loop.line) or EVERY_SITE in tier for loop in captured.loops):
-            own_capture, _ = session.capture(job.model, session.samples, job.max_paths, example.entered, own.capacity)
+            own_capture, _ = session.capture(
+                job.source, session.samples, job.options.max_paths, example.entered, own.capacity
+            )
         path = write_graph(session.fitted(own, own_capture, largest.fired), files.apart(), example).path
         smaller.append((path, tier))
     written.path, written.manifest = files.write_tiers(written.path, written.manifest, smaller)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stillgraph._base.errors import InexactError, StillgraphError, VerificationError
+from stillgraph._base.errors import InexactError, StillgraphError
 
 if TYPE_CHECKING:
     from stillgraph import testing
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from stillgraph._api.static_export import static_export
     from stillgraph._api.verify import verify
     from stillgraph._runtime.load import load
-    from stillgraph._verification.report import Report
+    from stillgraph._verification.reports.report import Report, VerificationError
     from stillgraph.exporters.from_torch.hooks.registry import hook
     from stillgraph.exporters.result import ExportResult
 
@@ -34,7 +34,8 @@ __all__ = [
 # Imported on first use, so that `load` needs no torch and the command line starts at once.
 _HOMES = {
     "ExportResult": "exporters.result",
-    "Report": "_verification.report",
+    "Report": "_verification.reports.report",
+    "VerificationError": "_verification.reports.report",
     "export": "_api.export",
     "hook": "exporters.from_torch.hooks.registry",
     "load": "_runtime.load",

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from stillgraph._api.verify import verify
-from stillgraph._base.errors import VerificationError
-from stillgraph._runtime.onnx_files import PathLike
-from stillgraph._verification.report import Report
+from stillgraph._onnx.files import PathLike
+from stillgraph._verification.reports.report import Report, VerificationError
 
 __all__ = ["assert_equivalent"]
 

@@ -13,11 +13,12 @@ from support import judge
 
 import stillgraph
 from stillgraph._base import targets
-from stillgraph._runtime.restrictions import target_faults
+from stillgraph._onnx.restrictions import target_faults
+from stillgraph._sources.kinds import source_for
+from stillgraph._sources.trees import Call
 from stillgraph._tools import inspection
-from stillgraph._torch.trees import Call
-from stillgraph._verification.compare import compare
-from stillgraph._verification.eager import eager_case
+from stillgraph._verification.compare.comparison import compare
+from stillgraph._verification.references.eager import eager_case
 
 pytestmark = pytest.mark.slow
 PHOTOS = [([photo],) for photo in zoo.photos()]
@@ -70,7 +71,7 @@ def test_openvino_gives_eagers_detections(name, path):
     assert not any(output.get_partial_shape().is_dynamic for step in graph.get_ops() for output in step.outputs())
     compiled = openvino.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for sample in PHOTOS:
-        raw, case = compiled(sample[0][0].numpy()), eager_case(model, "photo", Call.of(sample))
+        raw, case = compiled(sample[0][0].numpy()), eager_case(source_for(model), "photo", Call.of(sample))
         found = compare(case, [np.array(raw[output][: raw["count"][0]]) for output in case.output_names])
         assert raw["exact"] and found.status == "pass", found.problems
 

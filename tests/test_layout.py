@@ -2,24 +2,30 @@
 
 import ast
 import collections
+import re
 import subprocess
 import sys
 import tomllib
 
+import networkx
 from support.sources import FILES, ROOT, TREES
 
-# A module imports only from its own layer, and from those before it.
+# A package imports only from itself, and from those before it. The IR counts as one package.
 LAYERS = """
-_base
+_base _python
 rewrites.ir rewrites.analysis rewrites.planning rewrites.passes
 rewrites.nms rewrites.padding rewrites.optimize rewrites.legalize rewrites.batching rewrites
-_runtime _torch _verification
-exporters.to_onnx
-exporters.from_torch exporters.from_torch.lowering exporters.from_torch.capture exporters.from_torch.hooks
-exporters.from_onnx
-exporters
+_onnx _runtime.toolchains _runtime _torch _heap _sources
+_verification.reports _verification.compare _verification.references _verification
+exporters.lowering exporters.to_onnx
+exporters.from_torch.control exporters.from_torch.values exporters.from_torch.dispatch exporters.from_torch.hooks
+exporters.from_torch.explore exporters.from_torch.explore.merging exporters.from_torch.explore.resuming
+exporters.from_torch.stateful exporters.from_torch
+exporters.from_onnx.reading exporters.from_onnx.rules exporters.from_onnx
+exporters.jobs exporters.diagnosis exporters.precision exporters.batches exporters
 _api _tools _cli
 """.split()
+MOST_IN_A_CIRCLE, MOST_FILES = 6, 22
 
 
 def layer_of(module):
@@ -31,20 +37,48 @@ def is_driver(module):
     return module.startswith("stillgraph._runtime.toolchains.for_")
 
 
-def imports_that_run(node):
-    if isinstance(node, ast.ImportFrom):
-        yield from (full if (full := f"{node.module}.{x.name}") in FILES else node.module for x in node.names)
-    elif isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports_that_run(child)
+def imports(tree):
+    """Also those under `TYPE_CHECKING`, and inside functions."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (full if (full := f"{node.module}.{x.name}") in FILES else node.module for x in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+EDGES = [(module, other) for module, tree in TREES.items() for other in imports(tree) if other in FILES]
 
 
 def test_imports_point_one_way():
-    edges = [(module, other) for module, tree in TREES.items() for other in imports_that_run(tree) if other in FILES]
-    assert len(edges) > len(FILES)
-    assert [(module, other) for module, other in edges if layer_of(other) > layer_of(module)] == []
+    assert len(EDGES) > len(FILES)
+    assert [(module, other) for module, other in EDGES if layer_of(other) > layer_of(module)] == []
+
+
+def test_circles_inside_a_package_are_small():
+    circles = networkx.strongly_connected_components(networkx.DiGraph(EDGES))
+    assert [sorted(circle) for circle in circles if len(circle) > MOST_IN_A_CIRCLE] == []
+
+
+def test_only_the_loop_of_attempts_knows_merging_and_resuming():
+    layers = tuple(f"stillgraph.exporters.from_torch.explore.{name}" for name in ("merging", "resuming"))
+    users = {
+        module for module, other in EDGES for own in layers if other.startswith(own) and not module.startswith(own)
+    }
+    assert users == {"stillgraph.exporters.from_torch.capture"}
+
+
+def test_one_package_knows_cpython():
+    signs = re.compile(r"\bopname\b|\bopcode\b|import (dis|ctypes|bytecode)\b|from bytecode|version_info")
+    knowing = {name for name, file in FILES.items() if signs.search(file.read_text()) and not is_driver(name)}
+    assert knowing and all(name.startswith("stillgraph._python.") for name in knowing)
+    assert [name for name, file in FILES.items() if "version_info" in file.read_text()] == [
+        "stillgraph._python.versions"
+    ]
+
+
+def test_no_folder_but_the_lowerings_is_large():
+    sizes = collections.Counter(file.parent for file in FILES.values())
+    assert {folder.name for folder, size in sizes.items() if size > MOST_FILES} == {"lowering"}
 
 
 def test_every_folder_is_a_layer_or_lies_in_one():
@@ -62,32 +96,18 @@ def test_tests_mirror_the_source():
     assert [name for name in folders if not (ROOT / "stillgraph" / name).is_dir() and not (ROOT / name).is_dir()] == []
 
 
-def test_no_two_classes_share_a_name():
-    names = [node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
-    assert [name for name, times in collections.Counter(names).items() if times > 1] == []
-
-
-def test_context_variables_are_few():
-    """A model calls torch, and torch calls us, so these cannot be arguments. Files share the lowerings."""
-    made = (
-        module
-        for module, tree in TREES.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("ContextVar")
-    )
-    assert sorted(made) == [
-        "stillgraph._api.static_export",
-        "stillgraph.exporters.from_torch.oracle",
-        "stillgraph.exporters.from_torch.tracing",
-        "stillgraph.rewrites.ir.graph",
-    ]
+def test_context_variables_are_made_in_one_place():
+    """A state at a join holds the model's, and must be able to tell ours."""
+    calls = ((module, node) for module, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, ast.Call))
+    assert [module for module, call in calls if "ContextVar" in ast.unparse(call.func)] == ["stillgraph._base.scoped"]
 
 
 def test_the_runtime_and_the_tools_import_no_torch():
     modules = [
         name
         for name in FILES
-        if name.startswith(("stillgraph._base", "stillgraph._runtime", "stillgraph._tools")) and not is_driver(name)
+        if name.startswith(tuple(f"stillgraph._{x}" for x in ("base", "python", "onnx", "runtime", "tools")))
+        and not is_driver(name)
     ]
     subprocess.run(
         [sys.executable, "-c", f"import sys, {', '.join(modules)}; assert 'torch' not in sys.modules"], check=True
@@ -96,4 +116,4 @@ def test_the_runtime_and_the_tools_import_no_torch():
 
 def test_what_runs_in_a_toolchains_process_imports_nothing_of_ours():
     apart = [name for name in FILES if is_driver(name) or name.endswith("toolchains.worker")]
-    assert apart and not [other for name in apart for other in imports_that_run(TREES[name]) if other in FILES]
+    assert apart and not [other for name in apart for other in imports(TREES[name]) if other in FILES]

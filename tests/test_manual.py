@@ -44,9 +44,9 @@ def test_the_operator_page_is_current():
     )
 
 
-def test_the_architecture_page_is_current():
-    page = runpy.run_path(str(ROOT / "docs" / "architecture.py"))["page"]()
-    assert page == (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+def test_the_pages_on_the_architecture_and_the_capture_are_current():
+    for file, text in runpy.run_path(str(ROOT / "docs" / "architecture.py"))["pages"]().items():
+        assert text == file.read_text(encoding="utf-8")
 
 
 def test_files_that_the_docs_name_exist():

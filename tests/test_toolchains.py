@@ -17,7 +17,7 @@ from torchvision.ops import batched_nms, box_iou, roi_align
 
 import stillgraph
 from stillgraph._base import targets
-from stillgraph._runtime.restrictions import target_faults
+from stillgraph._onnx.restrictions import target_faults
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._tools import inspection
 

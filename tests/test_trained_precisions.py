@@ -6,7 +6,7 @@ import zoo
 from torchvision.transforms import functional as F
 
 import stillgraph
-from stillgraph._verification import agreement
+from stillgraph._verification.compare import agreement
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("precision", ["float16", "int8"])]
 MOST_SIZE = {"float16": 0.55, "int8": 0.35}

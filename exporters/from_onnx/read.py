@@ -8,15 +8,16 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from stillgraph._base import scoped
 from stillgraph._base.refusals import Reason, Unsupported
-from stillgraph._torch.original import Original
+from stillgraph._sources.onnx_file import OnnxFile
 from stillgraph.exporters.from_onnx import rules  # noqa: F401  (they register)
-from stillgraph.exporters.from_onnx.extremes import with_checks_of_extremes
-from stillgraph.exporters.from_onnx.reader import Reader, Scope
-from stillgraph.exporters.from_onnx.turns import MoreTurns, Turns
-from stillgraph.exporters.from_onnx.values import Listed, Value
-from stillgraph.exporters.from_torch import oracle
-from stillgraph.exporters.from_torch.capture.paths import Captured, Sample
+from stillgraph.exporters.from_onnx.reading.extremes import with_checks_of_extremes
+from stillgraph.exporters.from_onnx.reading.reader import Reader, Scope
+from stillgraph.exporters.from_onnx.reading.turns import MoreTurns, Turns
+from stillgraph.exporters.from_onnx.reading.values import Listed, Value
+from stillgraph.exporters.lowering.captured import Captured, Sample
+from stillgraph.exporters.lowering.oracle import Oracle
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
@@ -24,7 +25,7 @@ from stillgraph.rewrites.planning.ports import Ports
 
 
 def read(
-    original: Original, ports: Ports, samples: Sequence[Sample], capacity: Mapping[str, int], is_batched: bool
+    original: OnnxFile, ports: Ports, samples: Sequence[Sample], capacity: Mapping[str, int], is_batched: bool
 ) -> Captured:
     turns = Turns(capacity, [sample.evaluator for sample in samples], any(sample.is_real for sample in samples))
     model = original.file.graph_with_weights()
@@ -35,11 +36,11 @@ def read(
             )
 
 
-def _read(original: Original, model: ir.Model, ports: Ports, reader: Reader) -> Captured:
-    by_name = {name: port.real for name, port in zip(original.input_names, ports.tensors, strict=True)}
+def _read(original: OnnxFile, model: ir.Model, ports: Ports, reader: Reader) -> Captured:
+    by_name = {name: port.real for name, port in zip(original.file.inputs, ports.tensors, strict=True)}
     given: dict[ir.Value, Value] = {x: by_name[x.name] for x in model.graph.inputs if x.name in by_name}
     scope = Scope(original.file.opset, ChainMap(given))
-    with oracle.answering(reader.oracle):
+    with scoped.providing({Oracle: reader.oracle}):
         results = reader.run_in(model.graph, scope)
     outputs: dict[str, Node] = {}
     for value, result in zip(model.graph.outputs, results, strict=True):

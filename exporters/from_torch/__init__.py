@@ -1,1 +1,1 @@
-"""A PyTorch model as a graph: lowering, capture and hooks."""
+"""The front end for PyTorch models. `capture.py` is its way in."""

@@ -13,8 +13,8 @@ from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.manifest import BATCH, KEY, Limit, Manifest, Noise, Output, Precision, StatePair, WrittenOutput
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
+from stillgraph._sources.trees import unique_names
 from stillgraph._torch.functions import BoundFunction
-from stillgraph._torch.trees import unique_names
 from stillgraph.exporters.to_onnx import model as onnx_model
 from stillgraph.exporters.to_onnx.simplifying import simplified
 from stillgraph.rewrites.batching.over_batch import over_batch
@@ -124,12 +124,12 @@ def assemble(
     manifest = Manifest(
         [*described[:returned], *_written_outputs(described[returned:], options.written, tensors)],
         [
-            Limit(x.site, x.capacity, x.kind, x.line.place if x.line.number else "", x.origin, x.message, x.macs)
+            Limit(x.site, x.capacity, x.kind, x.line.short if x.line.number else "", x.origin, x.message, x.macs)
             for x in limits
         ],
         exact,
         needed,
-        [line.place for line in status.branches],
+        [line.short for line in status.branches],
         sides if status.sides_taken else None,
         dataclasses.asdict(options.image) if options.image else None,
         [
@@ -171,7 +171,7 @@ def assemble(
         model.graph.outputs.pop()
     for step in model.graph:
         line = lines.get(step.name or "", NOWHERE)
-        step.doc_string = None if line == NOWHERE else (line.caller or line).place
+        step.doc_string = None if line == NOWHERE else (line.caller or line).short
     model.metadata_props.clear()  # of the simplifier's notes
     model.metadata_props.update({KEY: manifest.to_json(), **options.metadata})
     return Assembled(model, manifest, tensor_names, lines, warnings, inner_names)

@@ -16,7 +16,7 @@ import torch
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph._runtime.onnx_files import works_on_sequences
+from stillgraph._onnx.files import works_on_sequences
 from stillgraph._torch.functions import BoundFunction
 from stillgraph.exporters.to_onnx.builder import Builder, translates_layer
 from stillgraph.exporters.to_onnx.verbatim import Verbatim

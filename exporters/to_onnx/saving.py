@@ -20,8 +20,8 @@ import onnx_ir as ir
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import KEY, Manifest, Tier
 from stillgraph._base.staging import alone_beside, publish, require_plain_file, staging, writing
-from stillgraph._runtime.external_data import checksum_of, data_files, point_at
-from stillgraph._runtime.onnx_files import metadata_of, read_model
+from stillgraph._onnx.external_data import checksum_of, data_files, point_at
+from stillgraph._onnx.files import metadata_of, read_model
 from stillgraph.exporters.to_onnx import model as onnx_model
 from stillgraph.exporters.to_onnx.shared_weights import write_sharing
 

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from stillgraph._runtime.onnx_files import fixed_shape
+from stillgraph._onnx.files import fixed_shape
 from stillgraph._runtime.providers import run_alone
 from stillgraph.rewrites.ir.graph import Node
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from stillgraph._base.lines import SourceLine
-from stillgraph._base.refusals import Reason
+from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph.rewrites.analysis.guards import all_hold, find_guards
 from stillgraph.rewrites.batching.owners import PLACE, Owners, are_shared, bits_of
 from stillgraph.rewrites.ir import ops, sizes
@@ -96,7 +96,7 @@ def with_checks(program: Program, decisions: Mapping[SourceLine, Trend]) -> Prog
             with at(node.line):
                 may_turn = {1: ops.invert(condition), -1: condition}.get(trend or 0, scalar(True, torch.bool))
                 failed = functools.reduce(ops.both, [all_hold(guard, guards, lambda x: x), may_turn, _differ(a, b)])
-                reason = Reason("range", node.line, DISPUTED)
+                reason = Reason(LimitKind.RANGE, node.line, DISPUTED)
                 failures[reason] = ops.either(failures[reason], failed) if reason in failures else failed
     return dataclasses.replace(program, failures=failures)
 

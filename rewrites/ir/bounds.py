@@ -13,7 +13,7 @@ import torch
 from stillgraph._base.targets import EXACT_IN_FLOAT16, Target
 
 if TYPE_CHECKING:
-    from stillgraph.rewrites.ir.graph import Node, Size
+    from stillgraph.rewrites.ir.node import Node, Size
 
 Range = tuple[int, int]
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -19,67 +19,13 @@ from stillgraph._base import scoped
 from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import infer
-from stillgraph.rewrites.ir.primitives.record import Primitive, Trait
-
-Size: TypeAlias = "int | Node"
-Shape: TypeAlias = "tuple[Size, ...]"
+from stillgraph.rewrites.ir.node import Node as Node
+from stillgraph.rewrites.ir.node import Shape as Shape
+from stillgraph.rewrites.ir.node import Size as Size
+from stillgraph.rewrites.ir.primitives.record import Primitive
 
 # Constants up to this many elements are stored whole; larger ones are not made by folding.
 SMALL = 4096
-
-
-class Node:
-    __slots__ = ("attrs", "bounds", "dtype", "inputs", "line", "needs", "op", "serial", "shape", "value")
-
-    op: Primitive
-    inputs: tuple[Node, ...]
-    attrs: Mapping[str, Any]
-    dtype: torch.dtype
-    shape: Shape
-    needs: tuple[Node, ...]  # its inputs, then those of its sizes that are nodes
-    line: SourceLine
-    serial: int
-    value: torch.Tensor  # of constants only
-    bounds: tuple[int, int]  # of integers and booleans only: no entry lies outside
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def is_static(self) -> bool:
-        return len(self.needs) == len(self.inputs)
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.is_floating_point
-
-    @property
-    def is_constant(self) -> bool:
-        return self.op is prims.CONSTANT
-
-    @property
-    def dims(self) -> tuple[int, ...]:
-        """The shape of a node that is known to be static."""
-        assert self.is_static, self
-        return self.shape  # type: ignore[return-value]
-
-    @property
-    def extents(self) -> tuple[int, ...]:
-        """The shape, with -1 for a size that is a node."""
-        return tuple(size if isinstance(size, int) else -1 for size in self.shape)
-
-    @property
-    def row_inputs(self) -> list[int] | None:
-        """Which inputs have the node's rows, if it works on each row by itself."""
-        return self.op.rows(self)
-
-    def has(self, trait: Trait) -> bool:
-        return trait in self.op.traits
-
-    def __repr__(self) -> str:
-        sizes = ", ".join(str(s) if isinstance(s, int) else f"%{s.serial}" for s in self.shape)
-        return f"%{self.serial} = {self.op}({', '.join(f'%{i.serial}' for i in self.inputs)}) [{sizes}]"
 
 
 @dataclass
@@ -94,7 +40,7 @@ class Workspace:
     is_at_most: dict[tuple[Size, Size], bool] = field(default_factory=dict)  # what `sizes.at_most` has found
 
 
-_CURRENT: ContextVar[Workspace] = ContextVar("stillgraph workspace")  # so that builders need no argument for it
+_CURRENT: ContextVar[Workspace] = scoped.variable("workspace")  # so that builders need no argument for it
 _SERIALS = itertools.count()
 
 

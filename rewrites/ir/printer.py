@@ -77,7 +77,7 @@ class Printer:
             # Constants and inputs are shared by many lines.
             if node.line != shown and node.inputs:
                 shown = node.line
-                yield "# added by the export" if shown == NOWHERE else f"# {shown.place}: {shown.code}".rstrip()
+                yield "# added by the export" if shown == NOWHERE else f"# {shown.short}: {shown.code}".rstrip()
             yield self.definition(node)
 
     def _results(self) -> Iterator[str]:
@@ -87,7 +87,7 @@ class Printer:
             real = "".join(f", count of axis {axis}: {self.name(status.counts[n])}" for axis, n in counts if status)
             yield f"output {self.name(output)}{real}"
         for reason, failed in program.failures.items():
-            yield f"inexact if {self.name(failed)}  # {reason.line.place}: {reason.message}"
+            yield f"inexact if {self.name(failed)}  # {reason.line.short}: {reason.message}"
         for site, needed in program.demands:
             yield f"{site} needs {self.name(needed)}"
         if status:

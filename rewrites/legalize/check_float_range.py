@@ -7,7 +7,7 @@ memory traffic, so those are left out where the samples stay 64 times below the 
 
 from __future__ import annotations
 
-from stillgraph._base.refusals import Reason
+from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph._base.targets import LARGEST_FLOAT16
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.analysis.network import up_to_the_last_layers
@@ -41,7 +41,7 @@ def check_float_range(program: Program, context: Context) -> Program:
             beyond = reaches(x, LARGEST_FLOAT16)
             if x.op is prims.DIV:  # QNN makes 0 of 0 / 0
                 beyond = ops.either(beyond, ops.any_of(ops.expand(ops.eq(x.inputs[1], 0), x.shape)))
-            reason, failed = Reason("range", user.line, _MESSAGE), guarded(beyond, list(guards[x]))
+            reason, failed = Reason(LimitKind.RANGE, user.line, _MESSAGE), guarded(beyond, list(guards[x]))
             found.setdefault(reason, []).append(failed)
     failures = {}
     for reason, each in found.items():

@@ -12,6 +12,7 @@ import torch
 
 from stillgraph._base.lines import NOWHERE
 from stillgraph._base.manifest import RUNTIME_SITE
+from stillgraph._base.refusals import LimitKind
 from stillgraph._base.targets import LARGEST_FLOAT16
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -38,7 +39,9 @@ def check_integer_width(program: Program, context: Context) -> Program:
             if node.dtype == torch.int64 and (estimate := estimate_in_floats(node, node in outputs)):
                 line = node.line if line == NOWHERE else line
                 is_large = ops.either(is_large, reaches(estimate, LARGEST_FLOAT16 if is_float16 else LARGE))
-                if not context.target.has_int64 and node.op is prims.REDUCE:  # `keep_integers_exact` has left it whole
+                if (
+                    not context.target.computes_in_int64 and node.op is prims.REDUCE
+                ):  # `keep_integers_exact` has left it whole
                     is_inexact = ops.either(is_inexact, reaches(estimate, _EXACT_IN_DOUBLE))
     bit = bit_from_data(order(program.results)) if is_large.bounds[1] else None
     if bit is None:
@@ -46,7 +49,7 @@ def check_integer_width(program: Program, context: Context) -> Program:
     # QNN and RKNN lack int64 too, and may leave the square to the CPU.
     is_narrow = ops.either(_wraps_round(bit), rounds_to_float16(bit))
     failed = ops.either(is_inexact, ops.both(is_large, is_narrow))
-    return with_check(program, context.planner, PlannedLimit(_SITE, "range", line, message=_MESSAGE), failed)
+    return with_check(program, context.planner, PlannedLimit(_SITE, LimitKind.RANGE, line, message=_MESSAGE), failed)
 
 
 def estimate_in_floats(node: Node, is_output: bool) -> Node | None:

@@ -5,7 +5,7 @@ Before: `argmax(sort_key(x))`. After: `argmax(x)`, and `exact` is false unless a
 
 from __future__ import annotations
 
-from stillgraph._base.refusals import Reason
+from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -25,7 +25,7 @@ def check_ranked_values(program: Program, context: Context) -> Program:
     for node, guard in find_guards(program.roots).items():
         with at(node.line):
             if (beyond := _beyond_range(node)) is not None:
-                reason, failed = Reason("range", node.line, _MESSAGE), guarded(ops.any_of(beyond), list(guard))
+                reason, failed = Reason(LimitKind.RANGE, node.line, _MESSAGE), guarded(ops.any_of(beyond), list(guard))
                 found.setdefault(reason, []).append(failed)
     return with_failures(program, {reason: any_holds(each) for reason, each in found.items()}).transformed(_without_key)
 

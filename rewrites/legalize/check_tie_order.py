@@ -10,6 +10,7 @@ import functools
 import torch
 
 from stillgraph._base.manifest import RUNTIME_SITE
+from stillgraph._base.refusals import LimitKind
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, at, make, order
@@ -34,7 +35,7 @@ def check_tie_order(program: Program, context: Context) -> Program:
                 failures[node] = _is_misordered(node, padding)
     if not failures:
         return program
-    limit = PlannedLimit(f"{RUNTIME_SITE}_ties", "range", next(iter(failures)).line, message=_MESSAGE)
+    limit = PlannedLimit(f"{RUNTIME_SITE}_ties", LimitKind.RANGE, next(iter(failures)).line, message=_MESSAGE)
     return with_check(program, context.planner, limit, functools.reduce(ops.either, failures.values()))
 
 

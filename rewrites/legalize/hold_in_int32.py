@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 
+from stillgraph._base.refusals import LimitKind
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import fits_int32
@@ -37,7 +38,7 @@ def hold_in_int32(program: Program, context: Context) -> Program:
     program = program.mapped(new)
     if not (failures := [failed for failed in large if failed.bounds[1]]):
         return program
-    limit = PlannedLimit("int32_inside", "range", failures[0].line, message=_MESSAGE)
+    limit = PlannedLimit("int32_inside", LimitKind.RANGE, failures[0].line, message=_MESSAGE)
     return with_check(program, context.planner, limit, any_holds(failures))
 
 

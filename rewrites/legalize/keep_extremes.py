@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import torch
 
-from stillgraph._base.refusals import Reason
+from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.analysis.network import after_the_first_layers, is_weighted, up_to_the_last_layers
 from stillgraph.rewrites.ir import ops, probes
@@ -35,7 +35,9 @@ def keep_extremes(program: Program, context: Context) -> Program:
         with at(pool.line):
             total = probes.probe(pool.inputs[0])
             failed = ops.invert(ops.eq(total, total) if pool in masked else probes.is_sound(total))
-            found.setdefault(Reason("range", pool.line, _MESSAGE), []).append(guarded(failed, list(guards[pool])))
+            found.setdefault(Reason(LimitKind.RANGE, pool.line, _MESSAGE), []).append(
+                guarded(failed, list(guards[pool]))
+            )
         del pools[pool]
     program = with_failures(program, {reason: any_holds(each) for reason, each in found.items()})
 

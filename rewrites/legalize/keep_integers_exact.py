@@ -24,7 +24,7 @@ _DOUBLE_BITS = 53
 @graph_pass(requires=Stage.STATIC)
 def keep_integers_exact(program: Program, context: Context) -> Program:
     # The pieces need int64. Without it, `check_integer_width` flags such a sum.
-    return program.transformed(_exact) if context.target.has_int64 else program
+    return program.transformed(_exact) if context.target.computes_in_int64 else program
 
 
 def _exact(node: Node) -> Node:

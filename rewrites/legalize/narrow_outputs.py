@@ -11,6 +11,7 @@ import functools
 import torch
 
 from stillgraph._base.lines import NOWHERE
+from stillgraph._base.refusals import LimitKind
 from stillgraph.rewrites.ir import bounds, ops
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
@@ -26,7 +27,9 @@ _LOW, _HIGH = bounds.of_dtype(torch.int32)
 def narrow_outputs(program: Program, context: Context) -> Program:
     wide = [place for place, x in enumerate(program.outputs) if x.dtype == torch.int64]
     if unproven := [x for x in program.outputs if not bounds.fits_int32(x)]:
-        limit = PlannedLimit("int32", "range", NOWHERE, message="an output is beyond the int32 that this target gives")
+        limit = PlannedLimit(
+            "int32", LimitKind.RANGE, NOWHERE, message="an output is beyond the int32 that this target gives"
+        )
         program = with_check(program, context.planner, limit, functools.reduce(ops.either, map(_overflows, unproven)))
     status = program.status
     assert status is not None

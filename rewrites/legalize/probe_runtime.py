@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from stillgraph._base.lines import NOWHERE
 from stillgraph._base.manifest import RUNTIME_SITE
+from stillgraph._base.refusals import LimitKind
 from stillgraph.rewrites.analysis.arithmetic import need_of_float32
 from stillgraph.rewrites.ir.graph import at, users
 from stillgraph.rewrites.ir.program import Program
@@ -29,5 +30,5 @@ def probe_runtime(program: Program, context: Context) -> Program:
     if not context.target.computes_in_float16:
         message += ", or export with the target qnn"
     with at(node.line):
-        limit = PlannedLimit(RUNTIME_SITE, "range", node.line, message=message)
+        limit = PlannedLimit(RUNTIME_SITE, LimitKind.RANGE, node.line, message=message)
         return with_check(program, context.planner, limit, rounds_to_float16(bit))

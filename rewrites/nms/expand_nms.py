@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from stillgraph._base.lines import SourceLine
+from stillgraph._base.refusals import LimitKind
 from stillgraph._base.targets import Target
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.analysis.ranges import column_ranges
@@ -124,9 +125,9 @@ def _choose_slots(call: Node, wanted: int | None, planner: Planner) -> tuple[str
             return len(given[1])
         return int((given[1].argsort(descending=True, stable=True) == keep[wanted - 1]).nonzero()) + 1
 
-    site, bound = planner.site_for("nms", call.line), max(sizes.high(call.inputs[1].shape[0]), 1)
-    slots = planner.choose(site, "nms", call.line, bound, bound <= CHEAP_SLOTS, seen)
-    planner.record(f"{site}_rounds", "rounds", call.line, 0, "proven")  # keeps its place in `needed`
+    site, bound = planner.site_for(LimitKind.NMS, call.line), max(sizes.high(call.inputs[1].shape[0]), 1)
+    slots = planner.choose(site, LimitKind.NMS, call.line, bound, bound <= CHEAP_SLOTS, seen)
+    planner.record(f"{site}_rounds", LimitKind.ROUNDS, call.line, 0, "proven")  # keeps its place in `needed`
     return site, slots, bound
 
 
@@ -135,7 +136,7 @@ def _choose_rounds(call: Node, slots: Slots, lanes: Lanes | None, planner: Plann
     default = enough if slots.capacity <= _ALWAYS_CONVERGED else _LANE_ROUNDS if lanes else _ROUNDS
     rounds = min(planner.requested.get(site, default), enough)
     origin = "proven" if rounds == enough else "default" if rounds == default else "user"
-    return site, planner.record(site, "rounds", call.line, rounds, origin), enough
+    return site, planner.record(site, LimitKind.ROUNDS, call.line, rounds, origin), enough
 
 
 def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node, dict[str, Node]]:
@@ -182,8 +183,8 @@ def _within_float16(corners: Node, is_real: Node) -> tuple[Node, Node]:
 
 
 def _range_site(planner: Planner, line: SourceLine) -> str:
-    site = planner.site_for("range", line)
-    planner.limits.setdefault(site, PlannedLimit(site, "range", line, message=_BEYOND_FLOAT16))
+    site = planner.site_for(LimitKind.RANGE, line)
+    planner.limits.setdefault(site, PlannedLimit(site, LimitKind.RANGE, line, message=_BEYOND_FLOAT16))
     return site
 
 

@@ -15,7 +15,7 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.lines import NOWHERE
-from stillgraph._base.refusals import Reason
+from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, constant, order, transform
 from stillgraph.rewrites.ir.program import Program
@@ -56,11 +56,15 @@ def fitted(program: Program, old: Ports, new: Ports, zeroes_padding: bool) -> tu
 
     own = len(program.outputs) - len(new.state)
     following = dict(zip(new.state, program.outputs[own:], strict=True))
-    limits = [(_limit(axis, "axis"), _asked_of(axis)) for axis in new.axes]
-    limits += [(_limit(x.counts, "state", x.source), ops.reshape(n, ())) for x, n in following.items() if x.counts]
+    limits = [(_limit(axis, LimitKind.AXIS), _asked_of(axis)) for axis in new.axes]
+    limits += [
+        (_limit(x.counts, LimitKind.STATE, x.source), ops.reshape(n, ())) for x, n in following.items() if x.counts
+    ]
     if new.is_stream:
         is_lost = ops.reshape(ops.both(LOST.node, ops.invert(RESET.node)), ())
-        limits.append((PlannedLimit(STREAM_SITE, "range", NOWHERE, message=_LOST), ops.cast(is_lost, torch.int64)))
+        limits.append(
+            (PlannedLimit(STREAM_SITE, LimitKind.RANGE, NOWHERE, message=_LOST), ops.cast(is_lost, torch.int64))
+        )
     outputs = [*program.outputs[:own], *(_stored(x, value) for x, value in following.items())]
     demands = [*program.demands, *((limit.site, asked) for limit, asked in limits)]
     failures = program.failures | _ints_out_of_range(following)
@@ -72,11 +76,11 @@ def _ints_out_of_range(following: Mapping[Carried, Node]) -> dict[Reason, Node]:
     for carried, value in following.items():
         if carried.bounds:
             is_outside = ops.either(ops.lt(value, carried.bounds[0]), ops.lt(carried.bounds[1], value))
-            failures[Reason("range", NOWHERE, f"{carried.source} is beyond 2**62")] = is_outside
+            failures[Reason(LimitKind.RANGE, NOWHERE, f"{carried.source} is beyond 2**62")] = is_outside
     return failures
 
 
-def _limit(axis: Axis, kind: str, message: str = "") -> PlannedLimit:
+def _limit(axis: Axis, kind: LimitKind, message: str = "") -> PlannedLimit:
     return PlannedLimit(axis.name, kind, NOWHERE, axis.capacity, "user", message)
 
 

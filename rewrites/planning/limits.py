@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.lines import SourceLine
-from stillgraph._base.refusals import Unsupported
+from stillgraph._base.refusals import LimitKind, Unsupported
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.bounds import UNBOUNDED
 from stillgraph.rewrites.ir.evaluator import Evaluator
@@ -25,7 +25,7 @@ EVERY_SITE = "*"
 @dataclass
 class PlannedLimit:
     site: str
-    kind: str  # nms, rounds, kept, mask, size, turns, axis, state, check, range or branch
+    kind: LimitKind  # nms, rounds, kept, mask, size, turns, axis, state, check, range or branch
     line: SourceLine
     capacity: int = 0
     origin: str = "proven"  # or "user", "samples", "floor", "default"
@@ -47,7 +47,7 @@ class Slots:
 def names_line(name: str, line: SourceLine) -> bool:
     """Whether `name` is that line or the user's line that led there, as in "model.py:31" or "src/model.py:31"."""
     if line.node:
-        return name in (line.node, line.place)
+        return name in (line.node, line.short)
     file, _, number = name.rpartition(":")
     is_here = (
         bool(file)
@@ -64,7 +64,7 @@ def asked_for(requested: Mapping[str, int], site: str, line: SourceLine) -> int 
 
 
 def _described(limit: PlannedLimit) -> str:
-    return f"{limit.site} ({limit.line.place})" if limit.line.number else limit.site
+    return f"{limit.site} ({limit.line.short})" if limit.line.number else limit.site
 
 
 @dataclass
@@ -76,12 +76,12 @@ class Planner:
     limits: dict[str, PlannedLimit] = field(default_factory=dict)
     _sites: dict[tuple[str, SourceLine], str] = field(default_factory=dict)
 
-    def site_for(self, kind: str, line: SourceLine) -> str:
+    def site_for(self, kind: LimitKind, line: SourceLine) -> str:
         """One site a line of source: `mask`, `mask2`, and so on."""
         earlier = sum(other == kind for other, _ in self._sites)
         return self._sites.setdefault((kind, line), f"{kind}{earlier + 1 if earlier else ''}")
 
-    def record(self, site: str, kind: str, line: SourceLine, capacity: int, origin: str) -> int:
+    def record(self, site: str, kind: LimitKind, line: SourceLine, capacity: int, origin: str) -> int:
         """A line may run many times. Those of its runs that can overflow set its capacity, if there are any."""
         limit = self.limits.setdefault(site, PlannedLimit(site, kind, line))
         if origin != "proven":
@@ -98,7 +98,7 @@ class Planner:
         return Slots(site, slots, bound, bound if slots < bound else min(bound, capacity))
 
     def choose(
-        self, site: str, kind: str, line: SourceLine, bound: int, cheap: bool, seen: Callable[[Evaluator], int]
+        self, site: str, kind: LimitKind, line: SourceLine, bound: int, cheap: bool, seen: Callable[[Evaluator], int]
     ) -> int:
         wanted, origin = asked_for(self.requested, site, line) or self.requested.get(EVERY_SITE), "user"
         if wanted is None and bound >= UNBOUNDED and not self.samples:

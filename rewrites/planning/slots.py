@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from stillgraph._base.refusals import LimitKind
 from stillgraph.rewrites.analysis.cost import macs_of
 from stillgraph.rewrites.analysis.counts import counts_in
 from stillgraph.rewrites.ir import primitives as prims
@@ -32,7 +33,7 @@ def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, 
     chosen = {}
     for count, bound in bounds.items():
         site = count.attrs.get("site")
-        kind = "kept" if site else "mask" if count.op is prims.COUNT else "size"
+        kind = LimitKind.KEPT if site else LimitKind.MASK if count.op is prims.COUNT else LimitKind.SIZE
         site = site or planner.site_for(kind, count.line)
         cheap = bound <= CHEAP_SLOTS or count not in captured or _is_cheap(tensors[count])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,17 +10,14 @@ from typing import Any
 import torch
 
 from stillgraph._base.errors import UsageError
-from stillgraph._torch.samples import Model, takes_image_list
-from stillgraph._torch.trees import Call, describe, unique_names
-from stillgraph._torch.variation import Variation
+from stillgraph._sources.samples import Model, takes_image_list
+from stillgraph._sources.trees import Call, describe, unique_names
+from stillgraph._sources.variation import Variation
+from stillgraph.exporters.jobs.options import Options, is_positive
 from stillgraph.rewrites.padding.padder import MAX_TENSOR_BYTES
 from stillgraph.rewrites.planning.limits import EVERY_SITE
 
 _OWN_SITES = re.compile(r"(nms|mask|size|turns|state|check|range|branch)\d*(.kept|.rounds)?|stream|runtime.*")
-
-
-def is_positive(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 def capacities_and_tiers(capacity: Any) -> tuple[dict[str, int], list[dict[str, int]]]:
@@ -41,20 +37,14 @@ def capacities_and_tiers(capacity: Any) -> tuple[dict[str, int], list[dict[str, 
     return {site: int(values[-1]) for site, values in steps.items()}, tiers[:-1]
 
 
-def input_names_in_file(model: Model, example: Call, given: Sequence[str]) -> list[str]:
-    own = example.names(model)
+def input_names_in_file(own: Sequence[str], given: Sequence[str]) -> list[str]:
     return [*given, *unique_names(own, given)[len(given) :]][: len(own)]
 
 
 def variation_for(
-    model: Model,
-    example: Call,
-    names: Sequence[str],
-    capacity: Mapping[str, int],
-    dynamic_axes: Any,
-    dynamic_batch: bool,
-    stateful: bool,
+    model: Model, example: Call, names: Sequence[str], capacity: Mapping[str, int], options: Options
 ) -> Variation:
+    dynamic_axes, dynamic_batch = options.dynamic_axes, options.dynamic_batch
     if not isinstance(dynamic_axes or {}, Mapping):
         raise UsageError(
             f'dynamic_axes names inputs and their axes, as {{"ids": {{1: "tokens"}}}}; got {dynamic_axes!r}.'
@@ -71,7 +61,7 @@ def variation_for(
         capacities |= {own: _capacity_of(own, name, axis, capacity) for axis, own in axes[place].items()}
     for place, own in axes.items():
         _require_room(names[place], example.tensors[place], {axis: capacities[site] for axis, site in own.items()})
-    return Variation(axes, capacities, bool(dynamic_batch), bool(stateful))
+    return Variation(axes, capacities, bool(dynamic_batch), bool(options.stateful))
 
 
 def _require_room(name: str, tensor: torch.Tensor, capacities: Mapping[int, int]) -> None:

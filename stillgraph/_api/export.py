@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file, is_positive, variation_for
+from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file, variation_for
 from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
 from stillgraph._base.staging import require_distinct
+from stillgraph._onnx.files import PathLike
 from stillgraph._runtime.images import ImageSpec
-from stillgraph._runtime.onnx_files import PathLike, files_of
 from stillgraph._runtime.providers import newest_opset, resolve_all
-from stillgraph._torch.original import Original
-from stillgraph._torch.sample_files import files_among
-from stillgraph._torch.samples import checked_model, example_input, items_of, sample_inputs
+from stillgraph._sources.kinds import source_for
+from stillgraph._sources.sample_files import files_among
+from stillgraph._sources.samples import example_input, items_of, sample_inputs
 from stillgraph._verification.checker import Criteria
 from stillgraph.exporters import pipeline
-from stillgraph.exporters.job import Job
+from stillgraph.exporters.jobs.dump import Dump
+from stillgraph.exporters.jobs.job import Job
+from stillgraph.exporters.jobs.options import USUAL_OPSET, Options, is_positive
 from stillgraph.exporters.result import ExportResult
 from stillgraph.exporters.to_onnx.saving import data_path
 
@@ -31,27 +32,27 @@ def export(
     model: Callable[..., Any] | PathLike,
     args: Any,
     path: PathLike,
-    kwargs: Mapping[str, Any] | None = None,
-    samples: Any = (),
-    capacity: int | Sequence[int] | Mapping[str, int | Sequence[int]] | None = None,
-    opset: int | None = None,
-    providers: str | Sequence[str] = ("cpu",),
-    simplify: bool = True,
-    verify: bool = True,
+    kwargs: Mapping[str, Any] | None = Options.kwargs,
+    samples: Any = Options.samples,
+    capacity: int | Sequence[int] | Mapping[str, int | Sequence[int]] | None = Options.capacity,
+    opset: int | None = Options.opset,
+    providers: str | Sequence[str] = Options.providers,
+    simplify: bool = Options.simplify,
+    verify: bool = Options.verify,
     *,
-    tolerance: float | None = None,
-    target: str | None = None,
-    precision: str = "float32",
-    min_agreement: float = 0.9,
-    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
-    dynamic_batch: bool = False,
-    stateful: bool | None = None,
-    max_paths: int = 512,
-    input_names: Sequence[str] = (),
-    output_names: Sequence[str] = (),
-    external_data: bool = False,
-    in_onnx_export: bool = False,
-    dump: PathLike | None = None,
+    tolerance: float | None = Options.tolerance,
+    target: str | None = Options.target,
+    precision: str = Options.precision,
+    min_agreement: float = Options.min_agreement,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = Options.dynamic_axes,
+    dynamic_batch: bool = Options.dynamic_batch,
+    stateful: bool | None = Options.stateful,
+    max_paths: int = Options.max_paths,
+    input_names: Sequence[str] = Options.input_names,
+    output_names: Sequence[str] = Options.output_names,
+    external_data: bool = Options.external_data,
+    in_onnx_export: bool = Options.in_onnx_export,
+    dump: PathLike | None = Options.dump,
 ) -> ExportResult:
     """Writes `model(*args, **kwargs)` to `path` as a static ONNX graph, checked against eager.
 
@@ -75,74 +76,65 @@ def export(
         max_paths: How often the model may be run to capture its branches.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
         in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model, in the file and in its reference.
-        dump: A folder that gets the graph as text after each pass that changed it, and the times.
+        dump: A folder that gets the graph as text after each pass that changed it, the times, and the runs.
 
     Raises:
         StillgraphError: The model is refused, or the file failed its check. `path` is then unchanged.
     """
-    given = {name: value for name, value in locals().items() if name not in ("model", "args", "path")}
-    return pipeline.run(make_job(model, args, path, **given))
+    options = Options(
+        kwargs=kwargs,
+        samples=samples,
+        capacity=capacity,
+        opset=opset,
+        providers=providers,
+        simplify=simplify,
+        verify=verify,
+        tolerance=tolerance,
+        target=target,
+        precision=precision,
+        min_agreement=min_agreement,
+        dynamic_axes=dynamic_axes,
+        dynamic_batch=dynamic_batch,
+        stateful=stateful,
+        max_paths=max_paths,
+        input_names=input_names,
+        output_names=output_names,
+        external_data=external_data,
+        in_onnx_export=in_onnx_export,
+        dump=dump,
+    )
+    return pipeline.run(make_job(model, args, path, options))
 
 
 def make_job(
-    model: Any,
-    args: Any,
-    path: PathLike,
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    samples: Any = (),
-    capacity: Any = None,
-    opset: int | None = None,
-    providers: str | Sequence[str] = ("cpu",),
-    tolerance: float | None = None,
-    target: str | None = None,
-    dynamic_axes: Any = None,
-    dynamic_batch: bool = False,
-    stateful: bool | None = None,
-    image: ImageSpec | None = None,
-    example_name: str = "the example",
-    dump: PathLike | None = None,
-    **settings: Any,
+    model: Any, args: Any, path: PathLike, options: Options, image: ImageSpec | None = None, name: str = "the example"
 ) -> Job:
-    model, newest = checked_model(model), newest_opset()
-    source = model.file if isinstance(model, Original) else None
-    opset = max(Job.opset, min(source.opset, newest) if source else 0) if opset is None else opset
-    if source and stateful:
-        raise UsageError("An ONNX file keeps nothing between calls: its state is among its inputs. Leave out stateful.")
+    """`image` tells how the example was made from a photo, and `name` what reports call it."""
+    source, newest = source_for(model), newest_opset()
+    opset = max(USUAL_OPSET, min(source.opset, newest)) if options.opset is None else options.opset
+    if options.stateful and not source.is_torch:
+        raise UsageError(
+            f"{source.name} keeps nothing between calls: its state is among its inputs. Leave out stateful."
+        )
     if not is_positive(opset) or not LOWEST_OPSET <= opset <= newest:
         raise UsageError(
             f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}."
         )
-    if not is_positive(settings.get("max_paths", 1)):
-        raise UsageError(f"max_paths is a whole number above 0; got {settings['max_paths']!r}.")
-    if (precision := settings.get("precision", "float32")) not in ("float32", "float16", "int8"):
-        raise UsageError(f"The precision is float32, float16 or int8; got {precision!r}.")
-    if not isinstance(least := settings.get("min_agreement", 0), numbers.Real) or not 0 <= float(least) <= 1:
-        raise UsageError(f"min_agreement is a number from 0 to 1; got {least!r}.")
     if not isinstance(path, (str, os.PathLike)):
         raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
-    if dump is not None and not (isinstance(dump, (str, os.PathLike)) and os.fspath(dump)):
-        raise UsageError(f"dump is a folder, as a str or a Path; got {dump!r}.")
-    if dump is not None and Path(dump).resolve().is_relative_to(Path(path).resolve()):
+    if options.dump and Path(options.dump).resolve().is_relative_to(Path(path).resolve()):
         raise UsageError(f"{path} is the file to write, so the dump cannot go there. Name another folder.")
-    require_distinct(
-        [path, *([data_path(Path(path))] if source else [])],
-        [*files_among(samples), *(files_of(source.path) if source else [])],
-    )
-    largest, tiers = capacities_and_tiers(capacity)
-    checked: dict[str, Any] = {
-        "capacity": largest,
-        "stateful": None if stateful is None else bool(stateful),
-        "tiers": tiers,
-        "providers": resolve_all(providers),
-        "criteria": Criteria(tolerance),
-        "dump": None if dump is None else Path(dump),
-        "target": targets.ANY_RUNTIME if target is None else targets.named(target),
-    }
-    example = example_input(model, args, kwargs, example_name)
+    written = [path, *([data_path(Path(path))] if source.files else [])]
+    require_distinct(written, [*files_among(options.samples), *source.files])
+    (capacity, tiers), providers = capacities_and_tiers(options.capacity), resolve_all(options.providers)
+    target = targets.ANY_RUNTIME if options.target is None else targets.named(options.target)
+    criteria, example = Criteria(options.tolerance), example_input(source, args, options.kwargs, name)
     call = example.load()
-    names = input_names_in_file(model, call, settings.get("input_names", ()))
-    variation = variation_for(model, call, names, largest, dynamic_axes, dynamic_batch, bool(stateful))
+    names = input_names_in_file(source.input_names(call), options.input_names)
+    variation = variation_for(source.model, call, names, capacity, options)
     inputs = items_of(example, call, variation)
-    inputs += sample_inputs(model, call, samples, kwargs, image.fit if image else None, variation)
-    return Job(model, inputs, Path(path), variation=variation, opset=opset, image=image, **checked, **settings)
+    inputs += sample_inputs(source, call, options.samples, options.kwargs, image.fit if image else None, variation)
+    dump = Dump(Path(options.dump)) if options.dump else None
+    return Job(
+        source, inputs, Path(path), options, capacity, tiers, variation, opset, providers, criteria, target, dump, image
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import os
 import sys
@@ -23,17 +24,19 @@ from stillgraph._api.torch_axes import DeclaredAxes
 from stillgraph._api.torch_call import TorchCall
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError
-from stillgraph._torch import frames, samples
-from stillgraph._torch.trees import Call
+from stillgraph._python import origins
+from stillgraph._sources import samples
+from stillgraph._sources.trees import Call
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.from_torch.hooks import patching, registry
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
+from stillgraph.exporters.jobs.options import Options
 from stillgraph.exporters.result import ExportResult
 from stillgraph.rewrites.ir.graph import has_workspace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OWN_OPTIONS = set(inspect.signature(export.export).parameters) - {"model", "args", "path", "kwargs"}
+_OWN_OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"kwargs"}
 _NO_STATIC_MEANING = {
     "export_params": True,
     "keep_initializers_as_inputs": False,
@@ -102,7 +105,7 @@ class _SharedPatch:
 
 
 _PATCH = _SharedPatch()
-_BLOCK: ContextVar[Callable[[Mapping[str, Any]], Any]] = ContextVar("stillgraph static_export")
+_BLOCK: ContextVar[Callable[[Mapping[str, Any]], Any]] = scoped.variable("static_export")
 
 
 def _is_active() -> bool:
@@ -151,12 +154,14 @@ class _TorchExport:
             ]
             resized = [self._resized(s, size) if isinstance(s, Call) else s for s in listed]
             options["samples"] = [s.with_tensors(s.tensors)[0] if isinstance(s, Call) else s for s in resized]
-        job = export.make_job(self._call.model, args, path, kwargs=kwargs, drops_surplus_names=True, **options)
+        job = export.make_job(self._call.model, args, path, Options(kwargs, **options))
+        job.drops_surplus_names = True
         unused = [] if "input_names" in self._own else self._call.names_of_numbers
         doubts = [f"the name {name!r} falls to a number, which is fixed at export and is no input" for name in unused]
         if "output_names" not in self._own:
-            with export_flag(job.in_onnx_export):
-                job.output_names, unused = self._call.output_names_dealt(job.inputs[0].load())
+            with export_flag(job.options.in_onnx_export):
+                names, unused = self._call.output_names_dealt(job.inputs[0].load())
+            job.options = dataclasses.replace(job.options, output_names=names)
             doubts += [f"the name {name!r} falls to a number, and only tensors are outputs" for name in unused]
         result = pipeline.run(job)
         result.warnings.extend(doubts)
@@ -191,7 +196,7 @@ class _TorchExport:
 
 def _depth_of_users_frame() -> int:
     """As seen from our caller, for a warning."""
-    owners = [frames.owner(frame.f_code.co_filename) for frame in frames.outward(sys._getframe(1))]
+    owners = [origins.owner(frame.f_code.co_filename) for frame in origins.outward(sys._getframe(1))]
     return next((depth for depth, owner in enumerate(owners, 1) if owner in ("user", "package")), 1)
 
 

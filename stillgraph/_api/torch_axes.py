@@ -19,7 +19,7 @@ _UNNAMED_BATCH = "batch"
 class DeclaredAxes:
     def __init__(self, call: TorchCall) -> None:
         tensors = call.example.tensors
-        self._names = input_names_in_file(call.model, call.example, call.input_names)
+        self._names = input_names_in_file(call.example.names(call.model), call.input_names)
         self._largest: dict[str, int] = {}
         self._axes = [
             named_axes(name, tensor, call.dynamic_axes.get(name) or ())

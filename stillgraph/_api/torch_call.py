@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from stillgraph._base.errors import UsageError
+from stillgraph._sources.kinds import source_for
+from stillgraph._sources.samples import Model
+from stillgraph._sources.trees import Call, fields_of, leaves_of, named_tensors
 from stillgraph._torch.private import pytree
-from stillgraph._torch.samples import Model, checked_model
-from stillgraph._torch.trees import Call, fields_of, leaves_of, named_tensors
-from stillgraph._verification.eager import eager_case
+from stillgraph._verification.references.eager import eager_case
 
 Parameter = inspect.Parameter
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,7 +36,7 @@ class TorchCall:
             args, kwargs = model.example_arguments()
             own = {key: getattr(model, key)() for key in ("input_names", "output_names", "dynamic_shapes")}
             given = {**given, **{key: value for key, value in own.items() if given[key] is None}}
-        self.model = checked_model(self.program.module() if self.program else model)
+        self.model = source_for(self.program.module() if self.program else model).model
         self._signature = _signature_of(self.model)
         shapes = given.get("dynamic_shapes")
         self.dynamic_axes = (None if self.program or shapes else given.get("dynamic_axes")) or {}
@@ -120,7 +121,7 @@ class TorchCall:
     def output_names_dealt(self, call: Call) -> tuple[list[str], list[str]]:
         """Those of the result's tensors, and those of its numbers. Only a run tells where these stand."""
         layout = functools.partial(_where_tensors_stand, self.model)
-        found = eager_case(layout, "the example", call).outputs if self.output_names else []
+        found = eager_case(source_for(layout), "the example", call).outputs if self.output_names else []
         return _dealt(self.output_names, found[0]) if found else (self.output_names, [])
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,13 @@ from typing import Any
 from stillgraph._base import interrupts
 from stillgraph._base.errors import UsageError
 from stillgraph._base.staging import require_distinct
-from stillgraph._runtime.onnx_files import PathLike, files_of
+from stillgraph._onnx.files import PathLike, files_of
 from stillgraph._runtime.providers import resolve_all
-from stillgraph._torch.sample_files import files_among
-from stillgraph._verification import reference
-from stillgraph._verification.cases import Case
+from stillgraph._sources.cases import Case
+from stillgraph._sources.sample_files import files_among
 from stillgraph._verification.checker import Checker, Criteria, Observer
-from stillgraph._verification.report import Report
+from stillgraph._verification.references import saved
+from stillgraph._verification.reports.report import Report
 
 
 def verify(
@@ -73,7 +72,7 @@ def verify(
 def is_saved_reference(path: PathLike, samples: Any) -> bool:
     """Else it is an ONNX file. What is neither gets the error of the one that its name or the samples suggest."""
     has_samples = not isinstance(samples, (list, tuple)) or bool(samples)
-    return zipfile.is_zipfile(path) or not (has_samples or Path(path).suffix.lower() == ".onnx")
+    return saved.is_one(path) or not (has_samples or Path(path).suffix.lower() == ".onnx")
 
 
 def run(
@@ -91,28 +90,29 @@ def run(
 ) -> Report:
     def checked(cases: Iterable[Case]) -> Report:
         return checker.check_all(
-            cases if save_reference is None else reference.saving(cases, Path(save_reference)), observe
+            cases if save_reference is None else saved.saving(cases, Path(save_reference)), observe
         )
 
     if isinstance(model, (str, os.PathLike)) and is_saved_reference(model, samples):
         if not isinstance(samples, (list, tuple)) or samples:
             raise UsageError("A saved reference holds its own samples, and has no answer for others. Pass none.")
-        return checked(case for case in reference.read(model) if derive or not case.derived)
+        return checked(case for case in saved.read(model) if derive or not case.derived)
 
-    from stillgraph._torch.samples import as_call, checked_model, listed, reference_name
-    from stillgraph._torch.variation import Variation
-    from stillgraph._verification.carrying import CarriedState
-    from stillgraph._verification.schedule import all_cases
+    from stillgraph._sources.kinds import source_for
+    from stillgraph._sources.samples import as_call, listed
+    from stillgraph._sources.variation import Variation
+    from stillgraph._verification.references.carrying import CarriedState
+    from stillgraph._verification.references.schedule import all_cases
     from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 
-    plain, how = checked_model(model), fit or checker.fit
+    source, how = source_for(model), fit or checker.fit
     is_first_call = stateful is False or bool(checker.manifest and checker.manifest.first_call)
     state = None if is_first_call else CarriedState()
-    checker.reference_name = reference_name(plain)
-    calls = ((name, as_call(plain, s, kwargs, checker.inputs, how)) for name, s in listed(samples))
+    checker.reference_name = source.name
+    calls = ((name, as_call(source, s, kwargs, checker.inputs, how)) for name, s in listed(samples))
     with interrupts.between_steps(), export_flag(in_onnx_export):
         report = checked(
-            all_cases(plain, calls, Variation.of_file(checker.manifest, checker.capacities), derive, state)
+            all_cases(source, calls, Variation.of_file(checker.manifest, checker.capacities), derive, state)
         )
     if state:
         state.judge(report)

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from stillgraph._verification.report import Report
 
 
 class StillgraphError(Exception):
@@ -23,14 +19,6 @@ class RefusalError(StillgraphError):
 
 class InexactError(StillgraphError):
     """A file's `exact` output was false for an input."""
-
-
-class VerificationError(StillgraphError):
-    """A file does not compute what the eager model computes."""
-
-    def __init__(self, message: str, report: Report | None = None) -> None:
-        super().__init__(message)
-        self.report = report
 
 
 def wants_debug() -> bool:

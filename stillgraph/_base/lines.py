@@ -20,7 +20,7 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.node or self.number}"
 
     @property
-    def place(self) -> str:
+    def short(self) -> str:
         """Without folders: what is passed on should not tell where it was made."""
         return f"{os.path.basename(self.file)}:{self.node or self.number}"
 

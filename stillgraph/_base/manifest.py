@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from stillgraph._base.errors import UsageError
 from stillgraph._base.noise import Distribution
 from stillgraph._base.records import record_from, value_from
+from stillgraph._base.refusals import LimitKind
 
 KEY = "stillgraph"
 BATCH = "batch"  # the name of the axis that a file may leave open
@@ -23,7 +24,7 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
-_COUNTED_UP_TO_CAPACITY = ("rounds", "turns")
+_COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS)
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
 _ONLY_IF_USED += ["first_call", "renews_arguments"]
@@ -34,7 +35,7 @@ RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its o
 class Limit:
     site: str
     capacity: int
-    kind: str = "size"
+    kind: LimitKind = LimitKind.SIZE
     source: str = ""
     origin: str = ""
     message: str = ""
@@ -42,7 +43,7 @@ class Limit:
 
     @property
     def is_capacity(self) -> bool:
-        return self.kind not in ("check", "range", "branch")
+        return self.kind.has_capacity
 
     @property
     def tests_runtime(self) -> bool:
@@ -51,13 +52,13 @@ class Limit:
     def explain(self, needed: int) -> str:
         """What went wrong when an input asked for `needed`."""
         where = f"{self.site} ({self.source})" if self.source else self.site
-        if self.kind == "check":
+        if self.kind == LimitKind.CHECK:
             return f"eager PyTorch would raise at {where}: {self.message}"
-        if self.kind == "range":
+        if self.kind == LimitKind.RANGE:
             return f"the graph cannot follow eager PyTorch at {where}: {self.message}"
-        if self.kind == "branch":
+        if self.kind == LimitKind.BRANCH:
             return f"the input takes a missing branch at {where}: {self.message}"
-        where = f"{where} ({self.message})" if self.kind == "state" else where
+        where = f"{where} ({self.message})" if self.kind == LimitKind.STATE else where
         amount = f"more than {self.capacity}" if self.kind in _COUNTED_UP_TO_CAPACITY else needed
         subject = _SUBJECTS.get(self.kind, "entries")
         return f"{where} has a capacity of {self.capacity}, and the input needs {amount} {subject}"
@@ -65,7 +66,9 @@ class Limit:
 
 def causes(limits: Sequence[Limit], demands: Mapping[str, int]) -> list[str]:
     """Why `exact` is false. What follows an overflow or a missing branch may only be its effect."""
-    passed = sorted((x for x in limits if demands[x.site] > x.capacity), key=lambda limit: limit.kind == "check")
+    passed = sorted(
+        (x for x in limits if demands[x.site] > x.capacity), key=lambda limit: limit.kind == LimitKind.CHECK
+    )
     return [limit.explain(demands[limit.site]) for limit in passed]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import json
 import math
@@ -40,6 +41,8 @@ def value_from(annotation: Any, stored: Any, where: str) -> Any:
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         return record_from(annotation, stored, where)
+    if isinstance(annotation, enum.EnumType):
+        return annotation(_of_kind(str, stored, where))
     if origin in (types.UnionType, typing.Union):
         (present,) = (part for part in parts if part is not types.NoneType)
         return None if stored is None else value_from(present, stored, where)

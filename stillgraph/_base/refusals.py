@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+import enum
+from typing import NamedTuple
 
 from stillgraph._base.lines import SourceLine
 
 
-class Reason(NamedTuple):
-    """Eager would raise at `line` ("check"), compute what the graph cannot ("range"), or take a side it lacks."""
+class LimitKind(enum.StrEnum):
+    """What an input may ask too much of. The first three have the capacity 0."""
 
-    kind: Literal["check", "range", "branch"]
+    CHECK = "check"  # eager would raise
+    RANGE = "range"  # it computes what the graph cannot
+    BRANCH = "branch"  # it takes a side that the graph lacks
+    MASK = "mask"
+    SIZE = "size"
+    NMS = "nms"
+    ROUNDS = "rounds"
+    KEPT = "kept"
+    TURNS = "turns"
+    AXIS = "axis"
+    STATE = "state"
+
+    @property
+    def has_capacity(self) -> bool:
+        return self not in (LimitKind.CHECK, LimitKind.RANGE, LimitKind.BRANCH)
+
+    @classmethod
+    def _missing_(cls, value: object) -> LimitKind:
+        return cls.SIZE  # a later release may have more
+
+
+class Reason(NamedTuple):
+    """Why the outputs are not eager's, at `line`."""
+
+    kind: LimitKind
     line: SourceLine
     message: str
 

@@ -86,7 +86,7 @@ class Target:
     needs_tight_padding: bool = False  # none that no window of a convolution reads
     reshapes_scalars: bool = False  # where others get Squeeze and Unsqueeze
     int8: Int8Form = Int8Form()
-    has_int64: bool = True
+    computes_in_int64: bool = True  # whether a file may rely on that; its inputs are another matter
     has_float64: bool = True
     computes_in_float16: bool = False  # whatever type the file says
 
@@ -190,7 +190,7 @@ _TABLES = (
             "legalize.narrow_outputs",
             "legalize.use_int32",
         ),
-        has_int64=False,
+        computes_in_int64=False,
     ),
     Target(
         "qnn",
@@ -211,7 +211,7 @@ _TABLES = (
             "legalize.use_int32",
         ),
         int8=_NPU_INT8,
-        has_int64=False,
+        computes_in_int64=False,
         has_float64=False,
         computes_in_float16=True,
     ),
@@ -227,7 +227,7 @@ _TABLES = (
             "legalize.divide_for_remainders",
         ),
         int8=_NPU_INT8,
-        has_int64=False,
+        computes_in_int64=False,
         has_float64=False,
         computes_in_float16=True,
     ),
@@ -273,7 +273,7 @@ _TABLES = (
         "openvino",
         (Restriction("", "float64 is computed as float32", _OPENVINO, "float64"),),
         passes=("legalize.break_ties",),
-        has_int64=False,
+        computes_in_int64=False,
         has_float64=False,
     ),
 )

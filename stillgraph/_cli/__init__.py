@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from stillgraph._base.errors import StillgraphError, VerificationError, first_line, wants_debug
+from stillgraph._base.errors import StillgraphError, first_line, wants_debug
 from stillgraph._cli import export, files, verify
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ def main() -> None:
         if wants_debug() or "--debug" in sys.argv:
             raise
         from stillgraph._base.text import printable
+        from stillgraph._verification.reports.report import VerificationError
 
         is_ours = isinstance(error, StillgraphError)
         message = str(error) if is_ours else f"{first_line(error)}. Add --debug for the traceback."

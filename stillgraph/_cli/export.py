@@ -11,6 +11,7 @@ from typer import Argument, Option
 from stillgraph._base.errors import UsageError, wants_debug
 from stillgraph._base.staging import require_distinct
 from stillgraph._cli import options
+from stillgraph.exporters.jobs.options import Options
 
 
 def _capacities(given: list[str]) -> dict[str, tuple[int, ...]]:
@@ -67,18 +68,22 @@ def export(
     target: options.TargetName = None,
     precision: Annotated[
         str, Option(metavar="float32|float16|int8", help="Of the network; decisions stay exact.")
-    ] = "float32",
-    min_agreement: Annotated[float, Option(help="How well a float16 or int8 file must agree with eager.")] = 0.9,
+    ] = Options.precision,
+    min_agreement: Annotated[
+        float, Option(help="How well a float16 or int8 file must agree with eager.")
+    ] = Options.min_agreement,
     hooks: options.Hooks = None,
     providers: options.Providers = None,
     tolerance: options.Tolerance = None,
-    max_paths: Annotated[int, Option(help="How often the model may be run to capture its branches.")] = 512,
-    simplify: Annotated[bool, Option(help="Run onnx-simplifier.")] = True,
-    verify: Annotated[bool, Option(help="Check the file against eager.")] = True,
+    max_paths: Annotated[
+        int, Option(help="How often the model may be run to capture its branches.")
+    ] = Options.max_paths,
+    simplify: Annotated[bool, Option(help="Run onnx-simplifier.")] = Options.simplify,
+    verify: Annotated[bool, Option(help="Check the file against eager.")] = Options.verify,
     external_data: Annotated[bool, Option("--external-data", help="Put the weights in a second file.")] = False,
     in_onnx_export: options.InOnnxExport = False,
     dump: Annotated[
-        Path | None, Option(metavar="DIR", help="Write the graph there after each pass that changes it.")
+        Path | None, Option(metavar="DIR", help="Write the capture's runs there, and the graph after each pass.")
     ] = None,
     debug: options.Debug = False,
 ) -> None:
@@ -93,7 +98,7 @@ def export(
     def on_stage(stage: str) -> None:
         print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
 
-    from stillgraph._torch import sample_files
+    from stillgraph._sources import sample_files
 
     files = [file for source in samples or [] for file in sample_files.files_in(source)]
     require_distinct([output], files)
@@ -101,46 +106,42 @@ def export(
     from stillgraph._api.export import make_job
     from stillgraph._cli import file_inputs, models
     from stillgraph._cli import inputs as example
-    from stillgraph._torch.original import Original
+    from stillgraph._sources.kinds import source_for
+    from stillgraph._sources.onnx_file import OnnxFile
     from stillgraph.exporters import pipeline
     from stillgraph.exporters.to_onnx import saving
 
     extent = example.parse_size(size) if size else None
-    built = models.build_model(model, arg or [], weights, like, weights_key)
+    built = source_for(models.build_model(model, arg or [], weights, like, weights_key))
     for path in hooks or []:
         models.import_file(path)
     options.require_no_source([output])
     require_distinct([saving.data_path(output)], read)
     inputs = inputs or ([str(files.pop(0))] if files else [])
-    if isinstance(built, Original):
+    if isinstance(built, OnnxFile):
         args, image = file_inputs.example_for(built, inputs, extent, fit)
     else:
         inputs = inputs or ["x".join(map(str, (1, 3, *(extent or ()))))]
-        args, image = example.example_arguments(built, inputs, extent, fit, dynamic_batch)
-    job = make_job(
-        built,
-        args,
-        output,
+        args, image = example.example_arguments(built.model, inputs, extent, fit, dynamic_batch)
+    given = Options(
         samples=files,
         capacity=capacities,
         dynamic_axes=axes,
         dynamic_batch=dynamic_batch,
         stateful=stateful,
         opset=opset,
-        providers=providers or ["cpu"],
+        providers=providers or Options.providers,
         tolerance=tolerance,
         target=target,
         precision=precision,
         min_agreement=min_agreement,
-        image=image,
-        example_name=f"the example ({Path(inputs[0]).name})" if inputs else "the example",
         max_paths=max_paths,
         simplify=simplify,
         verify=verify,
         external_data=external_data,
         in_onnx_export=in_onnx_export,
         dump=dump,
-        debug=debug or wants_debug(),
-        on_stage=on_stage,
     )
+    job = make_job(built, args, output, given, image, "the example" + (f" ({Path(inputs[0]).name})" if inputs else ""))
+    job.debug, job.on_stage = debug or wants_debug(), on_stage
     print(pipeline.run(job))

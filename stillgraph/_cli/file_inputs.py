@@ -9,15 +9,15 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._cli.inputs import from_shape
+from stillgraph._onnx.declared import Declared, input_flags, is_fixed
 from stillgraph._runtime import images
-from stillgraph._runtime.declared import Declared, input_flags, is_fixed
 from stillgraph._runtime.images import ImageSpec
-from stillgraph._torch import sample_files
-from stillgraph._torch.original import Original
+from stillgraph._sources import sample_files
+from stillgraph._sources.onnx_file import OnnxFile
 
 
 def example_for(
-    original: Original, given: Sequence[str], size: tuple[int, int] | None, fit: str | None
+    original: OnnxFile, given: Sequence[str], size: tuple[int, int] | None, fit: str | None
 ) -> tuple[tuple[torch.Tensor, ...], ImageSpec | None]:
     """Each of `given` is for the input that it names, as in `ids=1x12`, or else for the next one."""
     declared, found, specs = original.file.inputs, dict[str, torch.Tensor](), list[ImageSpec]()

@@ -17,11 +17,11 @@ def inspect(
 ) -> None:
     """Tell whether an ONNX file is static, and show its operators, MACs and manifest."""
     from stillgraph._base import staging, targets
-    from stillgraph._runtime import onnx_files
+    from stillgraph._onnx import files
     from stillgraph._tools import inspection
 
     if csv:
-        staging.require_distinct([csv], onnx_files.files_of(file))
+        staging.require_distinct([csv], files.files_of(file))
         staging.require_plain_file(csv)
     found = inspection.inspect_file(file, targets.named(target) if target else None, needs_profile=csv is not None)
     print(found.text)

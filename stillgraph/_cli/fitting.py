@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stillgraph._base.errors import StillgraphError
-from stillgraph._torch.checkpoints import State, resized_keys
+from stillgraph._sources.checkpoints import State, resized_keys
 
 Misfits = dict[str, tuple[list[int], list[int]]]
 

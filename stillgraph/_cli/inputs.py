@@ -12,8 +12,8 @@ import torch
 from stillgraph._base.errors import UsageError
 from stillgraph._runtime import images
 from stillgraph._runtime.images import ImageSpec
-from stillgraph._torch import sample_files, samples
-from stillgraph._torch.state.modules import modules_of
+from stillgraph._sources import sample_files, samples
+from stillgraph._torch.modules import modules_of
 
 _DTYPES = "float32 float16 float64 int64 int32 int16 int8 uint8 bool".split()
 

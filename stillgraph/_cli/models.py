@@ -24,10 +24,11 @@ from stillgraph._base.lines import NOWHERE
 from stillgraph._base.text import printable
 from stillgraph._cli.fitting import fitting_arguments
 from stillgraph._cli.options import MODEL_FORMS, is_file_name
-from stillgraph._runtime.onnx_files import existing_file
-from stillgraph._torch.checkpoints import KeysDiffer, load_checkpoint
-from stillgraph._torch.frames import line_of
-from stillgraph._torch.original import Original
+from stillgraph._onnx.files import existing_file
+from stillgraph._python.origins import line_of
+from stillgraph._sources.checkpoints import KeysDiffer, load_checkpoint
+from stillgraph._sources.kinds import source_for
+from stillgraph._sources.source import Source
 
 
 @contextlib.contextmanager
@@ -136,11 +137,11 @@ def _whole_numbers(source: str, name: str, arguments: dict[str, Any]) -> dict[st
 
 def build_model(
     spec: str, arguments: Sequence[str], weights: str | None, like: str | None, key: str | None = None
-) -> Callable[..., Any]:
+) -> Callable[..., Any] | Source:
     if is_file_name(spec) and (Path(spec).exists() or spec.lower().endswith(".onnx")) and not spec.endswith(".py"):
         if arguments or weights or like or key:
             raise UsageError(f"{spec} holds its own weights. Leave out --arg, --weights and --like.")
-        return Original(spec)
+        return source_for(spec)
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UsageError(f"MODEL is {MODEL_FORMS}; got {spec!r}.")

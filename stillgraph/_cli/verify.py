@@ -59,14 +59,14 @@ def verify(
     from rich.progress import Progress
 
     from stillgraph._base import staging
-    from stillgraph._runtime import onnx_files
+    from stillgraph._onnx.files import files_of
     from stillgraph._runtime.providers import resolve_all
-    from stillgraph._torch import sample_files
-    from stillgraph._verification import formats, page
+    from stillgraph._sources import sample_files
     from stillgraph._verification.checker import Checker, Criteria
+    from stillgraph._verification.reports import formats, page
 
     files = [found for source in samples or [] for found in sample_files.files_in(source)]
-    staging.require_distinct(written, [*onnx_files.files_of(file), model, model.rpartition(":")[0], weights, *files])
+    staging.require_distinct(written, [*files_of(file), model, model.rpartition(":")[0], weights, *files])
     for path in filter(None, written):
         with staging.staging(path):  # a path that cannot be written is told before the work, not after
             pass

@@ -1,1 +1,1 @@
-"""Reads and runs ONNX files. Imports no torch."""
+"""Runs ONNX files: `load`, providers, tiers and photos. Imports no torch."""

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array
-from stillgraph._runtime.onnx_files import PathLike, existing_file
+from stillgraph._onnx.files import PathLike, existing_file
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
 _BITS_PER_SAMPLE = 258  # a TIFF tag

@@ -14,10 +14,10 @@ import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
 from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
+from stillgraph._onnx.files import PathLike, read_model
 from stillgraph._runtime.feeding import Feed
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo
 from stillgraph._runtime.manifest_fit import manifest_of
-from stillgraph._runtime.onnx_files import PathLike, read_model
 from stillgraph._runtime.providers import resolve
 from stillgraph._runtime.tiers import Answered, Tiers
 

@@ -9,8 +9,8 @@ import onnx
 
 from stillgraph._base.manifest import Manifest, Output, damaged
 from stillgraph._base.records import record_from
+from stillgraph._onnx.files import metadata_of
 from stillgraph._runtime.images import ImageSpec
-from stillgraph._runtime.onnx_files import metadata_of
 
 _TRUTH = (onnx.TensorProto.BOOL,)
 _INTEGER = (onnx.TensorProto.INT64, onnx.TensorProto.INT32)

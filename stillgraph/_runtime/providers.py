@@ -17,12 +17,12 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array
-from stillgraph._runtime.common_work import start_at
-from stillgraph._runtime.external_data import checked_data_files, entries_of, external_tensors, set_entries
+from stillgraph._onnx.common_work import start_at
+from stillgraph._onnx.external_data import checked_data_files, entries_of, external_tensors, set_entries
+from stillgraph._onnx.files import PathLike, existing_file, fix_batch, read_model
+from stillgraph._onnx.low_precision import conversion_fault
 from stillgraph._runtime.feeding import Feed, Feeder
-from stillgraph._runtime.low_precision import conversion_fault
 from stillgraph._runtime.manifest_fit import manifest_of
-from stillgraph._runtime.onnx_files import PathLike, existing_file, fix_batch, read_model
 from stillgraph._runtime.placement import Placement, line_named_in, lines_of
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._runtime.toolchains.process import Built, Partition, ToolchainError

@@ -15,11 +15,11 @@ import onnx_ir as ir
 from stillgraph._base.errors import RefusalError, UsageError, first_line
 from stillgraph._base.manifest import KEY, Array
 from stillgraph._base.noise import fixed_noise
-from stillgraph._runtime import shaking
-from stillgraph._runtime.declared import declared_type
-from stillgraph._runtime.draws import lift_draws
-from stillgraph._runtime.external_data import checked_data_files
-from stillgraph._runtime.onnx_files import PathLike, all_nodes, metadata_of, read_model, subgraphs
+from stillgraph._onnx import shaking
+from stillgraph._onnx.declared import declared_type
+from stillgraph._onnx.draws import lift_draws
+from stillgraph._onnx.external_data import checked_data_files
+from stillgraph._onnx.files import PathLike, all_nodes, metadata_of, read_model, subgraphs
 from stillgraph._runtime.providers import Session
 
 MOST_LEVELS = 16

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stillgraph._base.manifest import Array, Manifest
-from stillgraph._runtime.common_work import handed_over
-from stillgraph._runtime.external_data import checksum_of
+from stillgraph._onnx.common_work import handed_over
+from stillgraph._onnx.external_data import checksum_of
+from stillgraph._onnx.files import read_model
 from stillgraph._runtime.feeding import Feed
-from stillgraph._runtime.onnx_files import read_model
 from stillgraph._runtime.providers import Session
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 

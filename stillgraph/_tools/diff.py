@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from stillgraph._runtime.onnx_files import PathLike, read_model
+from stillgraph._onnx.files import PathLike, read_model
 
 
 @dataclass

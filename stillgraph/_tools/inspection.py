@@ -18,15 +18,15 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
-from stillgraph._runtime.declared import declared_type, input_flags
-from stillgraph._runtime.low_precision import conversion_fault
+from stillgraph._onnx.declared import declared_type, input_flags
+from stillgraph._onnx.files import Fault, all_nodes, fix_batch, read_model, static_faults
+from stillgraph._onnx.low_precision import conversion_fault
+from stillgraph._onnx.restrictions import target_faults
 from stillgraph._runtime.manifest_fit import manifest_of
-from stillgraph._runtime.onnx_files import Fault, all_nodes, fix_batch, read_model, static_faults
 from stillgraph._runtime.placement import lines_of
-from stillgraph._runtime.restrictions import target_faults
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._tools.building import ask
-from stillgraph._verification.formats import Table, precision_lines
+from stillgraph._verification.reports.formats import Table, precision_lines
 
 _MOST_FAULTS = 40
 

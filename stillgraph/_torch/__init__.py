@@ -1,1 +1,1 @@
-"""PyTorch models from outside: their arguments, frames and state, and torch's private interfaces."""
+"""torch's private interfaces, and what depends on its kernels and settings."""

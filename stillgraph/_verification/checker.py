@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,17 +15,17 @@ import numpy as np
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array, Manifest, causes
-from stillgraph._runtime.low_precision import delivery_fault
-from stillgraph._runtime.onnx_files import PathLike
+from stillgraph._onnx.files import PathLike
+from stillgraph._onnx.low_precision import delivery_fault
 from stillgraph._runtime.providers import Session
 from stillgraph._runtime.tiers import smaller_tiers
-from stillgraph._verification import agreement
-from stillgraph._verification.cases import Case
-from stillgraph._verification.compare import Comparison, compare
+from stillgraph._sources.cases import Case
+from stillgraph._verification.compare import agreement
+from stillgraph._verification.compare.comparison import Comparison, compare
+from stillgraph._verification.compare.measures import Measure, by_group, pooled
+from stillgraph._verification.compare.tolerance import FLOAT16_RUNTIME
 from stillgraph._verification.driving import Driver
-from stillgraph._verification.measures import Measure, by_group, pooled
-from stillgraph._verification.report import Agreement, Report, SampleResult
-from stillgraph._verification.tolerance import FLOAT16_RUNTIME
+from stillgraph._verification.reports.report import Agreement, Report, SampleResult
 
 Observer = Callable[[Case, SampleResult, Sequence[Array]], None]
 
@@ -91,6 +92,7 @@ class Checker:
             for driver in self._drivers[: len(self._sessions)]:
                 result = SampleResult(case.name, driver.session.provider, "pass", case.derived)
                 got = self._check(driver, case, result)
+                result.problems = [re.sub(r"\beager\b", lambda _: self.reference_name, x) for x in result.problems]
                 self._report.samples.append(result)
                 if observe:
                     observe(case, result, got)

@@ -8,7 +8,7 @@ import pytest
 from support import judge
 
 import stillgraph
-from stillgraph.exporters import session
+from stillgraph.exporters.jobs import session
 from stillgraph.rewrites import manager
 
 

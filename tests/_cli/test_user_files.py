@@ -16,7 +16,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 import stillgraph
 from stillgraph._cli.models import build_model
 from stillgraph._runtime.images import read_photo
-from stillgraph._torch.checkpoints import load_checkpoint
+from stillgraph._sources.checkpoints import load_checkpoint
 
 
 def picture(mode="RGB"):

@@ -11,7 +11,7 @@ from support.sources import TREES
 from torch.nn import functional as F
 
 from stillgraph._torch import private
-from stillgraph.exporters.from_torch.lowering.registry import TABLES
+from stillgraph.exporters.lowering.registry import TABLES
 
 aten = torch.ops.aten
 LOWERINGS = [name for table in TABLES.values() for name in table]
@@ -139,16 +139,18 @@ def test_the_search_sees_private_names_in_any_form():
 
 
 def test_no_other_folder_uses_private_names():
-    others = {module: tree for module, tree in TREES.items() if not f"{module}.".startswith("stillgraph._torch.")}
+    insiders = "stillgraph._torch.", "stillgraph._heap."  # the heap lists the modules and classes that it trusts
+    others = {module: tree for module, tree in TREES.items() if not f"{module}.".startswith(insiders)}
     found = {module: names for module, tree in others.items() if (names := foreign_private_names(tree))}
     assert found == {
         "stillgraph": {"_api", "_runtime", "_verification"},  # our own folders
-        "stillgraph._verification.evidence": {"_fft"},  # the start of operators' names
-        "stillgraph.exporters.from_torch.capture.callers": {"_patch", "_trampoline"},  # of our hooks
-        "stillgraph.exporters.from_torch.capture.clock": {"_ns"},  # as in time_ns
-        "stillgraph.exporters.from_torch.capture.complex_calls": {"_like", "_unsafe_view", "_conj"},  # have rules
-        "stillgraph.exporters.from_torch.capture.noise": {"_like"},  # as in rand_like
-        "stillgraph.exporters.from_torch.capture.tracer": {"_quantized"},  # a namespace that is refused
-        "stillgraph.exporters.from_torch.capture.exits": {"_TRUE", "_FALSE"},  # as in POP_JUMP_IF_TRUE
-        "stillgraph.exporters.from_torch.capture.text": {"_FAST"},  # as in LOAD_FAST
+        "stillgraph._sources.checkpoints": {"_extra_state", "_metadata", "_orig_mod"},  # as checkpoints hold them
+        "stillgraph._sources.kinds": {"_orig_mod"},  # what torch.compile has wrapped
+        "stillgraph._verification.references.evidence": {"_fft"},  # the start of operators' names
+        "stillgraph.exporters.from_torch.dispatch.clock": {"_ns"},  # as in time_ns
+        "stillgraph.exporters.from_torch.dispatch.complex_calls": {"_like", "_unsafe_view", "_conj"},  # have rules
+        "stillgraph.exporters.from_torch.dispatch.noise": {"_like"},  # as in rand_like
+        "stillgraph.exporters.from_torch.dispatch.tracer": {"_quantized"},  # a namespace that is refused
+        "stillgraph._python.exits": {"_TRUE", "_FALSE"},  # as in POP_JUMP_IF_TRUE
+        "stillgraph._python.texts": {"_FAST", "_pydevd_bundle"},  # as in LOAD_FAST; a debugger's package
     }

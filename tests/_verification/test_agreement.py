@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from stillgraph._base.manifest import Manifest, Output, Precision
-from stillgraph._verification import agreement
-from stillgraph._verification.cases import Case
-from stillgraph._verification.measures import Explained, by_group, pooled
+from stillgraph._sources.cases import Case
+from stillgraph._verification.compare import agreement
+from stillgraph._verification.compare.measures import Explained, by_group, pooled
 
 BOXES = np.float32([[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10], [60, 0, 70, 10]])
 LABELS = np.arange(4)

@@ -7,9 +7,10 @@ from support.models import random_boxes
 from torchvision.ops import nms
 
 import stillgraph
-from stillgraph._torch.trees import Call
-from stillgraph._verification.eager import eager_case
-from stillgraph._verification.evidence import MARGINS
+from stillgraph._sources.kinds import source_for
+from stillgraph._sources.trees import Call
+from stillgraph._verification.references.eager import eager_case
+from stillgraph._verification.references.evidence import MARGINS
 
 NUDGE = 3e-7
 
@@ -154,6 +155,6 @@ def test_the_open_order_of_an_unsorted_top_k(path):
 def test_the_first_two_replays_swap_any_near_pair(first):
     boxes, scores = scored()
     scores[first + 1] = scores[first] * (1 - 1.7e-6)
-    case = eager_case(lambda *given: nms(*given, 1.0), "", Call.of((boxes, scores), {}))
+    case = eager_case(source_for(lambda *given: nms(*given, 1.0)), "", Call.of((boxes, scores), {}))
     replay = next(iter(case.replays()))
     assert replay.margin == MARGINS[0] and replay.outputs[0][first : first + 2].tolist() == [first + 1, first]

@@ -16,7 +16,8 @@ from torchvision.ops import box_convert, nms, roi_align
 
 import stillgraph
 from stillgraph._tools.inspection import inspect_file
-from stillgraph._verification import agreement, formats, page
+from stillgraph._verification.compare import agreement
+from stillgraph._verification.reports import formats, page
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.legalize.precision import border, to_float16
 

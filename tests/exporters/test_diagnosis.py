@@ -9,7 +9,7 @@ from torchvision.ops import nms
 
 import stillgraph
 from stillgraph._runtime.providers import Session
-from stillgraph._verification import eager
+from stillgraph._verification.references import eager
 from stillgraph.exporters.to_onnx.builder import TRANSLATIONS
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims

@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -23,9 +24,9 @@ def dump(model, path, folder):
 
 def test_a_file_for_each_pass_that_changed_the_graph(path, tmp_path):
     files = dump(summed, path, tmp_path / "new" / "passes")
-    assert list(files) == ["00-capture.txt", "06-pad_sizes.txt", "times.txt"]
+    assert list(files) == ["00-capture.txt", "06-pad_sizes.txt", "runs.txt", "times.txt"]
     assert "nonzero" in files["00-capture.txt"] and "nonzero" not in files["06-pad_sizes.txt"]
-    assert "# test_dump.py:12: return x[keep].sum(0)" in files["06-pad_sizes.txt"]
+    assert "# test_dump.py:13: return x[keep].sum(0)" in files["06-pad_sizes.txt"]
     times = {row.split()[0]: row for row in files["times.txt"].splitlines()[1:]}
     assert "unchanged" in times["01-expand_nms"] and " s " in times["06-pad_sizes"]
     assert [name for name, row in times.items() if "unchanged" not in row] == ["00-capture", "06-pad_sizes"]
@@ -42,7 +43,13 @@ def test_an_earlier_dump_goes_and_other_files_stay(path, tmp_path):
     folder = tmp_path / "passes"
     assert "02-fuse_filters.txt" in dump(best, path, folder)
     (folder / "notes.txt").write_text("mine")
-    assert list(dump(summed, path, folder)) == ["00-capture.txt", "06-pad_sizes.txt", "notes.txt", "times.txt"]
+    assert list(dump(summed, path, folder)) == [
+        "00-capture.txt",
+        "06-pad_sizes.txt",
+        "notes.txt",
+        "runs.txt",
+        "times.txt",
+    ]
 
 
 @pytest.mark.parametrize("name", ["times.txt", "01-intro.txt"])
@@ -73,3 +80,15 @@ def test_with_the_decorator(path, tmp_path):
     with stillgraph.static_export(dump=tmp_path / "passes"):
         torch.onnx.export(torch.nn.ReLU(), (torch.randn(3),), path)
     assert "relu(%0)" in (tmp_path / "passes" / "00-capture.txt").read_text(encoding="utf-8")
+
+
+def test_the_runs_tell_which_line_keeps_paths_apart_also_after_a_refusal(path, tmp_path):
+    def model(x):
+        order = sorted(range(3), key=lambda at: 1 if x[at] > 0 else 0)
+        return x[order] * random.random() if x[0] < 0 and x[1] < 0 else x[order]
+
+    with pytest.raises(stillgraph.StillgraphError, match="random numbers"):
+        stillgraph.export(model, (torch.ones(3),), path, dump=tmp_path / "dump")
+    runs, line = (tmp_path / "dump" / "runs.txt").read_text(), f"test_dump.py:{model.__code__.co_firstlineno + 1}"
+    assert line in runs.splitlines()[2] and "paths cannot join, since" in runs.splitlines()[3]
+    assert f"run 2, for the false side at {line}" in runs

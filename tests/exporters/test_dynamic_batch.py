@@ -127,6 +127,7 @@ def test_forms_of_a_batchs_result(name, path):
 
 
 MIXING = {
+    "only the items far apart": lambda x: x + F.pad(x[:-8], (0, 0, 0, 0, len(x) - len(x[:-8]), 0)),
     "the size, after a loop over the items": lambda x: (y := torch.stack([*x])) / max(len(y) - 5, 1),
     "a mean": lambda x: x - x.mean(0),
     "a maximum": lambda x: x / x.abs().max().clamp(min=1),

@@ -91,6 +91,8 @@ class File:
     def outcome(self, model, args):
         """ "exact", "raises" (and exact is false) or "flagged". Anything else is an AssertionError."""
         got, exact = self.run(args)
+        if not exact:  # a stream would stay flagged
+            self.reset()
         try:
             with torch.no_grad():
                 want = arrays(model(*pytree.tree_map_only(torch.Tensor, torch.clone, args)))

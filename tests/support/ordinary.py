@@ -9,7 +9,7 @@ import torch
 from support import judge
 
 import stillgraph
-from stillgraph.exporters.from_torch.capture.resuming import resumption
+from stillgraph.exporters.from_torch.explore.resuming import policy
 
 SAMPLES = [(torch.tensor([a, 2 * b, 3 * c, -0.75, 0.5, 2.5]),) for a, b, c in itertools.product([1.0, -1.0], repeat=3)]
 EXAMPLES = (2, 7)  # each export sees one of these alone; the last one resumes at once
@@ -17,7 +17,7 @@ EXAMPLES = (2, 7)  # each export sees one of these alone; the last one resumes a
 
 def resuming_at_once(is_on=True):
     """A small program has all its paths before a run would begin to take both sides of a branch."""
-    return mock.patch.object(resumption, "_PLAIN_RUNS", 0 if is_on else resumption._PLAIN_RUNS)
+    return mock.patch.object(policy, "_PLAIN_RUNS", 0 if is_on else policy._PLAIN_RUNS)
 
 
 class Programs(list):

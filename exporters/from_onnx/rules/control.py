@@ -11,13 +11,13 @@ import onnx_ir as ir
 import torch
 
 from stillgraph._base.refusals import Refused, Unsupported
-from stillgraph.exporters.from_onnx import idioms
+from stillgraph.exporters.from_onnx.reading import idioms
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.from_onnx.reading.values import Value, chosen, dtype_of
 from stillgraph.exporters.from_onnx.rules.sequences import joined
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_onnx.values import Value, chosen, dtype_of
-from stillgraph.exporters.from_torch.lowering import shapes
-from stillgraph.exporters.from_torch.lowering.common import axis_of, require_equal, with_size
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.lowering import shapes
+from stillgraph.exporters.lowering.common import axis_of, require_equal, with_size
+from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.bounds import UNBOUNDED
 from stillgraph.rewrites.ir.graph import Node, Size, current, scalar

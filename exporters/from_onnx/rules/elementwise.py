@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-from stillgraph.exporters.from_onnx import idioms
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_onnx.values import DTYPES, ONNX_TYPES, Value, dtype_of
-from stillgraph.exporters.from_torch.lowering import arithmetic, pointwise
-from stillgraph.exporters.from_torch.lowering.common import Decline, broadcast, is_nan
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.from_onnx.reading import idioms
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.from_onnx.reading.values import DTYPES, ONNX_TYPES, Value, dtype_of
+from stillgraph.exporters.lowering import arithmetic, pointwise
+from stillgraph.exporters.lowering.common import Decline, broadcast, is_nan
+from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, make

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from stillgraph.exporters.from_onnx import idioms
+from stillgraph.exporters.from_onnx.reading import idioms
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
 from stillgraph.exporters.from_onnx.rules.shapes import column
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_torch.lowering import indexing
-from stillgraph.exporters.from_torch.lowering.common import Decline, as_extent, checked_index, fixed
+from stillgraph.exporters.lowering import indexing
+from stillgraph.exporters.lowering.common import Decline, as_extent, checked_index, fixed
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node
 

@@ -7,19 +7,11 @@ import string
 
 import torch
 
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_onnx.values import Value
-from stillgraph.exporters.from_torch.lowering import layers, linear, resizing, shapes, vision, windows
-from stillgraph.exporters.from_torch.lowering.common import (
-    Decline,
-    broadcast,
-    checked_index,
-    expand_to,
-    fixed,
-    widened,
-    with_size,
-)
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.from_onnx.reading.values import Value
+from stillgraph.exporters.lowering import layers, linear, resizing, shapes, vision, windows
+from stillgraph.exporters.lowering.common import Decline, broadcast, checked_index, expand_to, fixed, widened, with_size
+from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size

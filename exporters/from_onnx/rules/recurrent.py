@@ -8,12 +8,12 @@ from collections.abc import Callable
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_onnx.values import Value
-from stillgraph.exporters.from_torch.capture.turns import MAX_TURNS
-from stillgraph.exporters.from_torch.lowering import linear
-from stillgraph.exporters.from_torch.lowering.common import Decline, expand_to
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.from_onnx.reading.values import Value
+from stillgraph.exporters.lowering import linear
+from stillgraph.exporters.lowering.common import Decline, expand_to
+from stillgraph.exporters.lowering.oracle import require
+from stillgraph.exporters.lowering.turns import MAX_TURNS
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node

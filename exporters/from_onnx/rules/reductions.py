@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from stillgraph.exporters.from_onnx.extremes import require_no_nan
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_torch.lowering import reductions, shapes
-from stillgraph.exporters.from_torch.lowering.common import Decline, axes_of, axis_of, widened
+from stillgraph.exporters.from_onnx.reading.extremes import require_no_nan
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.lowering import reductions, shapes
+from stillgraph.exporters.lowering.common import Decline, axes_of, axis_of, widened
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node

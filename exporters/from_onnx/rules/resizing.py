@@ -9,10 +9,10 @@ import onnx.parser
 import onnxruntime
 import torch
 
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_torch.lowering import resizing
-from stillgraph.exporters.from_torch.lowering.common import Decline, as_extent, axis_of
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.lowering import resizing
+from stillgraph.exporters.lowering.common import Decline, as_extent, axis_of
+from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, as_size, constant

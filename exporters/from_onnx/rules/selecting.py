@@ -7,14 +7,14 @@ import re
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_onnx import idioms
-from stillgraph.exporters.from_onnx.extremes import require_no_nan
+from stillgraph.exporters.from_onnx.reading import idioms
+from stillgraph.exporters.from_onnx.reading.extremes import require_no_nan
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.from_onnx.reading.values import Value
 from stillgraph.exporters.from_onnx.rules.shapes import column
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_onnx.values import Value
-from stillgraph.exporters.from_torch.lowering import indexing, ordering
-from stillgraph.exporters.from_torch.lowering.common import with_size
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.lowering import indexing, ordering
+from stillgraph.exporters.lowering.common import with_size
+from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size, at, current
 

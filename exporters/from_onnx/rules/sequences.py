@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_onnx.values import Listed, Value, chosen_tensor
-from stillgraph.exporters.from_torch.lowering import shapes
-from stillgraph.exporters.from_torch.oracle import MAX_VALUES, require
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.from_onnx.reading.values import Listed, Value, chosen_tensor
+from stillgraph.exporters.lowering import shapes
+from stillgraph.exporters.lowering.oracle import MAX_VALUES, require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size, scalar
 

@@ -5,19 +5,12 @@ from __future__ import annotations
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_onnx.entries import vector_of
-from stillgraph.exporters.from_onnx.step import Operation, reads
-from stillgraph.exporters.from_onnx.values import Value, dtype_of, stored
-from stillgraph.exporters.from_torch.lowering import shapes
-from stillgraph.exporters.from_torch.lowering.common import (
-    Decline,
-    as_extent,
-    axis_of,
-    broadcast_shape,
-    expand_to,
-    with_size,
-)
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.from_onnx.reading.entries import vector_of
+from stillgraph.exporters.from_onnx.reading.step import Operation, reads
+from stillgraph.exporters.from_onnx.reading.values import Value, dtype_of, stored
+from stillgraph.exporters.lowering import shapes
+from stillgraph.exporters.lowering.common import Decline, as_extent, axis_of, broadcast_shape, expand_to, with_size
+from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, as_size, constant, make, scalar

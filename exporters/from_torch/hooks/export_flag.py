@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from stillgraph._torch.frames import call_model, outward
+from stillgraph._python.origins import call_model, outward
 from stillgraph.exporters.from_torch.hooks import patching, registry
 
 

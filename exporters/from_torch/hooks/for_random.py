@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from stillgraph.exporters.from_torch.capture.draws import unknown_number
+from stillgraph.exporters.from_torch.dispatch.draws import unknown_number
 from stillgraph.exporters.from_torch.hooks.registry import hook
 
 

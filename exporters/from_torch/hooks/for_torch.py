@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stillgraph._base import scoped
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch import private
-from stillgraph.exporters.from_torch import tracing
-from stillgraph.exporters.from_torch.capture import loops
+from stillgraph.exporters.from_torch.control import loops
+from stillgraph.exporters.from_torch.dispatch.tracer import Tracer
 from stillgraph.exporters.from_torch.hooks.registry import hook
-from stillgraph.exporters.from_torch.lowering.sequences import is_left_aligned
+from stillgraph.exporters.lowering.sequences import is_left_aligned
 
 Function = Callable[..., Any]
 
@@ -45,7 +46,7 @@ def attention(original: Function, *args: Any, **options: Any) -> Any:
 @hook("torch.overrides.has_torch_function")
 def has_torch_function(original: Function, arguments: Sequence[Any]) -> bool:
     """Hides the capture from the transformer layers, whose fast path differs from their slow one."""
-    ours = tracing.required().tracer.modes
+    ours = scoped.get(Tracer).modes
     if any(isinstance(mode, TorchFunctionMode) and mode not in ours for mode in private.active_modes()):
         return True
     with private.without_function_modes():

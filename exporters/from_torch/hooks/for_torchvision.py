@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from stillgraph._torch.private import BOX_DECODER
-from stillgraph.exporters.from_torch import tracing
-from stillgraph.exporters.from_torch.capture.tracer import on_nodes
+from stillgraph.exporters.from_torch.control import entries
+from stillgraph.exporters.from_torch.dispatch.tracer import on_nodes
 from stillgraph.exporters.from_torch.hooks.registry import hook
-from stillgraph.exporters.from_torch.lowering.extremes import require_finite
-from stillgraph.exporters.from_torch.lowering.vision import suppress
-from stillgraph.exporters.from_torch.oracle import require
+from stillgraph.exporters.lowering.extremes import require_finite
+from stillgraph.exporters.lowering.oracle import require
+from stillgraph.exporters.lowering.vision import suppress
 from stillgraph.rewrites.ir import ops
 
 Function = Callable[..., Any]
@@ -48,8 +48,8 @@ def _blend(source: Tensor, taps: int, weight: Callable[[Tensor], Tensor], length
     columns, base = torch.arange(length, device=source.device), source.floor()
     matrix = source.new_zeros(())
     for offset in range(1 - taps // 2, 1 + taps // 2):
-        place = (base + offset).clamp(0, length - 1)
-        matrix = matrix + weight((source - base - offset).abs())[..., None] * (place[..., None] == columns)
+        index = (base + offset).clamp(0, length - 1)
+        matrix = matrix + weight((source - base - offset).abs())[..., None] * (index[..., None] == columns)
     return matrix
 
 
@@ -95,7 +95,7 @@ def roi_heads(
     original: Function, heads: Any, features: Any, proposals: Any, image_shapes: Any, targets: Any = None
 ) -> Any:
     """Tells the keypoint decoding how large a box can be."""
-    notes = tracing.required().hook_notes
+    notes = entries.notes()
     notes[_IMAGE_SIDES] = max(shape[0] for shape in image_shapes), max(shape[1] for shape in image_shapes)
     try:
         return original(heads, features, proposals, image_shapes, targets)
@@ -116,7 +116,7 @@ def heatmaps_to_keypoints(original: Function, maps: Tensor, rois: Tensor) -> Any
     """Finds each peak of the bicubic resize by two products, one keypoint at a time, to bound the memory."""
     on_nodes(require_finite, maps, "a heatmap")
     extents = [(rois[:, 3] - rois[:, 1]).clamp(min=1), (rois[:, 2] - rois[:, 0]).clamp(min=1)]
-    sides, matrices = tracing.required().hook_notes.get(_IMAGE_SIDES, (None, None)), []
+    sides, matrices = entries.notes().get(_IMAGE_SIDES, (None, None)), []
     for extent, length, limit in zip(extents, maps.shape[2:], sides, strict=True):
         pixels = _pixel_grid(extent.ceil(), limit)
         # Past the box, the last pixel is repeated: the first of equal peaks is the one that counts.
@@ -131,7 +131,7 @@ def heatmaps_to_keypoints(original: Function, maps: Tensor, rois: Tensor) -> Any
         peaks.append((y, *best_row[:, :, 0].max(dim=2)))
     y, scores, x = (torch.cat(column, dim=1) for column in zip(*peaks, strict=True))
     ys, xs = (
-        (place.float() + 0.5) * (extent / extent.ceil())[:, None] + rois[:, axis, None]
-        for place, extent, axis in zip((y, x), extents, (1, 0), strict=True)
+        (index.float() + 0.5) * (extent / extent.ceil())[:, None] + rois[:, axis, None]
+        for index, extent, axis in zip((y, x), extents, (1, 0), strict=True)
     )
     return torch.stack([xs, ys, torch.ones_like(xs)], dim=2), scores.float()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stillgraph._base.errors import UsageError, first_line
+from stillgraph._python.callers import mark_as_forwarding
 from stillgraph.exporters.from_torch.hooks.registry import Hook
 
 
@@ -54,6 +55,7 @@ def _patch(entry: Hook, undo: contextlib.ExitStack, fired: Counter[str], is_acti
         fired[entry.target] += 1
         return entry.replacement(original, *args, **kwargs)
 
+    mark_as_forwarding(dispatch.__code__)
     if swaps_code:  # reaches every alias that was imported before
         if "__signature__" not in vars(target):
             undo.callback(vars(target).pop, "__signature__", None)
@@ -93,5 +95,6 @@ def _trampoline(dispatch: Callable[..., Any], like: types.CodeType) -> types.Cod
 
     code = template.__code__
     consts = tuple(dispatch if const == "dispatch" else const for const in code.co_consts)
-    unused_cells = tuple(f"_{place}" for place in range(len(like.co_freevars)))
-    return code.replace(co_consts=consts, co_freevars=unused_cells, co_name=like.co_name)
+    unused_cells = tuple(f"_{index}" for index in range(len(like.co_freevars)))
+    mark_as_forwarding(code := code.replace(co_consts=consts, co_freevars=unused_cells, co_name=like.co_name))
+    return code

@@ -16,6 +16,8 @@ ENTRY_POINT_GROUP = "stillgraph.hooks"
 
 @dataclass(frozen=True)
 class Hook:
+    """A function that takes the place of the one at a dotted path."""
+
     target: str
     replacement: Callable[..., Any]
 

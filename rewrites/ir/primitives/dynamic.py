@@ -22,7 +22,7 @@ from stillgraph.rewrites.ir.primitives.types import ANY, BOOL, FLOAT, INDEX, INT
 from stillgraph.rewrites.ir.stages import Stage
 
 if TYPE_CHECKING:
-    from stillgraph.rewrites.ir.graph import Node
+    from stillgraph.rewrites.ir.node import Node
 
 # Up to this many boxes, `batched_nms` shifts each class aside and then ignores the classes. That rounds the
 # coordinates, and lets a box with negative ones meet another class. We do the same.

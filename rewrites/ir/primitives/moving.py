@@ -33,7 +33,7 @@ from stillgraph.rewrites.ir.primitives.shapes import (
 from stillgraph.rewrites.ir.primitives.types import ANY, INDEX, Types
 
 if TYPE_CHECKING:
-    from stillgraph.rewrites.ir.graph import Node
+    from stillgraph.rewrites.ir.node import Node
 
 _ONE_TENSOR, _BY_INDEX = Types((ANY,), ANY), Types((ANY, INDEX), ANY)
 _MOVING = Trait.MOVING | Trait.ANY_WIDTH

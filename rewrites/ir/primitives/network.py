@@ -22,7 +22,7 @@ from stillgraph.rewrites.ir.primitives.shapes import (
 from stillgraph.rewrites.ir.primitives.types import ANY, FLOAT, INT64, NUMBER, OTHER, Types
 
 if TYPE_CHECKING:
-    from stillgraph.rewrites.ir.graph import Node
+    from stillgraph.rewrites.ir.node import Node
 
 
 def _matmul_shape(node: Node) -> KnownShape:

@@ -16,7 +16,7 @@ from stillgraph.rewrites.ir.primitives.types import Types
 from stillgraph.rewrites.ir.stages import Stage
 
 if TYPE_CHECKING:
-    from stillgraph.rewrites.ir.graph import Node
+    from stillgraph.rewrites.ir.node import Node
 
 Kernel = Callable[..., torch.Tensor]  # gets the result's shape, then the node's inputs and attributes
 Dims = list[int]

@@ -31,7 +31,7 @@ from stillgraph.rewrites.ir.primitives.shapes import (
 from stillgraph.rewrites.ir.primitives.types import ANY, BOOL, FLOAT, INT64, NUMBER, Types
 
 if TYPE_CHECKING:
-    from stillgraph.rewrites.ir.graph import Node
+    from stillgraph.rewrites.ir.node import Node
 
 
 def _sum_bounds(node: Node, axes: Sequence[int]) -> Range:

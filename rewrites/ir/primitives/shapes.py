@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stillgraph.rewrites.ir.graph import Node
+    from stillgraph.rewrites.ir.node import Node
 
 KnownSize = int | None
 KnownShape = tuple[KnownSize, ...]

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import torch
 
 from stillgraph._base.lines import NOWHERE
+from stillgraph._base.refusals import LimitKind
 from stillgraph._base.targets import LARGEST_FLOAT16
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -63,7 +64,7 @@ class ToFloat16(Conversion):
         program = border.program.mapped({root: whole(root) for root in border.program.roots})
         values = {node: whole(node) for node in border.network_values}
         if leaving:
-            limit = PlannedLimit("float16", "range", NOWHERE, message=_MESSAGE)
+            limit = PlannedLimit("float16", LimitKind.RANGE, NOWHERE, message=_MESSAGE)
             program = with_check(program, planner, limit, any_holds(list(map(_is_not_finite, leaving.values()))))
         return Converted(program, values)
 

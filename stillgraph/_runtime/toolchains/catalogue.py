@@ -14,7 +14,7 @@ class Toolchain:
     modules: str
     runs: bool = True
     computes_in_float16: bool = False
-    has_int64: bool = True
+    takes_int64_inputs: bool = True  # else they are cut to 32 bits, before the file can see that
     is_apart: bool = False  # its requirements conflict with ours
 
     @property
@@ -41,12 +41,12 @@ class Toolchain:
 
 
 _ALL = (
-    Toolchain("qnn", "onnxruntime_qnn", computes_in_float16=True, has_int64=False),
+    Toolchain("qnn", "onnxruntime_qnn", computes_in_float16=True, takes_int64_inputs=False),
     Toolchain("tensorrt-rtx", "tensorrt_rtx", runs=False),
     Toolchain("tract", "tract"),
-    Toolchain("openvino", "openvino", has_int64=False),
+    Toolchain("openvino", "openvino", takes_int64_inputs=False),
     Toolchain("iree", "iree"),
-    Toolchain("litert", "onnx2tf ai_edge_litert", has_int64=False, is_apart=True),
-    Toolchain("rknn", "rknn", computes_in_float16=True, has_int64=False, is_apart=True),
+    Toolchain("litert", "onnx2tf ai_edge_litert", takes_int64_inputs=False, is_apart=True),
+    Toolchain("rknn", "rknn", computes_in_float16=True, takes_int64_inputs=False, is_apart=True),
 )
 TOOLCHAINS = {toolchain.name: toolchain for toolchain in _ALL}

@@ -18,7 +18,7 @@ import numpy as np
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import Array, Manifest
-from stillgraph._runtime.onnx_files import fix_batch, metadata_of, read_model
+from stillgraph._onnx.files import fix_batch, metadata_of, read_model
 from stillgraph._runtime.toolchains.catalogue import Toolchain
 
 _HERE = Path(__file__).parent
@@ -59,7 +59,11 @@ class Built:
 
     def run(self, feed: Mapping[str, Array]) -> list[Array]:
         for name, array in feed.items():
-            if array.dtype == np.int64 and not self._toolchain.has_int64 and (array != array.astype(np.int32)).any():
+            if (
+                array.dtype == np.int64
+                and not self._toolchain.takes_int64_inputs
+                and (array != array.astype(np.int32)).any()
+            ):
                 raise ToolchainError(f"{self._toolchain.name} computes int64 as int32, and {name} is beyond that.")
         with self._lock:
             if not self.close.alive:

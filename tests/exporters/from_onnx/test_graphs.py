@@ -216,7 +216,7 @@ def test_a_quantised_file(form, path, tmp_path):
 
 
 def test_a_fault_in_a_rule_is_named_by_its_node(written, path, monkeypatch):
-    from stillgraph.exporters.from_onnx.step import RULES
+    from stillgraph.exporters.from_onnx.reading.step import RULES
 
     monkeypatch.setitem(RULES, "Sin", RULES["Cos"])
     with pytest.raises(stillgraph.VerificationError, match=r"(?s)reading of the file.*node wave \(Sin\)"):

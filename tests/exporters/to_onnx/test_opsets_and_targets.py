@@ -10,8 +10,8 @@ from torchvision.ops import nms, roi_align
 
 import stillgraph
 from stillgraph._base import targets
+from stillgraph._onnx.restrictions import target_faults
 from stillgraph._runtime import providers
-from stillgraph._runtime.restrictions import target_faults
 
 
 def many_forms(x, keep):

@@ -11,7 +11,7 @@ from torchvision.ops import nms, roi_align
 
 import stillgraph
 from stillgraph._base import targets
-from stillgraph._runtime.restrictions import target_faults
+from stillgraph._onnx.restrictions import target_faults
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import compute, order

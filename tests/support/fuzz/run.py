@@ -3,6 +3,7 @@
 python tests/support/fuzz/run.py 0 10000           # these seeds, with the tally
 python tests/support/fuzz/run.py 17 18 --show      # also the programs
 python tests/support/fuzz/run.py 0 400 --store     # what they give now is expected from here on
+python tests/support/fuzz/run.py 0 40 --no-merging  # or --no-resuming: without that layer, only a wrong file fails
 
 A wrong file fails the run. So does a program that `expected.json` has as right, and that is now flagged or refused.
 """
@@ -20,6 +21,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])
@@ -29,6 +31,8 @@ from support import judge, ordinary, serving
 from support.fuzz import batches, loops, networks, rows, served, state, streams, sums
 
 import stillgraph
+from stillgraph.exporters.from_torch import capture
+from stillgraph.exporters.from_torch.explore.layers import Merging, Resuming
 
 FAMILIES = [*[state] * 13, *[rows] * 6, networks]  # seed after seed
 FIRST_LOOP = 1_000_000  # programs with loops have the seeds from here on
@@ -36,6 +40,7 @@ FIRST_SERVED = 2_000_000  # and those with varying sizes, batches and state from
 FIRST_TRACED = 3_000_000  # these go through torch's tracing exporter first, whose file is then the reference
 FIRST_BEYOND = 4_000_000  # in these, something passes from call to call, or from item to item
 FIRST_SUM = 5_000_000  # programs with long sums
+LAYERS_OFF = {"--no-merging": ("MergePlanner", Merging), "--no-resuming": ("ResumingAtStops", Resuming)}
 EXPECTED = Path(__file__).with_name("expected.json")  # the ranges that were stored, and their seeds that are not right
 
 
@@ -176,7 +181,7 @@ def _store(verdicts):
     EXPECTED.write_text(json.dumps({"ranges": sorted([*ranges, span]), "not right": others}, indent=0) + "\n")
 
 
-def main(first, last, show, store):
+def main(first, last, show, store, has_all_layers):
     torch.set_num_threads(1)
     os.environ["STILLGRAPH_VERIFY_PASSES"] = "1"
     verdicts = {}
@@ -191,8 +196,8 @@ def main(first, last, show, store):
             gc.freeze()  # so that the next collection is quick
     gc.unfreeze()
     print(f"programs: {dict(collections.Counter(verdicts.values()))}")
-    if "wrong" in verdicts.values():
-        return 1
+    if "wrong" in verdicts.values() or not has_all_layers:
+        return int("wrong" in verdicts.values())
     if store:
         _store(verdicts)
     if worse := _worse_than_expected(verdicts):
@@ -201,4 +206,6 @@ def main(first, last, show, store):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), "--show" in sys.argv, "--store" in sys.argv))
+    off = {name: layer for flag, (name, layer) in LAYERS_OFF.items() if flag in sys.argv}
+    with mock.patch.dict(vars(capture), off):
+        sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), "--show" in sys.argv, "--store" in sys.argv, not off))

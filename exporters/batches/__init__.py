@@ -1,0 +1,1 @@
+"""Tells whether the items of a batch affect each other."""

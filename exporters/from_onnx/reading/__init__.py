@@ -1,0 +1,1 @@
+"""Walks a file's graph, and gives each rule its node."""

@@ -1,0 +1,1 @@
+"""How the model's Python reaches the capture: entries, rewritten functions, loops, and restarts."""

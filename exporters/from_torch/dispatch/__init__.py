@@ -1,0 +1,1 @@
+"""Turns what the model calls into nodes: torch's operators, Python's built-ins, clocks and draws."""

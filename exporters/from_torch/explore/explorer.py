@@ -1,0 +1,251 @@
+"""Explores the paths through a model, and folds them into one program.
+
+The example's path is run first, then each side that no run has taken, the earliest first. A run that arrives in
+a known state joins it: the values of both become one choice, and the run goes on with that in place of all that
+was known from there. So n independent branches cost about n runs and not 2^n. A side beyond the budget clears
+`exact`.
+"""
+
+from __future__ import annotations
+
+import enum
+import heapq
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+
+from stillgraph._base.errors import first_line
+from stillgraph._base.lines import NOWHERE, SourceLine
+from stillgraph._base.refusals import LimitKind, Reason, Refused, Unsupported
+from stillgraph._python.origins import current_line
+from stillgraph._sources.trees import Outline
+from stillgraph.exporters.from_torch.control.loops import Loops
+from stillgraph.exporters.from_torch.control.restarts import Rerun
+from stillgraph.exporters.from_torch.control.turns import LoopLimits
+from stillgraph.exporters.from_torch.dispatch import blame
+from stillgraph.exporters.from_torch.explore import points
+from stillgraph.exporters.from_torch.explore.choices import Outcome, chosen_outcome, failure
+from stillgraph.exporters.from_torch.explore.cursor import Guide
+from stillgraph.exporters.from_torch.explore.journal import Journal
+from stillgraph.exporters.from_torch.explore.layers import Merging
+from stillgraph.exporters.from_torch.explore.points import Edge, End, Fork, JoinPoint, Point
+from stillgraph.exporters.lowering.captured import Captured, Sample
+from stillgraph.rewrites.ir.graph import Node
+from stillgraph.rewrites.ir.program import Program
+
+
+class Joins(enum.IntEnum):
+    """Which paths may join."""
+
+    NONE = 0
+    BETWEEN_EQUAL_CONSTANTS = 1
+    BETWEEN_EQUAL_OBJECTS = 2
+    ALL = 3  # also where numbers, sizes and lists differ
+
+
+class JoinedTooMuch(Exception):
+    """A path fails after a join. It may have needed a value that each path alone knows, as `numpy()` does."""
+
+
+class Explorer:
+    """One exploration of a model's paths, from the first run to the folded program."""
+
+    def __init__(
+        self,
+        run: Callable[[Guide], End],
+        budget: int,
+        joins: Joins,
+        loops: LoopLimits,
+        merging: Merging,
+        journal: Journal,
+    ) -> None:
+        self._loops, self._staying = loops, dict[Hashable, bool]()
+        self._run_model, self._budget, self._may_join = run, budget, joins > Joins.NONE
+        self._joins_constants, self._merging, self._journal = joins >= Joins.BETWEEN_EQUAL_OBJECTS, merging, journal
+        self._is_on_known_paths = True  # the present run
+        self._runs, self._has_joined, self._has_joined_constants = 0, False, False
+        self._start = Point()
+        self._joiner: dict[Hashable, list[JoinPoint]] = {}
+        self._open: list[tuple[int, int, Point]] = []
+        self._serials = itertools.count()
+        self._last_sides: dict[Hashable, bool] = {}
+        self._warnings: dict[str, None] = {}
+        self.example_forks = 0
+        self.missing_sides: set[SourceLine] = set()  # where paths that no run took to their end leave the graph
+
+    @property
+    def has_run_all_sides(self) -> bool:
+        return self._next_open() is None
+
+    @property
+    def has_replaced(self) -> bool:
+        return bool(self._merging.plan)
+
+    def explore(self, inputs: list[Node], samples: Sequence[Sample]) -> Captured:
+        example = self._follow(samples[0])
+        if example.cut:
+            raise Refused(f"{example.cut.problem} The example needs more.", example.cut.way_out, example.cut.line)
+        assert example.outline
+        self.example_forks = sum(isinstance(point, Fork) for point in points.way_to(example))
+        if self._may_join:  # a join drops paths, so the other samples' are secured after the last one
+            self._run_open_sides(self._budget - min(len(samples) - 1, self._budget // 2))
+            self._may_join = False
+        if self._next_open() or any(end.error for end in points.following(self._start) if isinstance(end, End)):
+            for sample in samples:
+                self._follow(sample)
+        self._run_open_sides(self._budget)
+        result = self._folded(example)
+        assert result.outputs is not None
+        loops = self._loops.settled(result.turns)
+        program = Program(inputs, result.outputs, result.failures, [(limit.site, asked) for limit, asked in loops])
+        return Captured(program, example.outline.names, list(self._warnings), [limit for limit, _ in loops])
+
+    def most_turns(self, samples: Sequence[Sample]) -> dict[SourceLine, int]:
+        """That each loop takes on these samples."""
+        for sample in samples:
+            self._follow(sample)
+        edges = [edge for point in points.following(self._start) for edge in point.sides.values()]
+        return dict(sorted((entry for edge in edges for entry in edge.turns.items()), key=lambda x: x[1]))
+
+    def _follow(self, sample: Sample) -> End:
+        evaluator, point = sample.evaluator(), self._start
+
+        def side_of(fork: Fork) -> bool:
+            return bool(evaluator(fork.condition)[0])
+
+        while edge := point.sides.get(side_of(point) if isinstance(point, Fork) else True):
+            point = edge.target
+        end = point if isinstance(point, End) else None
+        while end is None:
+            end = self._run(side_of, may_resume=False)
+        if end.error is not None and sample.runs_in_eager():
+            is_after_a_join = self._has_joined or self.has_replaced
+            raise JoinedTooMuch(first_line(end.error)) if is_after_a_join else blame.as_refusal(end.error)
+        return end
+
+    def _run_open_sides(self, budget: int) -> None:
+        while self._runs < budget and (point := self._next_open()):
+            self._run(self._policy_toward(point), may_resume=self._may_join)
+
+    def _policy_toward(self, point: Point) -> Callable[[Fork], bool]:
+        """Past `point` it takes the sides that were taken last, and loops keep going."""
+        way, usual = points.way_to(point), dict(self._last_sides)
+        if isinstance(point, Fork):
+            way[point] = usual[point.stack] = True not in point.sides
+        return lambda fork: way.get(fork, self._staying.get(fork.stack, usual.get(fork.stack, False)))
+
+    def _next_open(self) -> Point | None:
+        while self._open:
+            point = self._open[0][2]
+            if point.arrivals and len(point.sides) < (2 if isinstance(point, Fork) else 1):
+                return point
+            heapq.heappop(self._open)
+        return None
+
+    def _run(self, policy: Callable[[Fork], bool], may_resume: bool) -> End | None:
+        def choose(fork: Fork) -> bool:
+            side = self._last_sides[fork.stack] = policy(fork)
+            return side
+
+        loops, joining = Loops(self._loops, self._staying), (self._may_join, self._joins_constants)
+        guide = Guide(self._start, choose, self._add, self._join_point_for, *joining, loops, may_resume, self._runs)
+        self._journal.begin_run()
+        self._is_on_known_paths, outcome = True, "is broken off"
+        try:
+            end = self._run_model(guide)
+            outcome = "returns" if end.outline else _how_it_ends(end)
+        except Rerun as rerun:
+            outcome = f"does not count: {rerun}"
+            return None
+        finally:
+            self._journal.end_run(outcome)
+        self._runs += 1
+        if isinstance(end.error, Unsupported) and (self._has_joined_constants or self.has_replaced):
+            raise JoinedTooMuch(first_line(end.error))
+        return end
+
+    def _note(self, edge: Edge) -> None:
+        if self._is_on_known_paths and edge.source is not self._start:
+            fork, side = edge.source, edge.side
+            self._journal.note_start(_last_branch(fork), side if isinstance(fork, Fork) else None)
+        self._is_on_known_paths = False
+        if isinstance(edge.target, Fork):
+            self._journal.note("forks", edge.target.line, edge.target.obstacle)
+        elif len(edge.target.arrivals) > 1:
+            self._journal.note("joins", current_line())
+
+    def _add(self, edge: Edge) -> None:
+        points.arrive(edge)
+        self._note(edge)
+        target, reopened = edge.target, [edge.target]
+        if isinstance(target, JoinPoint) and len(target.arrivals) > 1:
+            self._has_joined, reopened = True, list(points.drop_future(target))
+            pairs = zip(target.arrivals[0].values, edge.values, strict=True)
+            self._has_joined_constants |= any(a is not b and (a.is_constant or b.is_constant) for a, b in pairs)
+        for point in reopened:
+            if point.arrivals and not isinstance(point, End):
+                heapq.heappush(self._open, (point.depth, next(self._serials), point))
+
+    def _join_point_for(self, key: Hashable, source: Point) -> JoinPoint:
+        """The earliest one in this state that is not on the way to `source`, else a new one."""
+        known = self._joiner[key] = [join_point for join_point in self._joiner.get(key, ()) if join_point.arrivals]
+        if self._may_join and (others := points.not_behind(known, source)):
+            return min(others, key=lambda join_point: join_point.depth)
+        known.append(JoinPoint(key))
+        return known[-1]
+
+    def _folded(self, example: End) -> Outcome:
+        everything = points.following(self._start)
+        choices, results = points.choices_among(everything), dict[Point, Outcome]()
+        obstacles = [point.obstacle for point in everything if isinstance(point, Fork) and point.obstacle]
+
+        def after(point: Point, side: bool) -> Outcome:
+            if edge := point.sides.get(side):
+                turns = {line: turn for line, turn in edge.turns.items() if line in self._loops}
+                return results[edge.target].after(edge.failures, turns)
+            problem = f"its other side is not in the graph, for max_paths={self._budget} was used up"
+            cause = f" (paths cannot join, since {obstacles[-1]})" if obstacles else ""
+            self.missing_sides.add(_last_branch(point))
+            return failure(Reason(LimitKind.BRANCH, _last_branch(point), problem + cause))
+
+        for point in everything:
+            if isinstance(point, End):
+                results[point] = self._accepted(point, example)
+            elif isinstance(point, Fork):
+                results[point] = chosen_outcome(point.chooser(choices), after(point, True), after(point, False))
+            else:
+                results[point] = after(point, True)
+        return results[self._start]
+
+    def _accepted(self, end: End, example: End) -> Outcome:
+        if end.outline is None:
+            self.missing_sides |= {why.line for why in end.outcome.failures if why.kind == LimitKind.BRANCH}
+            return end.outcome
+        assert example.outline
+        if _signature(end, end.outline) != _signature(example, example.outline):
+            problem = "this path returns other outputs (in number, place, dtype or rank) than the example's"
+            return failure(Reason(LimitKind.BRANCH, _last_branch(end), problem))
+        if end.outline.has_data_numbers:
+            self._warnings["the model returns Python numbers that depend on the data; only tensors become outputs"] = (
+                None
+            )
+        if difference := example.outline.other_difference(end.outline):
+            self._warnings[
+                f"{difference}, as a branch decides; only tensors become outputs, so the file does not tell"
+            ] = None
+        return end.outcome
+
+
+def _how_it_ends(end: End) -> str:
+    if end.cut:
+        return "runs out of turns"
+    return f"is left out: {end.error.problem}" if isinstance(end.error, Unsupported) else f"raises {end.error!r:.100}"
+
+
+def _signature(end: End, outline: Outline) -> list[object]:
+    return [outline.tensor_paths, [(x.dtype, x.rank) for x in end.outcome.outputs or ()]]
+
+
+def _last_branch(point: Point) -> SourceLine:
+    while not isinstance(point, Fork) and point.arrivals:
+        point = point.arrivals[0].source
+    return point.line if isinstance(point, Fork) else NOWHERE

@@ -1,0 +1,70 @@
+"""Learns from the paths that nearly join which objects to replace."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable
+
+from stillgraph.exporters.from_torch.control.restarts import Restart, Topic, may_learn
+from stillgraph.exporters.from_torch.explore import points
+from stillgraph.exporters.from_torch.explore.layers import Merging
+from stillgraph.exporters.from_torch.explore.merging import forms
+from stillgraph.exporters.from_torch.explore.merging.forms import Form
+from stillgraph.exporters.from_torch.explore.merging.replacing import GUARD, follow_plan
+from stillgraph.exporters.from_torch.explore.merging.sketches import Plan, Sketch, differences, sketch_of
+from stillgraph.exporters.from_torch.explore.points import JoinPoint, Point
+from stillgraph.exporters.from_torch.explore.survey import Pattern, Survey
+
+_TOLERATED = 2  # near misses; a model with so few is left as it is
+_RIVALS = 8  # the latest join points that a new one is compared with
+
+
+class MergePlanner(Merging):
+    """The layer of merging. Its plan names the variables that have kept paths apart."""
+
+    plan: Plan
+
+    def __init__(self) -> None:
+        self.plan = {}
+        self.begin_exploration()
+
+    def begin_exploration(self) -> None:
+        self._found: Plan = {}
+        self._misses, self._is_sketching = 0, False  # only once two paths have failed to join
+        self._alike: dict[Hashable, list[JoinPoint]] = defaultdict(list)
+        self._sketches: dict[JoinPoint, Sketch] = {}
+
+    def before_join(self, survey: Callable[[], Survey]) -> None:
+        if self.plan:
+            follow_plan(self.plan, survey)
+
+    def observe(
+        self, point: JoinPoint, source: Point, name: Hashable, survey: Callable[[], Survey], is_new: bool
+    ) -> None:
+        rivals = [other for other in self._alike[name] if other.arrivals and other is not point] if is_new else []
+        if is_new:
+            self._alike[name] = [*rivals, point]
+        self._is_sketching |= bool(rivals)
+        if self._is_sketching and point not in self._sketches:
+            self._sketches[point] = sketch_of(survey())
+        if rivals:
+            others = points.not_behind(rivals[-_RIVALS:], source)
+            self._compare(self._sketches[point], [self._sketches[x] for x in others if x in self._sketches])
+
+    def _compare(self, sketch: Sketch, others: Collection[Sketch]) -> None:
+        plans = [plan for other in others if (plan := differences(sketch, other)) is not None]
+        new = {
+            pattern: form for pattern, form in min(plans, key=len, default={}).items() if self._is_new(pattern, form)
+        }
+        self._misses += bool(new)
+        for pattern, form in new.items():
+            earlier = self._found.get(pattern) or self.plan.get(pattern)
+            self._found[pattern] = (earlier and forms.common_form([form, earlier])) or form
+        if self._misses > _TOLERATED and may_learn(Topic.MERGING):
+            self.plan, self.guard = self.plan | self._found, GUARD
+            names = dict.fromkeys(name for _, name, *_ in self._found if isinstance(name, str))
+            raise Restart(Topic.MERGING, f"paths differ only in {', '.join(names) or 'unnamed values'}")
+
+    def _is_new(self, pattern: Pattern, form: Form | None) -> bool:
+        known = self.plan.get(pattern)
+        return pattern not in self.plan or (form is not None and forms.common_form([form, known]) not in (known, None))

@@ -1,0 +1,62 @@
+"""What one export is asked to do."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stillgraph._base.errors import wants_debug
+from stillgraph._base.targets import Target
+from stillgraph._runtime.images import ImageSpec
+from stillgraph._sources.samples import Input
+from stillgraph._sources.source import Source
+from stillgraph._sources.variation import Variation
+from stillgraph._verification.checker import Criteria
+from stillgraph.exporters.jobs.dump import Dump
+from stillgraph.exporters.jobs.options import Options
+from stillgraph.exporters.to_onnx.assembly import FileOptions
+
+
+@dataclass
+class Job:
+    """The options of one export, and what they come to for its source."""
+
+    source: Source
+    inputs: list[Input]  # the example first
+    path: Path
+    options: Options
+    capacity: Mapping[str, int]
+    tiers: Sequence[Mapping[str, int]]  # where smaller files differ from `capacity`, the smallest first
+    variation: Variation
+    opset: int
+    providers: Sequence[str]
+    criteria: Criteria
+    target: Target
+    dump: Dump | None
+    image: ImageSpec | None
+    is_smaller_tier: bool = False
+    drops_surplus_names: bool = False  # as torch's exporter does
+    debug: bool = field(default_factory=wants_debug)
+    on_stage: Callable[[str], None] = lambda stage: None
+
+    @property
+    def verifies_passes(self) -> bool:
+        return self.debug or bool(os.environ.get("STILLGRAPH_VERIFY_PASSES"))
+
+    @property
+    def file_options(self) -> FileOptions:
+        return FileOptions(
+            self.opset,
+            self.target,
+            self.options.input_names,
+            self.options.output_names,
+            self.image,
+            self.options.simplify,
+            self.drops_surplus_names,
+            is_batched=self.variation.is_batched,
+            is_first_call=self.options.is_first_call,
+            renews_arguments=self.variation.is_stateful and self.variation.renews_arguments,
+            metadata=self.source.metadata,
+        )

@@ -1,0 +1,58 @@
+"""The options of an export, as the user gave them. Each default stands here, and `stillgraph.export` explains them."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stillgraph._base.errors import UsageError
+
+USUAL_OPSET = 18
+
+
+def is_positive(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those that need no model to be checked are checked here, and the others when a job is made of them."""
+
+    kwargs: Mapping[str, Any] | None = None
+    samples: Any = ()
+    capacity: int | Sequence[int] | Mapping[str, int | Sequence[int]] | None = None
+    opset: int | None = None
+    providers: str | Sequence[str] = ("cpu",)
+    simplify: bool = True
+    verify: bool = True
+    tolerance: float | None = None
+    target: str | None = None
+    precision: str = "float32"
+    min_agreement: float = 0.9
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None
+    dynamic_batch: bool = False
+    stateful: bool | None = None
+    max_paths: int = 512
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    external_data: bool = False
+    in_onnx_export: bool = False
+    dump: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not is_positive(self.max_paths):
+            raise UsageError(f"max_paths is a whole number above 0; got {self.max_paths!r}.")
+        if self.precision not in ("float32", "float16", "int8"):
+            raise UsageError(f"The precision is float32, float16 or int8; got {self.precision!r}.")
+        if not isinstance(self.min_agreement, numbers.Real) or not 0 <= float(self.min_agreement) <= 1:
+            raise UsageError(f"min_agreement is a number from 0 to 1; got {self.min_agreement!r}.")
+        if self.dump is not None and not (isinstance(self.dump, (str, os.PathLike)) and os.fspath(self.dump)):
+            raise UsageError(f"dump is a folder, as a str or a Path; got {self.dump!r}.")
+
+    @property
+    def is_first_call(self) -> bool:
+        """Whether each call is to start from the state at export."""
+        return self.stateful is not None and not self.stateful

@@ -1,0 +1,54 @@
+"""torch's operators in terms of the graph's primitives, one file a family.
+
+A lowering serves fixed and data-dependent sizes alike. It adds a check wherever eager would raise.
+"""
+
+from stillgraph.exporters.lowering import (
+    complex_numbers,
+    creation,
+    grouped,
+    indexing,
+    layers,
+    linear,
+    losses,
+    matrices,
+    ordering,
+    pointwise,
+    quantising,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    shapes,
+    signals,
+    sparse,
+    vision,
+    windows,
+)
+from stillgraph.exporters.lowering.foreign import has_native_form
+from stillgraph.exporters.lowering.registry import rules_for
+
+__all__ = [
+    "complex_numbers",
+    "creation",
+    "grouped",
+    "has_native_form",
+    "indexing",
+    "layers",
+    "linear",
+    "losses",
+    "matrices",
+    "ordering",
+    "pointwise",
+    "quantising",
+    "reductions",
+    "resizing",
+    "rules_for",
+    "sampling",
+    "sequences",
+    "shapes",
+    "signals",
+    "sparse",
+    "vision",
+    "windows",
+]

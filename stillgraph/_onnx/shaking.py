@@ -1,0 +1,85 @@
+"""Makes a copy of a file in which each decision that lies within a margin of its threshold may go the other way.
+
+Before: `Greater(x, t)`. After: `Greater(x * (1 + margin * u), t)`, where `u` is a hash of `x` from -1 to 1.
+Equal values stay equal, since ONNX says what becomes of ties.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from stillgraph._onnx.files import inferred, subgraphs
+
+MARGIN, SEED = "stillgraph_margin", "stillgraph_seed"
+FIRST_OPSET = 11
+_COMPARING = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual")
+_SPREAD = 1.0e7  # neighbouring floats get unrelated values of `u`
+
+
+class _Shaker:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._floats = {
+            name for name, x in inferred(model).items() if x.type.tensor_type.elem_type == TensorProto.FLOAT
+        }
+        self._nodes: list[onnx.NodeProto] = []
+        self._made = 0
+
+    def _op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        self._made += 1
+        self._nodes.append(helper.make_node(op_type, inputs, [f"stillgraph_shaken_{self._made}"], **attributes))
+        return str(self._nodes[-1].output[0])
+
+    def _number(self, value: float) -> str:
+        return self._op("Constant", value=onnx.numpy_helper.from_array(np.array(value, np.float32)))
+
+    def _scaled(self, x: str, share: str) -> str:
+        return self._op("Mul", x, self._op("Add", self._number(1), share))
+
+    def _shaken(self, x: str, unless_equal_to: str = "") -> str:
+        finite = self._op("Clip", x, self._number(-1e20), self._number(1e20))
+        hashed = self._op("Sin", self._op("Add", self._op("Mul", finite, self._number(_SPREAD)), SEED))
+        moved = self._scaled(x, self._op("Mul", MARGIN, hashed))
+        return self._op("Where", self._op("Equal", x, unless_equal_to), x, moved) if unless_equal_to else moved
+
+    def shake(self, graph: onnx.GraphProto) -> None:
+        for inner in (inner for node in graph.node for inner in subgraphs(node)):
+            self.shake(inner)
+        self._nodes = []
+        for node in graph.node:
+            self._add(onnx.NodeProto.FromString(node.SerializeToString()))
+        del graph.node[:]
+        graph.node.extend(self._nodes)
+
+    def _add(self, node: onnx.NodeProto) -> None:
+        given, later = {x.name: helper.get_attribute_value(x) for x in node.attribute}, []
+        x = node.input[0] if node.input and node.input[0] in self._floats else ""
+        is_to_integer = node.op_type == "Cast" and given["to"] in (TensorProto.INT32, TensorProto.INT64)
+        if node.op_type == "NonMaxSuppression":
+            node.input[1] = self._shaken(node.input[1])
+            if any(node.input[3:4]):
+                node.input[3] = self._op("Min", self._scaled(node.input[3], MARGIN), self._number(1))
+        elif x and node.op_type in _COMPARING:
+            node.input[0] = self._shaken(x, node.input[1])
+        elif x and (node.op_type in ("Floor", "Ceil", "Round") or is_to_integer):
+            node.input[0] = self._shaken(x, self._op("Floor", x))
+        elif x and node.op_type in ("ArgMax", "ArgMin", "TopK"):
+            node.input[0] = self._shaken(x)
+            if node.op_type == "TopK":
+                later = [
+                    helper.make_node("GatherElements", [x, node.output[1]], node.output[:1], axis=given.get("axis", -1))
+                ]
+                node.output[0] = f"{node.input[0]}_best"
+        self._nodes += [node, *later]
+
+
+def shaken(model: onnx.ModelProto) -> onnx.ModelProto:
+    """It has the two more inputs `MARGIN` and `SEED`."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    _Shaker(copy).shake(copy.graph)
+    copy.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (MARGIN, SEED))
+    return copy

@@ -1,0 +1,91 @@
+"""Edits a function's bytecode, instruction by instruction."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+from bytecode import BinaryOp, Bytecode, Compare, Instr
+from bytecode.instr import InstrLocation
+
+from stillgraph._python.flow import flow_of
+from stillgraph._python.versions import PYTHON
+
+_TESTS_RESULT = 16  # a bit of a comparison's argument
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A function for edited code to call, as `filter @ value`: that form of call is the same in every version."""
+
+    function: Callable[[Any], Any]
+
+    def __matmul__(self, value: Any) -> Any:
+        return self.function(value)
+
+    @property
+    def instructions(self) -> list[tuple[Any, ...]]:
+        """They put its result in the place of the top of the stack."""
+        return [("LOAD_CONST", self), ("SWAP", 2), ("BINARY_OP", BinaryOp.MATRIX_MULTIPLY)]
+
+
+def edited(code: CodeType, edit: Callable[[int, Instr], Iterable[Any]], keeps_depths: bool = False) -> Bytecode:
+    """`edit` gets each instruction with its index, and gives instructions (or tuples of their parts) and labels."""
+    listing, indices = Bytecode.from_code(code, conserve_exception_block_stackdepth=keeps_depths), itertools.count()
+    items: list[Any] = []
+    for item in listing:
+        if isinstance(item, Instr):
+            item.location = _encodable(item.location)
+            items += spelled_out(edit(next(indices), item), item.location)
+        else:
+            items.append(item)
+    listing[:] = items
+    return listing
+
+
+def spelled_out(parts: Iterable[Any], at: InstrLocation | None) -> list[Any]:
+    return [Instr(*part, location=at) if type(part) is tuple else part for part in parts]
+
+
+def _encodable(at: InstrLocation | None) -> InstrLocation | None:
+    """`bytecode` writes a column from 128 on as a byte that starts an entry. CPython then writes past a buffer."""
+    is_too_wide = at is not None and max(at.col_offset or 0, at.end_col_offset or 0) >= 128
+    return InstrLocation(at.lineno, at.lineno, None, None) if at and is_too_wide else at
+
+
+def with_last_argument_filtered(code: CodeType, call: int, function: Callable[[Any], Any]) -> CodeType:
+    start, extra = call - PYTHON.has_precall, Filter(function).instructions
+    return edited(code, lambda index, instruction: [*extra, instruction] if index == start else [instruction]).to_code()
+
+
+def is_at_fused_test(frame: FrameType) -> bool:
+    """Whether one instruction compares and tests. It might be comparing two lists entry by entry, out of sight."""
+    flow = flow_of(frame.f_code)
+    instruction = flow.instructions[flow.index_at(frame.f_lasti)]
+    return PYTHON.has_to_bool and instruction.opname == "COMPARE_OP" and bool((instruction.arg or 0) & _TESTS_RESULT)
+
+
+def with_tests_apart(code: CodeType) -> CodeType:
+    def edit(index: int, own: Instr) -> list[Any]:
+        if own.name == "COMPARE_OP" and isinstance(own.arg, Compare) and own.arg & _TESTS_RESULT:
+            return [("COMPARE_OP", Compare(own.arg - _TESTS_RESULT)), ("TO_BOOL",)]
+        return [own]
+
+    return edited(code, edit).to_code() if PYTHON.has_to_bool else code
+
+
+def with_inner(code: CodeType) -> list[CodeType]:
+    """It and the code of the functions that it makes."""
+    return [code, *(c for const in code.co_consts if isinstance(const, CodeType) for c in with_inner(const))]
+
+
+def with_replaced(code: CodeType, old: CodeType, new: CodeType) -> CodeType:
+    if code is old:
+        return new
+    if not any(part is old for part in with_inner(code)):
+        return code
+    consts = (with_replaced(const, old, new) if type(const) is CodeType else const for const in code.co_consts)
+    return code.replace(co_consts=tuple(consts))

@@ -1,0 +1,183 @@
+"""Reads the variables and the operand stack of a running frame.
+
+Python does not show the stack: the iterator of a `for`, a half-built list, the left side of `f(x) + g(x)`.
+So we read the interpreter's own record, on the versions whose layout we know and once a probe has confirmed it.
+Only slots that the bytecode proves to be in use are touched. Elsewhere there is no answer, and no paths join.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import functools
+import inspect
+import sys
+import sysconfig
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+from stillgraph._python import versions
+from stillgraph._python.flow import CALLS, effect, flow_of
+from stillgraph._python.versions import PYTHON
+
+EMPTY = object()  # an unbound variable, or the unused half of a callee
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_RECORD_AT = 3 * _WORD  # PyFrameObject.f_frame
+_TAG, _TAGGED_INT = 3, 3  # Python 3.14 keeps flags in a reference's lowest bits
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+_TESTS = ("POP_JUMP_", "JUMP_IF_")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A running frame, which waits inside one instruction for a call that it has made."""
+
+    frame: FrameType
+    index: int
+    instruction: dis.Instruction
+    _waiting: int  # how many values lie below the instruction's operands
+    _depth: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Frame | None:
+        flow = flow_of(frame.f_code)
+        index = flow.index_at(frame.f_lasti)
+        if not are_readable() or frame.f_code.co_flags & _ASYNC or index not in flow.depths:
+            return None
+        instruction, depth = flow.instructions[index], flow.depths[index]
+        waiting = depth if flow.is_stop(frame.f_lasti) else depth - _operand_count(instruction)
+        return cls(frame, index, instruction, waiting, depth) if waiting >= 0 else None  # a debugger stops anywhere
+
+    @property
+    def is_calling(self) -> bool:
+        return self.instruction.opname in CALLS
+
+    @property
+    def is_calling_plainly(self) -> bool:
+        """Without `*` or `**`."""
+        return self.instruction.opname == "CALL"
+
+    @property
+    def is_iterating(self) -> bool:
+        return self.instruction.opname == "FOR_ITER"
+
+    @property
+    def is_comparing(self) -> bool:
+        return self.instruction.opname == "COMPARE_OP"
+
+    def may_pass_only(self, value: Any) -> bool:
+        """Whether the call in progress has no other argument, and passes this one by position."""
+        if self.instruction.opname == "CALL_FUNCTION_EX":
+            arguments = self.operands()[2] if self.has_live_operands else None
+            return type(arguments) is not tuple or (len(arguments) == 1 and arguments[0] is value)
+        before = flow_of(self.frame.f_code).instructions[self.index - 1 - PYTHON.has_precall]
+        return self.instruction.arg == 1 and self.operands()[-1] is value and before.opname != "KW_NAMES"
+
+    def variables(self) -> dict[str, Any]:
+        """A cell is given as the cell."""
+        names = _slot_names(self.frame.f_code)
+        return dict(zip(names, _slots(self.frame, 0, len(names)), strict=True))
+
+    def assign(self, name: str, value: Any) -> None:
+        """To a variable that is no cell."""
+        if PYTHON.locals_write_through:
+            self.frame.f_locals[name] = value
+            return
+        index = _slot_names(self.frame.f_code).index(name)
+        slot = ctypes.c_size_t.from_address(_record_of(self.frame) + PYTHON.slots_at + index * _WORD)
+        old = _referent(slot.value)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+        slot.value = id(value)
+        if old is not EMPTY:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
+
+    def _stack(self, start: int, stop: int) -> list[Any]:
+        return _slots(self.frame, len(_slot_names(self.frame.f_code)) + start, stop - start)
+
+    def waiting(self) -> list[Any]:
+        return self._stack(0, self._waiting)
+
+    def callee(self) -> Any:
+        assert self.is_calling
+        (first,) = self._stack(self._waiting, self._waiting + 1)
+        return self._stack(self._waiting + 1, self._waiting + 2)[0] if first is EMPTY else first
+
+    def operands(self) -> list[Any]:
+        """Not where a Python function may be called directly: that one takes them over, and may free them."""
+        assert self.has_live_operands
+        return self._stack(self._waiting, self._depth)
+
+    @property
+    def has_live_operands(self) -> bool:
+        """`f(*items)` makes a tuple of a list, which is then freed unless a variable holds it."""
+        if self.instruction.opname != "CALL_FUNCTION_EX":
+            return True
+        before = flow_of(self.frame.f_code).instructions[self.index - 1].opname
+        return (
+            before in ("LOAD_FAST", "LOAD_FAST_BORROW")
+            and not self.instruction.arg
+            and not self.instruction.is_jump_target
+        )
+
+
+def _operand_count(instruction: dis.Instruction) -> int:
+    if instruction.opname.startswith(_TESTS) or instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return 1
+    if instruction.opname in ("FOR_ITER", "SEND"):
+        return PYTHON.iterator_slots + (instruction.opname == "SEND")
+    return max(1 - effect(instruction), 1) - (1 if instruction.opname.startswith(("STORE_", "DELETE_")) else 0)
+
+
+def _slot_names(code: CodeType) -> list[str]:
+    return [*dict.fromkeys((*code.co_varnames, *code.co_cellvars)), *code.co_freevars]
+
+
+def function_of(frame: FrameType) -> Any:
+    """The function that a frame runs, or None where that cannot be read."""
+    return _referent(_words_at(frame, PYTHON.function_at, 1)[0]) if are_readable() else None
+
+
+def _record_of(frame: FrameType) -> int:
+    return ctypes.c_size_t.from_address(id(frame) + _RECORD_AT).value
+
+
+def _words_at(frame: FrameType, offset: int, count: int) -> list[int]:
+    return list((ctypes.c_size_t * count).from_address(_record_of(frame) + offset))
+
+
+def _words(frame: FrameType, first: int, count: int) -> list[int]:
+    return _words_at(frame, PYTHON.slots_at + first * _WORD, count)
+
+
+def _slots(frame: FrameType, first: int, count: int) -> list[Any]:
+    return [_referent(word) for word in _words(frame, first, count)]
+
+
+def _referent(word: int) -> Any:
+    if word & _TAG == _TAGGED_INT:
+        return word >> 2
+    return ctypes.cast(word & ~_TAG, ctypes.py_object).value if word & ~_TAG else EMPTY
+
+
+@functools.cache
+def are_readable() -> bool:
+    is_usual = versions.is_known() and _WORD == 8 and object.__basicsize__ == 2 * _WORD
+    if not is_usual or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return False
+
+    def probe(variable: object, operand: object) -> list[object]:
+        return [operand, _words(sys._getframe(), 0, 3) + _words_at(sys._getframe(), PYTHON.function_at, 1)]
+
+    marks = object(), object()
+    found: Any = probe(*marks)[1]
+    return [word & ~_TAG for word in found] == [id(marks[0]), id(marks[1]), id(marks[1]), id(probe)]
+
+
+def is_looped_over(function: Any, caller: FrameType) -> bool:
+    """Whether `caller` itself calls `function`, and hands the result to a `for` and to nothing else."""
+    frame = Frame.of(caller)
+    if frame is None or not frame.is_calling or getattr(frame.callee(), "__func__", frame.callee()) is not function:
+        return False
+    return flow_of(caller.f_code).instructions[frame.index + 1].opname == "GET_ITER"

@@ -1,0 +1,1 @@
+"""What is exported or verified against, and the calls that it gets."""

@@ -1,0 +1,80 @@
+"""An ONNX file in the place of a model."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._onnx.files import PathLike, files_of
+from stillgraph._runtime.source_file import SourceFile
+from stillgraph._sources.source import Source
+from stillgraph._sources.trees import Call
+
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
+
+
+class OnnxFile(Source):
+    """Anyone's ONNX file. The reference is that file in onnxruntime on the CPU."""
+
+    is_torch = False
+    takes_empty_inputs = False  # some of onnxruntime's kernels end the process on one
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(self._run)
+        self.file = file = SourceFile(path)
+        self.name, self.opset, self.metadata, self.files = file.path.name, file.opset, file.metadata, files_of(path)
+        self._names = list(file.inputs)
+
+    @staticmethod
+    def accepts(given: Any) -> bool:
+        return isinstance(given, (str, os.PathLike)) and Path(given).suffix.lower() not in _CHECKPOINTS
+
+    def input_names(self, call: Call) -> list[str]:
+        return self._names
+
+    def call_of(self, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
+        """Arrays or tensors, by position or by name."""
+        named = {**(args if isinstance(args, dict) else {}), **(kwargs or {})}
+        listed = [] if isinstance(args, dict) else list(args) if isinstance(args, (tuple, list)) else [args]
+        given = dict(zip(self._names, listed, strict=False)) | named
+        if len(listed) + len(named) != len(self._names) or set(given) != set(self._names):
+            got = ", ".join([f"{len(listed)} by position", *named])
+            raise UsageError(f"{self.file.path.name} takes the inputs {', '.join(self._names)}; it got {got}.")
+        values = (given[name] for name in self._names)
+        return Call.of(tuple(x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x)) for x in values))
+
+    def require_fit(self, example: Call) -> None:
+        for (name, (dtype, shape)), x in zip(self.file.inputs.items(), example.tensors, strict=True):
+            pairs = zip(shape or (), x.shape, strict=False)
+            fits = shape is None or (len(shape) == x.dim() and all(a == b for a, b in pairs if isinstance(a, int)))
+            if not fits or x.dtype != getattr(torch, dtype):
+                given = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+                raise UsageError(f"The input {name} of {self.file.path.name} is {dtype}{shape or ''}, but got {given}.")
+
+    def results_near(self, call: Call, margin: float, seed: int) -> Iterator[Any]:
+        for signed in (margin, -margin):
+            with contextlib.suppress(RuntimeError):
+                yield self._run(*call.tensors, margin=signed, seed=seed)
+
+    def _run(self, *tensors: torch.Tensor, margin: float = 0.0, seed: int = 0) -> dict[str, Any]:
+        feed = {name: tensor.cpu().numpy() for name, tensor in zip(self._names, tensors, strict=True)}
+        try:
+            raw = self.file.run(feed, margin, seed)
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise RuntimeError(first_line(error)) from error
+        return {name: _as_tensors(name, value) for name, value in raw.items()}
+
+
+def _as_tensors(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, list):
+        return value and [_as_tensors(name, item) for item in value]
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        raise UsageError(f"The output {name} is no tensor of numbers, and a static file has only those.")
+    return torch.from_numpy(value)

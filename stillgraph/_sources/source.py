@@ -1,0 +1,41 @@
+"""The interface of what is exported, or what a file is verified against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stillgraph._sources.trees import Call
+
+
+class Source:
+    """A function of tensors, which is the reference. A kind of source overrides what differs from a torch model."""
+
+    name = "eager"  # in reports
+    is_torch = True  # it runs torch's operators, so it may keep state, and its decisions can be replayed
+    takes_empty_inputs = True  # whether a check may make some up
+    opset = 0  # the lowest that an export of it has by default
+    metadata: Mapping[str, str] = {}  # that the exported file keeps
+    files: Sequence[Path] = ()  # that it reads, and that no export may write to
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.model = model
+
+    @staticmethod
+    def accepts(given: Any) -> bool:
+        """Whether the constructor takes what the user has passed as the model."""
+        raise NotImplementedError
+
+    def call_of(self, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
+        return Call.of(args, kwargs)
+
+    def require_fit(self, example: Call) -> None:
+        """Raises a `UsageError` if it cannot take these tensors."""
+
+    def input_names(self, call: Call) -> list[str]:
+        return call.names(self.model)
+
+    def results_near(self, call: Call, margin: float, seed: int) -> Iterator[Any]:
+        """Its results if decisions within `margin` of their threshold went otherwise. Not asked of torch."""
+        return iter(())

@@ -1,0 +1,1 @@
+"""Compares a file's outputs with the reference's."""

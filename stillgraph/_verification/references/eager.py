@@ -1,0 +1,230 @@
+"""The reference: the unpatched model, run on samples and on inputs derived from them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Array
+from stillgraph._heap.heap import Heap
+from stillgraph._heap.places import putting_back
+from stillgraph._heap.watch import Watcher
+from stillgraph._python.origins import call_model, line_of
+from stillgraph._sources.cases import HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._sources.source import Source
+from stillgraph._sources.trees import (
+    Call,
+    Leaf,
+    containers,
+    named_leaves,
+    named_tensors,
+    path_text,
+    to_array,
+    unique_names,
+)
+from stillgraph._torch import draws
+from stillgraph._torch.modules import in_eval_mode
+from stillgraph._torch.precision import without_tf32
+from stillgraph._verification.compare.conditioning import OTHER_ROUNDING
+from stillgraph._verification.references.carrying import CarriedState
+from stillgraph._verification.references.evidence import (
+    FLOAT16_MARGINS,
+    MARGINS,
+    Float16Rounding,
+    LowerIndexFirst,
+    NearDecisions,
+    OtherRounding,
+    OtherVectors,
+    RoundingNoise,
+)
+
+Model = Callable[..., Any]
+
+_NO_MODE = contextlib.nullcontext()
+_NOISE_RUNS = 3
+_HALF_FACTOR = 100  # margins are for float32
+
+
+def _watcher_for(model: Model, call: Call) -> Watcher:
+    with in_eval_mode(model):
+        return Watcher(Heap(call.roots(model), is_eager=True))
+
+
+@contextlib.contextmanager
+def _for_inference(model: Model, watcher: Watcher) -> Iterator[None]:
+    """Afterwards all that the model can reach is as it was."""
+    with in_eval_mode(model), torch.no_grad(), without_tf32(), putting_back(watcher.heap):
+        yield
+
+
+def _generators(call: Call) -> list[bytes]:
+    devices = dict.fromkeys([torch.device("cpu"), *(tensor.device for tensor in call.tensors)])
+    return [draws.generator_state(device).numpy().tobytes() for device in devices]
+
+
+def _run(
+    model: Model, watcher: Watcher, call: Call, mode: Any = None, *, is_random: bool
+) -> tuple[list[tuple[str, Array]], list[int]]:
+    if call.is_renewed:
+        watcher.heap.restore_arguments()
+    args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
+    before = _argument_tensors(model, call, args, kwargs)
+    with mode or _NO_MODE, draws.FixedDraws() if is_random else _NO_MODE, watcher.watching():
+        result = contextvars.copy_context().run(call_model, model, args, kwargs)
+    named, tables, after = named_tensors(result), containers(result), _argument_tensors(model, call, args, kwargs)
+    written = [leaf for path in call.written if (leaf := after.get(path) or before.get(path))]
+    named += [(f"{leaf.name}_written", leaf.value) for leaf in written]
+    return [(name, to_array(tensor)) for name, tensor in named], [*tables, *range(len(tables), len(named))]
+
+
+def _argument_tensors(model: Model, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Leaf]:
+    leaves = named_leaves(call.argument_names(model), args, kwargs) if call.written else []
+    return {path_text(leaf): leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)}
+
+
+def eager_case(source: Source, name: str, call: Call, derived: bool = False, state: CarriedState | None = None) -> Case:
+    """`state` learns what the call leaves for the next one. A model that draws is run again, on a file's draws."""
+    before = _generators(call)
+    case = _case(source, name, call, derived, state, is_random=False)
+    return case if _generators(call) == before else _case(source, name, call, derived, state, is_random=True)
+
+
+def _case(source: Source, name: str, call: Call, derived: bool, state: CarriedState | None, is_random: bool) -> Case:
+    case = Case(name, [to_array(tensor) for tensor in call.tensors], source.input_names(call), derived)
+    watcher, before = _watcher_for(source.model, call), _generators(call)
+    run = functools.partial(_run, source.model, watcher, is_random=is_random)
+    try:
+        with _for_inference(source.model, watcher):
+            result = run(call)
+            case.entered = list(watcher.heap.entered.values())
+            if state is not None and (is_random or _generators(call) == before):
+                state.examine(watcher.heap, lambda call: _arrays(run(call)), call, _arrays(result))
+    except UsageError:
+        raise
+    except Exception as error:
+        return _having_raised(case, error)
+    return _answered(case, result, functools.partial(_replays, source, call, is_random, ()))
+
+
+def _arrays(result: tuple[list[tuple[str, Array]], list[int]]) -> list[Array]:
+    return [array for _, array in result[0]]
+
+
+def _having_raised(case: Case, error: Exception) -> Case:
+    case.raised, case.error = f"{first_line(error)}, at {line_of(error)}", error
+    return case
+
+
+def _answered(case: Case, result: tuple[list[tuple[str, Array]], list[int]], replays: Any) -> Case:
+    named, case.tables = result
+    case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
+    case.replays, case.float16_replays = replays, functools.partial(replays, in_float16=True)
+    return case
+
+
+def _replays(
+    source: Source, call: Call, is_random: bool, earlier: Sequence[Call], in_float16: bool = False
+) -> Iterator[Replay]:
+    """Runs that raise, or in which no decision flipped, are no evidence. `earlier` are the calls of its stream."""
+    watcher = _watcher_for(source.model, call)
+
+    def outputs(call: Call, mode: Any) -> list[Array] | None:
+        try:
+            with _for_inference(source.model, watcher):
+                for other in earlier:
+                    _run(source.model, watcher, other, mode, is_random=is_random)
+                return _arrays(_run(source.model, watcher, call, mode, is_random=is_random))
+        except Exception:
+            return None
+
+    def near(seed: int, margin: float) -> Iterator[Replay]:
+        if not source.is_torch:
+            for result in source.results_near(call, margin, seed):
+                yield Replay([to_array(x) for _, x in named_tensors(result)], margin, ["a comparison, a rank or NMS"])
+            return
+        for sign in (1, -1):
+            mode = NearDecisions(margin, seed, sign)
+            if (arrays := outputs(call, mode)) is not None and mode.flipped:
+                yield Replay(arrays, margin, list(mode.flipped))
+
+    if in_float16:
+        if (arrays := outputs(_changed(call, Float16Rounding.rounded), Float16Rounding())) is not None:
+            yield Replay(arrays, FLOAT16_MARGINS[0], ["all values rounded to float16"])
+        for seed, margin in enumerate(FLOAT16_MARGINS):
+            yield from near(seed, margin)
+        return
+    yield from near(0, MARGINS[0])  # these explain most differences, and then no more are made
+    ties = LowerIndexFirst()
+    if (arrays := outputs(call, ties)) is not None and ties.flipped:
+        yield Replay(arrays, TIES, list(ties.flipped))
+    vectors = OtherVectors()
+    if ties.saw_factors and (arrays := outputs(call, vectors)) is not None and vectors.flipped:
+        yield Replay(arrays, OPEN_SIGNS, list(vectors.flipped))
+    is_half = ties.saw_half or any(tensor.dtype == torch.float16 for tensor in call.tensors)
+    if is_half and (arrays := outputs(call, RoundingNoise(0, halves=True))) is not None:
+        yield Replay(arrays, 0.0, [HALF_PRECISION])
+    for seed, margin in enumerate(MARGINS[1:], 1):
+        yield from near(seed, margin * (_HALF_FACTOR if is_half else 1))
+    for seed in range(_NOISE_RUNS):
+        noise = RoundingNoise(seed)
+        if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:
+            yield Replay(arrays, 0.0)
+    for rounding in (None, *range(_NOISE_RUNS)):
+        if (arrays := outputs(call, OtherRounding(rounding))) is not None:
+            yield Replay(arrays, 0.0, [OTHER_ROUNDING])
+
+
+def _uniform(x: torch.Tensor, seed: int) -> torch.Tensor:
+    return torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)).to(x.device)
+
+
+def _changed(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    return call.replaced([change(x) if x.is_floating_point() and x.numel() else x for x in call.tensors])
+
+
+def _noise(x: torch.Tensor) -> torch.Tensor:
+    low, high = x.float().nan_to_num(0, 0, 0).aminmax()
+    return (low + (high - low) * _uniform(x, 0)).to(x.dtype)
+
+
+DERIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "blank": torch.zeros_like,
+    "noise": _noise,
+    "flipped": lambda x: x.flip(-1),
+    "halved": lambda x: x * 0.5,
+    "doubled": lambda x: x * 2,
+}
+
+
+def derived_calls(name: str, call: Call) -> Iterator[tuple[str, Call]]:
+    if any(tensor.is_floating_point() for tensor in call.tensors):
+        yield from ((f"{name}, {kind}", _changed(call, change)) for kind, change in DERIVATIONS.items())
+
+
+def stream_cases(source: Source, calls: Sequence[tuple[str, Call, bool]]) -> list[Case]:
+    """The calls one after another, from the state at export, up to the first that raises. The flag is `derived`."""
+    before = _generators(calls[0][1])
+    cases = _stream(source, calls, is_random=False)
+    return cases if _generators(calls[0][1]) == before else _stream(source, calls, is_random=True)
+
+
+def _stream(source: Source, calls: Sequence[tuple[str, Call, bool]], is_random: bool) -> list[Case]:
+    watcher, cases = _watcher_for(source.model, calls[0][1]), list[Case]()
+    with _for_inference(source.model, watcher):
+        for name, call, derived in calls:
+            earlier = [own for _, own, _ in calls[: len(cases)]]
+            cases.append(Case(name, list(map(to_array, call.tensors)), source.input_names(call), derived, bool(cases)))
+            try:
+                result = _run(source.model, watcher, call, is_random=is_random)
+            except UsageError:
+                raise
+            except Exception as error:
+                return [*cases[:-1], _having_raised(cases[-1], error)]
+            _answered(cases[-1], result, functools.partial(_replays, source, call, is_random, earlier))
+    return cases
