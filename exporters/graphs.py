@@ -11,6 +11,7 @@ from pathlib import Path
 from stillgraph._base.errors import RefusalError
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.manifest import Manifest
+from stillgraph._base.options import USUAL_OPSET
 from stillgraph._base.refusals import LimitKind
 from stillgraph._onnx.files import read_model, static_faults
 from stillgraph._onnx.restrictions import target_faults
@@ -22,7 +23,6 @@ from stillgraph._verification.references.schedule import cases_for, made_from
 from stillgraph._verification.reports.report import Report, VerificationError
 from stillgraph.exporters.diagnosis.causes import Evidence, diagnose
 from stillgraph.exporters.jobs.job import Job
-from stillgraph.exporters.jobs.options import USUAL_OPSET
 from stillgraph.exporters.jobs.session import Fitted
 from stillgraph.exporters.precision.approximation import Approximation
 from stillgraph.exporters.to_onnx.assembly import assemble

@@ -187,7 +187,8 @@ class _Diagnosis:
     def file(self) -> str:
         evidence, plain = self._evidence, self._evidence.folder / "unsimplified.onnx"
         static, fitted = evidence.steps[-1].program, evidence.fitted
-        options = dataclasses.replace(fitted.file_options, simplify=False, is_batched=False)
+        unsimplified = dataclasses.replace(fitted.job.options, simplify=False)
+        options = dataclasses.replace(fitted.file_options, given=unsimplified, is_batched=False)
         assembled = assemble(static, evidence.limits, fitted.input_names, fitted.output_names, options)
         onnx_model.write(assembled.model, plain, "unsimplified.data")
         if self._fails(plain, optimise=False):

@@ -1,1 +1,1 @@
-"""One export: its options, what they come to for a model, and its captures."""
+"""One export: what its options come to for a model, and its captures."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stillgraph._base.errors import wants_debug
+from stillgraph._base.options import Options
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._sources.samples import Input
@@ -15,7 +16,6 @@ from stillgraph._sources.source import Source
 from stillgraph._sources.variation import Variation
 from stillgraph._verification.checker import Criteria
 from stillgraph.exporters.jobs.dump import Dump
-from stillgraph.exporters.jobs.options import Options
 from stillgraph.exporters.to_onnx.assembly import FileOptions
 
 
@@ -48,15 +48,12 @@ class Job:
     @property
     def file_options(self) -> FileOptions:
         return FileOptions(
+            self.options,
             self.opset,
             self.target,
-            self.options.input_names,
-            self.options.output_names,
             self.image,
-            self.options.simplify,
             self.drops_surplus_names,
             is_batched=self.variation.is_batched,
-            is_first_call=self.options.is_first_call,
             renews_arguments=self.variation.is_stateful and self.variation.renews_arguments,
             metadata=self.source.metadata,
         )

@@ -174,7 +174,8 @@ class Approximation:
 
     def _assemble_float32(self, program: Program, inputs: Sequence[str]) -> Assembled:
         """A plain file, in which the next state is one more output."""
-        options = dataclasses.replace(self._job.file_options, input_names=(), is_batched=False)
+        unnamed = dataclasses.replace(self._job.options, input_names=())
+        options = dataclasses.replace(self._job.file_options, given=unnamed, is_batched=False)
         state = [f"/state_{place}" for place in range(len(self._fitted.ports.state))]
         return assemble(program, self._limits, inputs, [*self._fitted.output_names, *state], options)
 

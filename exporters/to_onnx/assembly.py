@@ -11,6 +11,7 @@ import onnx_ir as ir
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.manifest import BATCH, KEY, Limit, Manifest, Noise, Output, Precision, StatePair, WrittenOutput
+from stillgraph._base.options import Options
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._sources.trees import unique_names
@@ -30,18 +31,17 @@ _MOST_NODES_TO_SIMPLIFY = 20_000  # beyond, onnx-simplifier takes minutes and gi
 
 @dataclass(frozen=True)
 class FileOptions:
+    """All that goes into a file beside its graph."""
+
+    given: Options  # by the user
     opset: int
     target: Target
-    input_names: Sequence[str]  # the user's, for the first few
-    output_names: Sequence[str]
     image: ImageSpec | None
-    simplify: bool
     drops_surplus_names: bool = False
     precision: Precision | None = None
     float32_program: Program | None = None  # before it got that precision
     ports: Ports | None = None  # None if all inputs are the call's own
     is_batched: bool = False
-    is_first_call: bool = False
     renews_arguments: bool = False
     written: Sequence[WrittenArgument] = ()  # the last of the outputs
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of the file that it was made from
@@ -102,13 +102,15 @@ def assemble(
     assert status is not None
     ports = options.ports or Ports(tuple(Port(place, x.dtype, x.dims) for place, x in enumerate(program.inputs)))
     returned = len(outputs) - len(options.written)
-    named_by_user = _overridden(outputs[:returned], options.output_names, "output", options.drops_surplus_names)
+    named_by_user = _overridden(outputs[:returned], options.given.output_names, "output", options.drops_surplus_names)
     outputs = [*named_by_user, *unique_names(outputs[returned:], named_by_user)]
     counts = unique_names(["count"] * len(status.counts), outputs)
     exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
     own = [*program.outputs[: len(outputs)], *status.counts, status.exact, status.needed]
     results = dict(zip([*outputs, *counts, exact, needed], own, strict=True))
-    tensors = unique_names(_overridden(inputs, options.input_names, "input", options.drops_surplus_names), results)
+    tensors = unique_names(
+        _overridden(inputs, options.given.input_names, "input", options.drops_surplus_names), results
+    )
     axes = dict(zip(ports.axes, unique_names([x.name for x in ports.axes], [*tensors, *results]), strict=True))
     state, reset = _state_names(ports, [*tensors, *axes.values(), *results])
     inputs = [*tensors, *axes.values(), *(pair.input for pair in state), *filter(None, [reset])]
@@ -142,7 +144,7 @@ def assemble(
         any(_has_few_bits(x) for x in order((options.float32_program or program).roots)),
         state,
         reset,
-        first_call=options.is_first_call,
+        first_call=options.given.is_first_call,
         renews_arguments=options.renews_arguments,
     )
     visible, named = len(results), {node: name for name, node in results.items()}
@@ -162,7 +164,7 @@ def assemble(
         isinstance(x.attrs.get("call"), BoundFunction) and x.attrs["name"] == "foreign" for x in tensor_names
     )
     is_worth_it = needs_folding or len(model.graph) <= _MOST_NODES_TO_SIMPLIFY
-    if options.simplify and is_worth_it and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
+    if options.given.simplify and is_worth_it and onnx_model.weight_bytes(model) <= onnx_model.MAX_INLINE_BYTES:
         try:
             model = simplified(model, needs_folding)
         except Exception as error:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from stillgraph._base.errors import UsageError
+from stillgraph._base.options import Options, is_positive
 from stillgraph._sources.samples import Model, takes_image_list
 from stillgraph._sources.trees import Call, describe, unique_names
 from stillgraph._sources.variation import Variation
-from stillgraph.exporters.jobs.options import Options, is_positive
 from stillgraph.rewrites.padding.padder import MAX_TENSOR_BYTES
 from stillgraph.rewrites.planning.limits import EVERY_SITE
 

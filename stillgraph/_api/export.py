@@ -10,6 +10,7 @@ from typing import Any
 from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file, variation_for
 from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
+from stillgraph._base.options import USUAL_OPSET, Options, is_positive
 from stillgraph._base.staging import require_distinct
 from stillgraph._onnx.files import PathLike
 from stillgraph._runtime.images import ImageSpec
@@ -21,7 +22,6 @@ from stillgraph._verification.checker import Criteria
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.jobs.dump import Dump
 from stillgraph.exporters.jobs.job import Job
-from stillgraph.exporters.jobs.options import USUAL_OPSET, Options, is_positive
 from stillgraph.exporters.result import ExportResult
 from stillgraph.exporters.to_onnx.saving import data_path
 

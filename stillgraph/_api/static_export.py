@@ -24,13 +24,13 @@ from stillgraph._api.torch_axes import DeclaredAxes
 from stillgraph._api.torch_call import TorchCall
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError
+from stillgraph._base.options import Options
 from stillgraph._python import origins
 from stillgraph._sources import samples
 from stillgraph._sources.trees import Call
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.from_torch.hooks import patching, registry
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
-from stillgraph.exporters.jobs.options import Options
 from stillgraph.exporters.result import ExportResult
 from stillgraph.rewrites.ir.graph import has_workspace
 

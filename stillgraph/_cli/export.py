@@ -9,9 +9,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from stillgraph._base.errors import UsageError, wants_debug
+from stillgraph._base.options import Options
 from stillgraph._base.staging import require_distinct
 from stillgraph._cli import options
-from stillgraph.exporters.jobs.options import Options
 
 
 def _capacities(given: list[str]) -> dict[str, tuple[int, ...]]:

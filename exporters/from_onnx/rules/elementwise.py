@@ -19,7 +19,7 @@ from stillgraph.rewrites.ir.graph import Node, make
 from stillgraph.rewrites.ir.primitives.record import Primitive
 
 _ONE_PRIMITIVE = """
-Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish Log Neg Not Reciprocal Relu Round Sigmoid
+Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish Log Neg Reciprocal Relu Round Sigmoid
 Sign Sin Sinh Sqrt Tan Tanh And Or Xor Add Sub Mul
 """.split()
 _OTHER_NAMES = {
