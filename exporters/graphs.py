@@ -72,11 +72,11 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
     job = fitted.job
     observe = job.dump.write if job.dump else None
     real = [evaluator for evaluator, given in zip(fitted.evaluators, job.inputs, strict=True) if not given.is_noise]
-    requested = dict(job.capacity)
+    made_up, requested = [] if real else fitted.evaluators, dict(job.capacity)
     while True:
         job.on_stage("rewrite")
         known = {limit.site: dataclasses.replace(limit) for limit in fitted.limits}
-        context = Context(Planner(requested, real, known), job.target)
+        context = Context(Planner(requested, real, known, made_up), job.target)
         steps = run_passes(fitted.program, _passes(job), context, job.verifies_passes, observe)
         static, limits = steps[-1].program, list(context.planner.limits.values())
         for site in requested.keys() - job.capacity.keys():

@@ -6,6 +6,9 @@ from stillgraph._base.targets import Target
 from stillgraph.rewrites.passes import Pass, find_pass
 
 PIPELINE = (
+    "optimize.share_layers",
+    "legalize.unroll_recurrent",
+    "padding.bound_by_branches",
     "nms.expand_nms",
     "padding.fuse_filters",
     "legalize.keep_tails",

@@ -83,7 +83,7 @@ class Run:
         self._tracer = tracer = Tracer(shared.watcher.heap, shared.complex_memory)
         tracer.on_unseen_change = shared.watcher.note_unseen_change
         answers = Oracle(self._choose, guide.loops.note_question, self._assumed, line=current_line)
-        answers.is_building, answers.is_batched = False, subject.is_batched
+        answers.is_building = False
         if subject.carrier:
             answers.on_fact = subject.carrier.size_caches.note_facts
         self._entries = entries.Entries(self._on_enter, self._on_answer)

@@ -15,6 +15,7 @@ from stillgraph.exporters.lowering import (
     ordering,
     pointwise,
     quantising,
+    recurrent,
     reductions,
     resizing,
     sampling,
@@ -25,14 +26,12 @@ from stillgraph.exporters.lowering import (
     vision,
     windows,
 )
-from stillgraph.exporters.lowering.foreign import has_native_form
 from stillgraph.exporters.lowering.registry import rules_for
 
 __all__ = [
     "complex_numbers",
     "creation",
     "grouped",
-    "has_native_form",
     "indexing",
     "layers",
     "linear",
@@ -41,6 +40,7 @@ __all__ = [
     "ordering",
     "pointwise",
     "quantising",
+    "recurrent",
     "reductions",
     "resizing",
     "rules_for",

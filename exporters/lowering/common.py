@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 import torch
 
+from stillgraph._base import scoped
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.private import pytree
-from stillgraph.exporters.lowering.oracle import require
+from stillgraph.exporters.lowering.oracle import Oracle, require
+from stillgraph.rewrites.analysis import size_ranges
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Shape, Size, as_size, make, scalar
@@ -114,9 +116,18 @@ def as_extent(size: Size) -> Size:
     """A size that the model asks for. One that is read from a tensor becomes a site with a capacity."""
     size = as_size(size)
     require(sizes.less_equal(0, size), "a size is negative")
-    if isinstance(size, int) or (_rests_on_counts(size) and sizes.low(size) >= 0):
+    if isinstance(size, int):
         return size
-    return sizes.maximum(size, 0) if _rests_on_counts(size) else as_size(make(prims.SIZE, [size], (), torch.int64))
+    is_ratio, is_counted = size_ranges.has_ratio(size), _rests_on_counts(size)
+    if is_ratio or size_ranges.may_cancel(size):
+        least, most = size_ranges.range_of(size, scoped.get(Oracle).facts if is_ratio else {}) or size.bounds
+        if least == most:
+            return max(most, 0)
+        if is_ratio and 0 < most <= sizes.high(size) // 2:
+            size, is_counted = sizes.node(sizes.minimum(size, most)), False
+    if is_counted:
+        return size if sizes.low(size) >= 0 else sizes.maximum(size, 0)
+    return as_size(make(prims.SIZE, [size], (), torch.int64))
 
 
 def _rests_on_counts(size: Node) -> bool:

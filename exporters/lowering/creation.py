@@ -9,7 +9,16 @@ from collections.abc import Sequence
 import torch
 
 from stillgraph.exporters.lowering import arithmetic
-from stillgraph.exporters.lowering.common import Number, Value, as_extent, as_fill, as_node, result_dtype, widened
+from stillgraph.exporters.lowering.common import (
+    Number,
+    Value,
+    as_extent,
+    as_fill,
+    as_node,
+    result_dtype,
+    widened,
+    with_size,
+)
 from stillgraph.exporters.lowering.oracle import require
 from stillgraph.exporters.lowering.registry import lowers
 from stillgraph.rewrites.ir import ops, sizes
@@ -90,6 +99,20 @@ def linspace(start: Value, end: Value, steps: Size, dtype: Dtype = None) -> Node
     is_early = ops.lt(ops.iota(count), sizes.node(sizes.maximum(sizes.floor_div(count, 2), 1)))
     late = ops.sub(last, ops.mul(step, ops.sub(gaps, places)))
     return ops.cast(ops.where(is_early, ops.add(first, ops.mul(step, places)), late), dtype)
+
+
+@lowers("affine_grid_generator")
+def affine_grid(theta: Node, size: Sequence[Size], align_corners: bool) -> Node:
+    extents, terms = [as_extent(n) for n in size[2:]], []
+    theta = with_size(theta, 0, size[0], "the batch sizes of affine_grid do not match")
+    columns = [ops.pick(theta, 2, place) for place in range(len(extents) + 1)]
+    *factors, offset = (ops.reshape(x, (x.shape[0], *[1] * len(extents), x.shape[1])) for x in columns)
+    for axis, (extent, factor) in enumerate(zip(extents[::-1], factors, strict=True)):
+        places, count = linspace(-1, 1, extent, theta.dtype), ops.cast(sizes.node(extent), theta.dtype)
+        places = places if align_corners else ops.div(ops.mul(places, ops.sub(count, 1)), count)
+        places = ops.where(sizes.less(1, extent), places, 0)
+        terms.append(ops.mul(ops.reshape(places, (extent, *[1] * (axis + 1))), factor))
+    return functools.reduce(ops.add, terms, offset)
 
 
 @lowers("eye")

@@ -9,13 +9,10 @@ import torch
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
-from stillgraph._torch.private import Operator, pytree, schema
+from stillgraph._torch.private import Operator, pytree
 from stillgraph.exporters.lowering.common import Decline
-from stillgraph.exporters.lowering.extremes import require_no_overflow
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, make
-
-_NATIVE = {"aten::lstm", "aten::gru"}
 
 
 def layer(
@@ -41,11 +38,6 @@ def layer(
     return make(prims.LAYER, inputs, shape, dtype or inputs[0].dtype, name=name, call=call, **layout, **settings)
 
 
-def has_native_form(func: Operator) -> bool:
-    """Whether ONNX has an operator for it, which beats torch's decomposition."""
-    return schema(func).name in _NATIVE
-
-
 def foreign(func: Operator, args: Sequence[Any], kwargs: dict[str, Any], rows: tuple[int, ...] = ()) -> Any:
     """`func` for torch's exporter to translate. The tensors at `rows` may have a data-dependent first axis."""
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags):
@@ -65,8 +57,6 @@ def foreign(func: Operator, args: Sequence[Any], kwargs: dict[str, Any], rows: t
         raise Decline
     if any(leaf.is_complex() for leaf in leaves):
         raise Unsupported(f"The operator {func.name()} has no rule, and gives complex numbers.")
-    for x in inputs if has_native_form(func) else ():  # runtimes clip the gates, which makes a number of NaN
-        require_no_overflow(x, "a value that a recurrent layer gets")
     nodes = []
     for output, leaf in enumerate(leaves):
         shape = (inputs[rows[0]].shape[0], *leaf.shape[1:]) if rows else leaf.shape

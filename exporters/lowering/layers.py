@@ -19,6 +19,7 @@ from stillgraph.exporters.lowering.foreign import layer
 from stillgraph.exporters.lowering.moments import Moments, checked_moments
 from stillgraph.exporters.lowering.oracle import require
 from stillgraph.exporters.lowering.registry import composes, lowers
+from stillgraph.rewrites.analysis.magnitudes import magnitude
 from stillgraph.rewrites.ir import ops, probes, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, scalar
@@ -234,6 +235,8 @@ def checked_layer_norm(
     axes = range(x.rank - len(normalized_shape), x.rank)
     if not isinstance(entries := sizes.product(x.shape[axes.start :]), int) or entries > _SHORT_ROW:
         return native_layer_norm(x, normalized_shape, weight, bias, eps)[0]
+    if magnitude(x).is_moderate:
+        return layer_norm(x, normalized_shape, weight, bias, eps)
     squares = ops.reduce(ops.cast(x, widened(x.dtype)), "probe_squares", axes)
     is_alike = ops.either(probes.is_sound(squares), is_nan(squares))  # a row with a NaN is all NaN in both
     require(ops.invert(ops.any_of(ops.invert(is_alike))), f"{_NORMALISED} is infinite or huge", "range")

@@ -103,24 +103,26 @@ def attention(
     if is_causal:  # whether eager reads what the triangle hides depends on its kernel
         for x in (query, key):
             require_no_overflow(x, "a query or a key")
-        scores = ops.where(
-            ops.le(ops.iota(scores.shape[-1]), ops.positions(scores, scores.rank - 2)), scores, -torch.inf
-        )
-    result = _masked_attention(scores, value, attn_mask) if attn_mask else _attended(scores, value)
-    require_finite(result, "a result of attention")  # eager's kernels give NaN for some such rows, and 0 for others
-    return ops.cast(result, dtype)
+        is_earlier = ops.le(ops.iota(scores.shape[-1]), ops.unsqueeze(ops.iota(scores.shape[-2]), 1))
+        scores = ops.add(scores, _as_bias(is_earlier, scores.dtype))
+    return ops.cast(_masked_attention(scores, value, attn_mask) if attn_mask else _attended(scores, value), dtype)
+
+
+def _as_bias(mask: Node, dtype: torch.dtype) -> Node:
+    return ops.cast(mask, dtype) if mask.is_float else ops.where(mask, ops.full((), 0, dtype), -torch.inf)
 
 
 def _attended(scores: Node, value: Node) -> Node:
-    return product(ops.softmax(scores, scores.rank - 1), value)
+    result = product(ops.softmax(scores, scores.rank - 1), value)
+    require_finite(result, "a result of attention")  # eager's kernels give NaN for some such rows, and 0 for others
+    return result
 
 
 def _masked_attention(scores: Node, value: Node, mask: Node) -> Node:
     """A query that sees nothing gets zeros. They come from a product, so that a NaN among its scores still shows."""
     is_seen = ops.invert(ops.eq(mask, -torch.inf)) if mask.is_float else mask
-    bias = ops.cast(mask, scores.dtype) if mask.is_float else ops.where(mask, ops.full((), 0, scores.dtype), -torch.inf)
     sees_any = ops.any_of(is_seen, [mask.rank - 1], keep=True)
-    result = _attended(pointwise.add(scores, ops.where(sees_any, bias, 0)), value)
+    result = _attended(pointwise.add(scores, ops.where(sees_any, _as_bias(mask, scores.dtype), 0)), value)
     return pointwise.computed(ops.mul, result, ops.cast(sees_any, result.dtype))
 
 

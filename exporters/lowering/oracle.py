@@ -30,7 +30,6 @@ class Oracle:
     on_fact: Callable[[Mapping[Node, bool]], None] = lambda facts: None
     line: Callable[[], SourceLine] = lambda: current().line  # that a check is blamed on
     is_building: bool = True  # our own code runs, and not a model's
-    is_batched: bool = False  # the graph will be mapped over a batch
     facts: dict[Node, bool] = field(default_factory=dict)
     failures: list[tuple[Reason, Node]] = field(default_factory=list)  # of the checks since the last point
     _ranges: dict[Node, tuple[int, int]] = field(default_factory=dict)
@@ -43,7 +42,7 @@ class Oracle:
             return None if answer is None else not answer
         if condition in self.facts:
             return self.facts[condition]
-        subject, least, most = _as_range(condition)
+        subject, least, most = sizes.as_range(condition)
         if subject in self._ranges:
             low, high = self._ranges[subject]
             if least <= low <= high <= most or high < least or most < low:
@@ -67,7 +66,7 @@ class Oracle:
 
     def _learn(self, condition: Node, answer: bool) -> None:
         self.facts[condition] = answer
-        subject, least, most = _as_range(condition)
+        subject, least, most = sizes.as_range(condition)
         low, high = self._ranges.get(subject, subject.bounds)
         if answer:
             self._ranges[subject] = max(low, least), min(high, most)
@@ -81,17 +80,6 @@ class Oracle:
         self.facts, self._ranges = {}, {}
         for condition, answer in facts.items():
             self._learn(condition, answer)
-
-
-def _as_range(condition: Node) -> tuple[Node, int, int]:
-    """A condition as "this integer lies between these numbers"."""
-    if condition.op in (prims.EQ, prims.LE, prims.LT) and not condition.inputs[0].is_float:
-        (a, b), gap = condition.inputs, int(condition.op is prims.LT)
-        if b.is_constant:
-            return a, b.bounds[0] if condition.op is prims.EQ else a.bounds[0], b.bounds[0] - gap
-        if a.is_constant:
-            return b, a.bounds[0] + gap, a.bounds[0] if condition.op is prims.EQ else b.bounds[1]
-    return condition, 1, 1
 
 
 _ALREADY = contextlib.nullcontext()

@@ -1,88 +1,16 @@
-"""Recurrent layers, packed sequences, and the fused forms of torch's transformer layers."""
+"""Packed sequences, and the fused forms of torch's transformer layers."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stillgraph._base import scoped
-from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.lowering.common import Decline
 from stillgraph.exporters.lowering.composing import is_fixed, most, places, require_all, require_finite
-from stillgraph.exporters.lowering.oracle import Oracle
 from stillgraph.exporters.lowering.registry import composes
-
-State = list[Tensor]
-Cell = Callable[[Tensor, Tensor, State], State]  # gets the products of the input and of the hidden state
-
-_MOST_STEPS = 1024
-_UNROLLED = f"Unrolled, for up to {_MOST_STEPS:,} steps."
-
-
-def _lstm_cell(given: Tensor, hidden: Tensor, state: State) -> State:
-    enter, forget, new, leave = (given + hidden).chunk(4, -1)
-    memory = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
-    return [leave.sigmoid() * memory.tanh(), memory]
-
-
-def _gru_cell(given: Tensor, hidden: Tensor, state: State) -> State:
-    (reset, keep, new), (own_reset, own_keep, own_new) = given.chunk(3, -1), hidden.chunk(3, -1)
-    candidate = (new + (reset + own_reset).sigmoid() * own_new).tanh()
-    return [(state[0] - candidate) * (keep + own_keep).sigmoid() + candidate]
-
-
-_CELLS: dict[str, Cell] = {
-    "lstm": _lstm_cell,
-    "gru": _gru_cell,
-    "rnn_tanh": lambda given, hidden, state: [(given + hidden).tanh()],
-    "rnn_relu": lambda given, hidden, state: [(given + hidden).relu()],
-}
-
-
-def _direction(
-    cell: Cell, x: Tensor, is_real: Tensor, state: State, weights: Sequence[Tensor], is_reversed: bool
-) -> tuple[Tensor, State]:
-    """A state stands still outside its sequence."""
-    input_bias, hidden_bias = weights[2:4] if len(weights) >= 4 else (None, None)
-    given, outputs = F.linear(x, weights[0], input_bias), []
-    for step in reversed(range(x.shape[0])) if is_reversed else range(x.shape[0]):
-        new = cell(given[step], F.linear(state[0], weights[1], hidden_bias), state)
-        if len(weights) % 2:
-            new[0] = F.linear(new[0], weights[-1])
-        state = [torch.where(is_real[step, :, None], after, before) for after, before in zip(new, state, strict=True)]
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if is_reversed else outputs), state
-
-
-def _layers(
-    cell: Cell, x: Tensor, is_real: Tensor, hx: Any, params: Sequence[Tensor], layers: int, directions: int
-) -> tuple[Tensor, ...]:
-    """`x` is [steps, batch, features], with a fixed number of steps."""
-    first, lasts = [hx] if isinstance(hx, Tensor) else hx, []
-    each = len(params) // (layers * directions)
-    for layer in range(layers):
-        outputs = []
-        for place in range(layer * directions, (layer + 1) * directions):
-            weights, state = params[place * each : (place + 1) * each], [part[place] for part in first]
-            output, last = _direction(cell, x, is_real, state, weights, is_reversed=place % directions == 1)
-            outputs.append(output)
-            lasts.append(last)
-        x = torch.cat(outputs, -1)
-    return x, *(torch.stack(parts) for parts in zip(*lasts, strict=True))
-
-
-def _all_steps(steps: Any) -> int:
-    if most(steps) > _MOST_STEPS:
-        raise Unsupported(
-            f"This recurrent layer is unrolled, and its sequence may have more than {_MOST_STEPS:,} steps.",
-            "Cut the sequence to a bound first, as in x[:200].",
-        )
-    return most(steps)
 
 
 def _filled_up(x: Tensor, length: int) -> Tensor:
@@ -100,45 +28,6 @@ def _is_real(batch_sizes: Tensor, batch: Any, like: Tensor) -> Tensor:
 def _unpacked(data: Tensor, is_real: Tensor, fill: float) -> Tensor:
     padded = data.new_full((*is_real.shape, *data.shape[1:]), fill)
     return padded.index_put((is_real,), data)
-
-
-def _recurrent(
-    cell: Cell,
-    hx: Any,
-    params: Sequence[Tensor],
-    has_biases: bool,
-    num_layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    x: Tensor | None = None,
-    batch_first: bool = False,
-    data: Tensor | None = None,
-    batch_sizes: Tensor | None = None,
-) -> tuple[Tensor, ...]:
-    if train and dropout and num_layers > 1:
-        raise Unsupported("This recurrent layer has dropout on, although the model is in eval mode.")
-    rest = hx, params, num_layers, 1 + bidirectional
-    if data is not None and batch_sizes is not None:
-        _all_steps(batch_sizes.shape[0])
-        is_real = _is_real(batch_sizes, (hx if isinstance(hx, Tensor) else hx[0]).shape[1], data)
-        output, *last = _layers(cell, _unpacked(data, is_real, 0), is_real, *rest)
-        return output[is_real], *last
-    assert x is not None
-    has_projection = len(params) // (num_layers * (1 + bidirectional)) % 2
-    is_in_onnx = cell in (_lstm_cell, _gru_cell) and not has_projection and not scoped.get(Oracle).is_batched
-    if is_fixed(*x.shape) and is_in_onnx:
-        raise Decline
-    x = x.transpose(0, 1) if batch_first else x
-    require_all(x.shape[0] > 0, "a recurrent layer gets no steps")
-    steps = _all_steps(x.shape[0])
-    output, *last = _layers(cell, _filled_up(x, steps), places(steps, x)[:, None] < x.shape[0], *rest)
-    output = output[: x.shape[0]]
-    return output.transpose(0, 1) if batch_first else output, *last
-
-
-for _name, _cell in _CELLS.items():
-    composes(_name, limit=_UNROLLED)(functools.partial(_recurrent, _cell))
 
 
 @composes("_pack_padded_sequence")

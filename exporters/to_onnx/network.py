@@ -82,6 +82,17 @@ def _grid_sample(g: Builder, node: Node) -> ir.Value:
     )
 
 
+@translates(prims.RECURRENT)
+def _recurrent(g: Builder, node: Node) -> ir.Value:
+    (x, lengths, *rest), a = node.inputs, node.attrs
+    counts = None if lengths.bounds[0] >= x.extents[0] else g.typed(lengths, torch.int32)
+    states = [g[state] for state in rest[3:]]
+    options = {"direction": a["direction"], "hidden_size": node.extents[-1]}
+    options |= {"linear_before_reset": int(a["resets_product"])} if a["kind"] == "GRU" else {}
+    inputs = [g[x], *(g[weight] for weight in rest[:3]), counts, *states]
+    return g.multi(a["kind"], inputs, 1 + len(states), **options)[a["result"]]
+
+
 @translates(prims.LAYER)
 def _layer(g: Builder, node: Node) -> ir.Value:
     return LAYERS[node.attrs["name"]](g, node)

@@ -376,6 +376,14 @@ def _roi_align(step: Operands) -> Owners:
     return _having_met(taken | (step.across(1, [1]).reshape(-1) | _as_index(step.given[2])).reshape(-1, 1, 1, 1))
 
 
+@_rule(prims.RECURRENT)
+def _recurrent(step: Operands) -> Owners:
+    sequences = (step.across(place, [0, 2]) for place in (0, *range(5, len(step.given))))
+    weights = functools.reduce(int.__or__, map(bits_of, step.given[2:5]))
+    lengths = _as_index(step.given[1]).reshape(-1, 1)
+    return _having_met(functools.reduce(np.bitwise_or, sequences) | lengths | np.uint8(weights))
+
+
 @_rule(prims.LAYER)
 def _layer(step: Operands) -> Owners:
     found = np.zeros((), np.uint8)

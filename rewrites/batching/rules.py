@@ -151,6 +151,21 @@ def _roi_align(m: Mapper, node: Node) -> Node:
     return remake(node, [m.folded(x) if x in m else x, m.folded(boxes), ops.flatten(places)], _folded_shape(m, node))
 
 
+@maps(prims.RECURRENT)
+def _recurrent(m: Mapper, node: Node) -> Node:
+    x, lengths, *rest = node.inputs
+    if any(weight in m for weight in rest[:3]):
+        raise Unsupported("This recurrent layer's weights differ from item to item.", _FIXED_BATCH, node.line)
+    batch, axis = sizes.mul(m.items, x.dims[1]), node.rank - 2
+
+    def side_by_side(given: Node) -> Node:
+        return ops.reshape(ops.move_axis(m.stacked(given), 0, 1), (given.dims[0], batch, given.dims[2]))
+
+    inputs = [side_by_side(x), m.folded(lengths), *rest[:3], *map(side_by_side, rest[3:])]
+    result = remake(node, inputs, ops.replaced(node.shape, axis, batch))
+    return ops.move_axis(ops.reshape(result, ops.replaced(node.shape, axis, m.items, x.dims[1])), axis, 0)
+
+
 @maps(prims.LAYER)
 def _layer(m: Mapper, node: Node) -> Node:
     x, *others = node.inputs

@@ -19,6 +19,7 @@ from stillgraph._base import scoped
 from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import infer
+from stillgraph.rewrites.ir.deep import Memo
 from stillgraph.rewrites.ir.node import Node as Node
 from stillgraph.rewrites.ir.node import Shape as Shape
 from stillgraph.rewrites.ir.node import Size as Size
@@ -38,6 +39,7 @@ class Workspace:
     constants: dict[tuple[Any, ...], list[Node]] = field(default_factory=dict)
     constant_bytes: int = 0
     is_at_most: dict[tuple[Size, Size], bool] = field(default_factory=dict)  # what `sizes.at_most` has found
+    analysed: Memo = field(default_factory=Memo)  # what analyses have found of nodes
 
 
 _CURRENT: ContextVar[Workspace] = scoped.variable("workspace")  # so that builders need no argument for it

@@ -193,7 +193,36 @@ def equal(a: Size, b: Size) -> Node:
     return make(prims.EQ, [node(size) for size in _ordered(a, b)], (), torch.bool)
 
 
+def as_range(condition: Node) -> tuple[Node, int, int]:
+    """A condition as "this integer lies between these numbers"."""
+    if condition.op in (prims.EQ, prims.LE, prims.LT) and not condition.inputs[0].is_float:
+        (a, b), gap = condition.inputs, int(condition.op is prims.LT)
+        if b.is_constant:
+            return a, b.bounds[0] if condition.op is prims.EQ else a.bounds[0], b.bounds[0] - gap
+        if a.is_constant:
+            return b, a.bounds[0] + gap, a.bounds[0] if condition.op is prims.EQ else b.bounds[1]
+    return condition, 1, 1
+
+
+def ceiling(condition: Node, side: bool) -> tuple[Node, int] | None:
+    """A size that this side of a condition keeps below its own bound, and the most that it can be there."""
+    subject, least, most = as_range(condition)
+    most = most if side else least - 1 if most >= subject.bounds[1] else subject.bounds[1]
+    most = max(most, subject.bounds[0] + 1)  # so that it stays a node
+    return (subject, most) if subject.dtype == torch.int64 and most < subject.bounds[1] else None
+
+
+def on_side(condition: Node, side: bool, size: Size, other: Size) -> Size:
+    """`size` with the bound that its side of a branch proves, if the `other` side's size leaves that any use."""
+    subject, most = ceiling(condition, side) or (None, 0)
+    is_bounded = subject is not None and terms_of(size).keys() - {()} == {(subject,)}
+    if not is_bounded or high(size) <= high(other) or (factor := terms_of(size)[subject,]) < 0:
+        return size
+    return minimum(size, factor * most + terms_of(size).get((), 0))
+
+
 def choose(condition: Node, a: Size, b: Size, op: Primitive = prims.WHERE) -> Size:
     if a == b or condition.is_constant:
         return a if a == b or condition.value else b
+    a, b = on_side(condition, True, a, b), on_side(condition, False, b, a)
     return as_size(make(op, [condition, node(a), node(b)], (), torch.int64))

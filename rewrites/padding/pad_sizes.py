@@ -21,7 +21,10 @@ from stillgraph.rewrites.planning.slots import plan_sizes
 @graph_pass(requires=Stage.WITHOUT_NMS, ensures=Stage.STATIC)
 def pad_sizes(program: Program, context: Context) -> Program:
     planner = context.planner
-    plan = plan_sizes(program.roots, planner, {holder: old for old, holder in (program.holders or {}).items()})
+    captured: dict[Node, list[Node]] = {}
+    for old, holder in (program.holders or {}).items():
+        captured.setdefault(holder, []).append(old)
+    plan = plan_sizes(program.roots, planner, captured)
     planner.check_requests()
     padder = Padder(plan, context.target)
     padder.run(program.roots)

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._base.targets import Target
+from stillgraph.rewrites.analysis import size_ranges
 from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, Size, as_size, at, order
 from stillgraph.rewrites.ir.primitives.record import Primitive
 from stillgraph.rewrites.planning.limits import Slots
@@ -38,6 +40,13 @@ def fit(data: Node, extents: Sequence[int]) -> Node:
     return ops.pad(data, [0] * data.rank, extents, 0)
 
 
+def _tight(size: Node, static: Node) -> Node:
+    """With the largest value that this file's capacities allow, as 224 for `n + -n % 7` with `n` up to 224."""
+    is_derived = size.op is prims.SIZE and "given" not in size.attrs
+    found = size_ranges.range_of(static) if is_derived or size_ranges.may_cancel(size) else None
+    return ops.minimum(static, found[1]) if found and 0 < found[1] < static.bounds[1] else static
+
+
 class Padder:
     """Maps each node of a dynamic graph to a static one that holds it."""
 
@@ -48,9 +57,11 @@ class Padder:
         self._plan = plan
 
     def run(self, roots: Iterable[Node]) -> None:
-        for node in order(roots, self.static):
+        nodes = order(roots, self.static)
+        in_shapes = {size for node in nodes for size in node.shape}
+        for node in nodes:
             with at(node.line):
-                self.static[node] = self._padded(node)
+                self.static[node] = _tight(node, self._padded(node)) if node in in_shapes else self._padded(node)
 
     def _padded(self, node: Node) -> Node:
         self._check_memory(node)

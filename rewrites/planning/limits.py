@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -74,6 +75,9 @@ class Planner:
     requested: Mapping[str, int]
     samples: Sequence[Callable[[], Evaluator]]
     limits: dict[str, PlannedLimit] = field(default_factory=dict)
+    made_up: Sequence[
+        Callable[[], Evaluator]
+    ] = ()  # the noise that stands for an example of which only shapes are known
     _sites: dict[tuple[str, SourceLine], str] = field(default_factory=dict)
 
     def site_for(self, kind: LimitKind, line: SourceLine) -> str:
@@ -98,8 +102,16 @@ class Planner:
         return Slots(site, slots, bound, bound if slots < bound else min(bound, capacity))
 
     def choose(
-        self, site: str, kind: LimitKind, line: SourceLine, bound: int, cheap: bool, seen: Callable[[Evaluator], int]
+        self,
+        site: str,
+        kind: LimitKind,
+        line: SourceLine,
+        bound: int,
+        cheap: bool,
+        seen: Callable[[Evaluator], int],
+        axes: int = 1,
     ) -> int:
+        """`axes` is the number of guessed sizes that one tensor has with this one. They share one headroom."""
         wanted, origin = asked_for(self.requested, site, line) or self.requested.get(EVERY_SITE), "user"
         if wanted is None and bound >= UNBOUNDED and not self.samples:
             raise Unsupported(
@@ -110,10 +122,11 @@ class Planner:
         if wanted is None and cheap and bound < UNBOUNDED:
             wanted = bound
         elif wanted is None and self.samples:
-            floor = _FLOOR if bound < _NO_REAL_BOUND else _UNBOUNDED_FLOOR
-            wanted, origin = max(floor, _HEADROOM * max(seen(sample()) for sample in self.samples)), "samples"
+            floor = _FLOOR if bound < _NO_REAL_BOUND and axes == 1 else _UNBOUNDED_FLOOR
+            most = max(seen(sample()) for sample in self.samples)
+            wanted, origin = max(floor, math.ceil(_HEADROOM ** (1 / axes) * most)), "samples"
         elif wanted is None:
-            wanted, origin = _BLIND_FLOOR, "floor"
+            wanted, origin = max([_BLIND_FLOOR, *(seen(sample()) for sample in self.made_up)]), "floor"
         return self.record(site, kind, line, min(wanted, bound), origin if wanted < bound else "proven")
 
     def check_requests(self) -> None:

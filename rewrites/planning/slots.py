@@ -19,7 +19,7 @@ _CHEAP_ELEMENTS = 1 << 22
 _CHEAP_MACS = 2 * 10**9
 
 
-def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, Node]) -> dict[Node, Slots]:
+def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, Sequence[Node]]) -> dict[Node, Slots]:
     """Slots for each size that a tensor's shape rests on. `captured` leads back to nodes that samples can run."""
     bounds: dict[Node, int] = {}
     tensors: dict[Node, list[Node]] = {}
@@ -38,11 +38,16 @@ def plan_sizes(roots: Sequence[Node], planner: Planner, captured: Mapping[Node, 
         cheap = bound <= CHEAP_SLOTS or count not in captured or _is_cheap(tensors[count])
 
         def seen(sample: Evaluator, count: Node = count) -> int:
-            value = sample(captured[count])[0]
-            return 0 if value is None else int(value)
+            return max((int(value) for value in sample(*captured[count]) if value is not None), default=0)
 
-        chosen[count] = site, planner.choose(site, kind, count.line, bound, cheap, seen), bound
+        axes = max(_guessed_sides(node, found) for node in tensors[count]) if count.op is prims.SIZE else 1
+        chosen[count] = site, planner.choose(site, kind, count.line, bound, cheap, seen, axes), bound
     return {count: planner.settled(*choice) for count, choice in chosen.items()}
+
+
+def _guessed_sides(node: Node, found: Memo) -> int:
+    sides = {frozenset(x for x in counts_in(size, found) if x.op is prims.SIZE) for size in node.shape}
+    return len(sides - {frozenset()})
 
 
 def _is_cheap(tensors: list[Node]) -> bool:

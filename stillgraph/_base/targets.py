@@ -85,6 +85,7 @@ class Target:
     needs_softmax_rows: bool = False
     needs_tight_padding: bool = False  # none that no window of a convolution reads
     reshapes_scalars: bool = False  # where others get Squeeze and Unsqueeze
+    takes_sequence_lengths: bool = False  # in an LSTM or a GRU; else one on a varying length is unrolled
     int8: Int8Form = Int8Form()
     computes_in_int64: bool = True  # whether a file may rely on that; its inputs are another matter
     has_float64: bool = True
@@ -152,7 +153,9 @@ _ADAPTIVE_ROIS = "give roi_align a sampling_ratio above 0, and export makes it g
 
 _CUDA_BLOCK = 256  # on a longer axis, its TopK takes tied entries thread by thread
 
-ANY_RUNTIME = Target("any", (), passes=("legalize.break_ties",), keeps_ties_up_to=_CUDA_BLOCK)
+ANY_RUNTIME = Target(
+    "any", (), passes=("legalize.break_ties",), keeps_ties_up_to=_CUDA_BLOCK, takes_sequence_lengths=True
+)
 _TABLES = (
     Target(
         "tensorrt",
@@ -257,6 +260,7 @@ _TABLES = (
         ),
         passes=("legalize.break_ties",),
         keeps_ties_up_to=_CUDA_BLOCK,
+        takes_sequence_lengths=True,
     ),
     Target(
         "webgpu",

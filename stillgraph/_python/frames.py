@@ -14,7 +14,7 @@ import inspect
 import sys
 import sysconfig
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 from stillgraph._python import versions
@@ -85,13 +85,17 @@ class Frame:
         if PYTHON.locals_write_through:
             self.frame.f_locals[name] = value
             return
-        index = _slot_names(self.frame.f_code).index(name)
-        slot = ctypes.c_size_t.from_address(_record_of(self.frame) + PYTHON.slots_at + index * _WORD)
-        old = _referent(slot.value)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-        slot.value = id(value)
-        if old is not EMPTY:
-            ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
+        _store(self.frame, _slot_names(self.frame.f_code).index(name), value)
+
+    def can_assign_waiting(self, index: int) -> bool:
+        """Whether that slot holds an operand of the program's. A method's `self` and a handler's offset are not."""
+        slot, stack = len(_slot_names(self.frame.f_code)) + index, self.waiting()
+        is_self = index > 0 and type(stack[index - 1]) in (MethodDescriptorType, WrapperDescriptorType)
+        is_offset = any(x is None or issubclass(type(x), BaseException) for x in stack[index + 1 : index + 2])
+        return not is_self and not is_offset and _words(self.frame, slot, 1)[0] & _TAG != _TAGGED_INT
+
+    def assign_waiting(self, index: int, value: Any) -> None:
+        _store(self.frame, len(_slot_names(self.frame.f_code)) + index, value)
 
     def _stack(self, start: int, stop: int) -> list[Any]:
         return _slots(self.frame, len(_slot_names(self.frame.f_code)) + start, stop - start)
@@ -153,6 +157,15 @@ def _words(frame: FrameType, first: int, count: int) -> list[int]:
 
 def _slots(frame: FrameType, first: int, count: int) -> list[Any]:
     return [_referent(word) for word in _words(frame, first, count)]
+
+
+def _store(frame: FrameType, index: int, value: Any) -> None:
+    slot = ctypes.c_size_t.from_address(_record_of(frame) + PYTHON.slots_at + index * _WORD)
+    old, is_counted = _referent(slot.value), not slot.value & _TAG
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    slot.value = id(value)
+    if old is not EMPTY and is_counted:
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
 
 
 def _referent(word: int) -> Any:

@@ -43,6 +43,16 @@ def _require_view(base: View, shape: Shape) -> None:
             oracle.require(layouts.can_be_viewed(base, shape), "a view does not fit the tensor's strides; use reshape")
 
 
+def _has_varying_steps(start: Any = None, end: Any = None, steps: Any = None, **options: Any) -> bool:
+    return numbers.is_symbolic(steps) and options.get("out") is None
+
+
+def _linspace_for(start: Any, end: Any, *_: Any, **__: Any) -> Operator:
+    kinds = "_".join("Tensor" if isinstance(x, torch.Tensor) else "Scalar" for x in (start, end))
+    found: Operator = getattr(torch.ops.aten.linspace, kinds, torch.ops.aten.linspace.default)
+    return found
+
+
 class PythonMethods(TorchFunctionMode):
     """The function mode of a run."""
 
@@ -78,7 +88,10 @@ class PythonMethods(TorchFunctionMode):
                 device = kwargs.get("device") or (args[0].device if name == "new_tensor" else None)
                 return subscripts.tensor_from(data, dtype).to(torch.get_default_device() if device is None else device)
         if func in TRUTH_TESTS and self._only_we_would_see(TRUTH_TESTS[func], args, kwargs):
-            return tracer.truth_of(TRUTH_TESTS[func], args, kwargs)
+            return tracer.call_directly(TRUTH_TESTS[func], args, kwargs)
+        if func is torch.linspace and _has_varying_steps(*args, **kwargs):
+            options = {name: value for name, value in kwargs.items() if name != "requires_grad"}
+            return tracer.call_directly(_linspace_for(*args, **kwargs), args, options)
         if func in GRADIENT_FUNCTIONS:
             raise without_gradients()
         try:

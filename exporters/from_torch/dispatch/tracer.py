@@ -99,8 +99,8 @@ class Tracer(private.TorchDispatchMode):
                 numbers.plain(result) if type(result) is numbers.DataBool and func in TRUTH_TESTS.values() else result
             )
 
-    def truth_of(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
-        """The dispatcher needs a plain bool. Without it, the branch is where the model tests the result."""
+    def call_directly(self, func: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Where the dispatcher would need a plain number, and so a path for each value: as a result or an argument."""
         with unwatched():
             return self._call(func, args, kwargs)
 
@@ -245,7 +245,7 @@ class Tracer(private.TorchDispatchMode):
         with oracle.building():
             add_domain_checks(func, lambda index, is_size=False: self.argument(args[index], is_size))
         failure: BaseException | None = None
-        for decomposition in [] if is_fixed and lowering.has_native_form(func) else private.decompositions(func):
+        for decomposition in private.decompositions(func):
             try:
                 with entries.forgiving(), self:
                     result = decomposition(*args, **kwargs)

@@ -5,9 +5,9 @@ Before: `select(c, head(a), head(b))`. After: `head(select(c, a, b))`.
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,10 +15,15 @@ import torch
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Reason
 from stillgraph.exporters.from_torch.explore.budget import require_room_for_nodes
+from stillgraph.rewrites.analysis.network import is_weighted
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.deep import Memo
-from stillgraph.rewrites.ir.graph import Node, Size, at, remake, scalar
+from stillgraph.rewrites.ir.graph import Node, Size, at, make, remake, scalar
+from stillgraph.rewrites.ir.primitives.record import Primitive
+
+Chooser = Callable[[Sequence[Node], Sequence[Node]], list[Node]]
+_MASKING = {prims.ADD: -0.0, prims.MUL: 1.0}  # with the mask that changes no bit
 
 
 @dataclass
@@ -47,10 +52,17 @@ def _interchangeable(a: Node, b: Node) -> bool:
         return True
     if a.is_constant and b.is_constant:  # other weights or indices mean another part of the model
         return False
-    same_kind = [
-        m == n or (isinstance(m, Node) and isinstance(n, Node)) for m, n in zip(a.shape, b.shape, strict=False)
-    ]
-    return a.dtype == b.dtype and a.rank == b.rank and all(same_kind)
+    return a.dtype == b.dtype and a.rank == b.rank and all(map(_are_one_axis, a.shape, b.shape))
+
+
+def _are_one_axis(m: Size, n: Size) -> bool:
+    """An operator that takes a size from the data on one side takes a choice of sizes. One of 1 may broadcast."""
+    return m == n or (isinstance(m, Node) and n not in (0, 1)) or (isinstance(n, Node) and m not in (0, 1))
+
+
+def _spread(mask: Node, x: Node, axes: Container[int]) -> Node:
+    """With the rank of `x`, and with its sizes on these axes, which count from the end."""
+    return ops.expand(mask, [x.shape[axis] if axis in axes else 1 for axis in range(-x.rank, 0)])
 
 
 class _Ages:
@@ -63,8 +75,17 @@ class _Ages:
     def of(self, x: Node) -> float:
         return self._first_built.get(x, math.inf)
 
+    def built_after(self, depth: int, values: Sequence[Node]) -> set[Node]:
+        """What these values need from after the point of that depth."""
+        later, todo = set(), list(values)
+        while todo:
+            if (node := todo.pop()) not in later and self.of(node) > depth:
+                later.add(node)
+                todo += node.needs
+        return later
+
     def _of_last_layer(self, x: Node) -> float:
-        if x.op in (prims.CONV, prims.MATMUL) and x.is_float and x.inputs[1].is_constant:
+        if is_weighted(x):
             return self.of(x)
         return min(self.of(x), max(map(self.of_last_layer, x.inputs), default=0)) if x.is_float else 0
 
@@ -80,17 +101,27 @@ class Choices:
         self._ages = _Ages(first_built)
         self._made: dict[Node, tuple[Node, Node, Node]] = {}  # the condition and both values behind each result
 
-    def between(self, condition: Node, line: SourceLine, depth: int) -> Callable[[Node, Node], Node]:
-        """Gives `a` where the condition holds, else `b`. The nodes from before the branch stay as they are."""
-        mergers = functools.cache(lambda condition: _Merger(condition, line, depth, self._ages))
+    def between(self, condition: Node, line: SourceLine, depth: int) -> Chooser:
+        """Gives each first value where the condition holds, else the second. Nodes from before stay as they are.
 
-        def choose(a: Node, b: Node) -> Node:
+        Where that would leave a layer beside its shared copy, each side keeps its own for the pass `share_layers`.
+        """
+
+        def choose(first: Sequence[Node], second: Sequence[Node], shares_layers: bool = True) -> list[Node]:
+            mergers: dict[Node, _Merger] = {}
+            results = []
             with at(line):
-                holds, a, b = self._flattened(condition, a, b)
-                result = mergers(holds).join(a, b)
-            if result is not a and result is not b:
-                self._made[result] = holds, a, b
-            return result
+                for pair in zip(first, second, strict=True):
+                    holds, a, b = self._flattened(condition, *pair)
+                    if holds not in mergers:
+                        mergers[holds] = _Merger(holds, line, depth, self._ages, shares_layers)
+                    results.append(result := mergers[holds].join(a, b))
+                    if result is not a and result is not b:
+                        self._made[result] = holds, a, b
+            replaced = {layer for merger in mergers.values() for layer in merger.replaced_layers}
+            if replaced and not replaced.isdisjoint(self._ages.built_after(depth, results)):
+                return choose(first, second, shares_layers=False)
+            return results
 
         return choose
 
@@ -108,51 +139,63 @@ class Choices:
         return condition, a, b
 
 
-def chosen_outcome(choose: Callable[[Node, Node], Node], a: Outcome, b: Outcome) -> Outcome:
-    passed = scalar(False, torch.bool)
-    if a.outputs is None or b.outputs is None:
-        outputs = b.outputs if a.outputs is None else a.outputs
-    else:
-        outputs = [choose(x, y) for x, y in zip(a.outputs, b.outputs, strict=True)]
-    reasons = {**a.failures, **b.failures}
-    failures = {why: choose(a.failures.get(why, passed), b.failures.get(why, passed)) for why in reasons}
-    none = sizes.node(0)
-    turns = {line: choose(a.turns.get(line, none), b.turns.get(line, none)) for line in a.turns | b.turns}
-    return Outcome(outputs, failures, turns)
+def chosen_outcome(choose: Chooser, a: Outcome, b: Outcome) -> Outcome:
+    passed, none = scalar(False, torch.bool), sizes.node(0)
+    reasons, loops = {**a.failures, **b.failures}, a.turns | b.turns
+    outputs = b.outputs if a.outputs is None else a.outputs
+    are_both = a.outputs is not None and b.outputs is not None
+
+    def values(side: Outcome) -> list[Node]:
+        results = side.outputs if side.outputs and are_both else []
+        return [*results, *(side.failures.get(x, passed) for x in reasons), *(side.turns.get(x, none) for x in loops)]
+
+    chosen = iter(choose(values(a), values(b)))
+    outputs = [next(chosen) for _ in outputs] if outputs and are_both else outputs
+    return Outcome(outputs, {why: next(chosen) for why in reasons}, {line: next(chosen) for line in loops})
 
 
 class _Merger:
-    def __init__(self, condition: Node, line: SourceLine, depth: int, ages: _Ages) -> None:
+    def __init__(self, condition: Node, line: SourceLine, depth: int, ages: _Ages, shares_layers: bool) -> None:
         self._condition, self._line, self._depth, self._ages = condition, line, depth, ages
-        memo = Memo()
-        self.join, self._on_shared = memo.remembering(self._join), memo.remembering(self._rebuilt_on_shared)
-        self._shared_for: dict[tuple[Node, bool], Node] = {}  # by a node and its side, where the two are equal
+        self._shares_layers, self.replaced_layers = shares_layers, set[Node]()
+        self.join = Memo().remembering(self._join)
 
     def _join(self, a: Node, b: Node) -> Node:
         if a is b:
             return a
         require_room_for_nodes(self._line)
-        if self._are_one_step(a, b):
-            return self._shared(a, b)
-        sides = [self._on_shared(x, side) if self._follows_layer(x) else x for x, side in ((a, True), (b, False))]
-        return ops.branch(self._condition, *sides)
+        if self._shares_layers or not self._follows_layer(a):
+            if pair := (a, b) if self._are_one_step(a, b) else self._both_masked(a, b):
+                return self._shared(*pair)
+        return ops.branch(self._condition, a, b)
 
-    def _is_own_value(self, x: Node) -> bool:
-        return x.is_float and bool(x.inputs) and not self._is_earlier(x)
+    def _both_masked(self, a: Node, b: Node) -> tuple[Node, Node] | None:
+        """Both in one form, where they differ in a mask that is added or multiplied, and that one may lack."""
+        if not self._follows_layer(a) or not self._follows_layer(b):
+            return None
+        for op, neutral in _MASKING.items():
+            for (x, first), (y, second) in itertools.product(self._as_masked(a, op), self._as_masked(b, op)):
+                masks = list(filter(None, (first, second)))
+                if masks and (x is y or self._are_one_step(x, y)):
+                    varying = {axis for mask in masks for axis in range(-mask.rank, 0) if mask.shape[axis] != 1}
+                    made = [
+                        make(op, [z, _spread(mask or scalar(neutral, z.dtype), z, varying)], z.shape, z.dtype)
+                        for z, mask in ((x, first), (y, second))
+                    ]
+                    return made[0], made[1]
+        return None
+
+    def _as_masked(self, x: Node, op: Primitive) -> list[tuple[Node, Node | None]]:
+        if x.op is not op or x.inputs[0].shape != x.shape or self._follows_layer(mask := x.inputs[1]):
+            return [(x, None)]
+        fits = all(own in (1, size) for own, size in zip(mask.shape[::-1], x.shape[::-1], strict=False))
+        return [(x.inputs[0], mask), (x, None)] if fits and not mask.is_constant else [(x, None)]
 
     def _is_earlier(self, x: Node) -> bool:
         return self._ages.of(x) <= self._depth
 
     def _follows_layer(self, x: Node) -> bool:
         return self._ages.of_last_layer(x) > self._depth
-
-    def _rebuilt_on_shared(self, x: Node, side: bool) -> Node:
-        """Else one step that differs in each block of a network would keep a copy of all of it for each side."""
-        if (x, side) in self._shared_for or not self._is_own_value(x):
-            return self._shared_for.get((x, side), x)
-        inputs = [self._on_shared(given, side) for given in x.inputs]
-        with at(x.line):
-            return remake(x, inputs, x.shape)
 
     def _are_one_step(self, a: Node, b: Node) -> bool:
         if a.is_constant or self._is_earlier(a) or self._is_earlier(b):
@@ -173,8 +216,6 @@ class _Merger:
         pairs = list(zip(a.inputs, b.inputs, strict=True))
         joined = {pair: self.join(*pair) for pair in sorted(pairs, key=lambda pair: pair[0].serial)}
         shape = self._shape(a, b)
+        self.replaced_layers |= {a, b} if is_weighted(a) else set()
         with at(a.line):
-            result = remake(a, [joined[pair] for pair in pairs], shape)
-        if a.is_static and a.shape == b.shape:
-            self._shared_for[a, True] = self._shared_for[b, False] = result
-        return result
+            return remake(a, [joined[pair] for pair in pairs], shape)

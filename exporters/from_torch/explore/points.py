@@ -9,7 +9,7 @@ from typing import Literal
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Reason, Unsupported
 from stillgraph._sources.trees import Outline
-from stillgraph.exporters.from_torch.explore.choices import Choices, Outcome
+from stillgraph.exporters.from_torch.explore.choices import Choices, Chooser, Outcome
 from stillgraph.rewrites.ir.graph import Node
 
 
@@ -46,8 +46,8 @@ class Fork(Point):
     stack: tuple[Hashable, ...]  # the code and the line of each frame
     obstacle: str = ""  # why no paths can join here
 
-    def chooser(self, choices: Choices) -> Callable[[Node, Node], Node]:
-        """Of a value on the True side and one on the False side, it makes one."""
+    def chooser(self, choices: Choices) -> Chooser:
+        """Of each value on the True side and its peer on the False side, it makes one."""
         return choices.between(self.condition, self.line, self.depth)
 
 
@@ -143,7 +143,7 @@ def joined_values(join_point: JoinPoint) -> list[Node]:
         }
         values[point] = next(iter(sides.values()))
         if isinstance(point, Fork) and len(sides) == 2 and sides[True] is not sides[False]:
-            values[point] = list(map(point.chooser(choices), sides[True], sides[False]))
+            values[point] = point.chooser(choices)(sides[True], sides[False])
     return values[points[-1]]
 
 

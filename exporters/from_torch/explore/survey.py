@@ -92,9 +92,17 @@ def variables_of(held: FrameState) -> list[Reference]:
             Reference(x, (function, name), functools.partial(held.frame.assign, name))
             for name, x in held.variables.items()
         ),
-        *(Reference(value, (function, index), None) for index, value in enumerate(held.waiting)),
+        *(Reference(x, (function, index), _put_on_stack(held, index)) for index, x in enumerate(held.waiting)),
         *(Reference(value, None, None) for value in held.operands),
     ]
+
+
+def _put_on_stack(held: FrameState, index: int) -> Put | None:
+    """For the `n` of `n += f(x)`. Other objects there may be the interpreter's own, as a list that it builds is."""
+    value = held.waiting[index]
+    is_number = type(value) in (bool, int, float) or numbers.is_symbolic(value)
+    can_put = is_number and held.frame.can_assign_waiting(index)
+    return functools.partial(held.frame.assign_waiting, index) if can_put else None
 
 
 def entries_of(changed: Mapping[Record, list[Any] | None], planned: Iterable[Pattern]) -> list[Reference]:

@@ -8,4 +8,5 @@ from stillgraph.rewrites.ir.ops.dynamic import *
 from stillgraph.rewrites.ir.ops.elementwise import *
 from stillgraph.rewrites.ir.ops.moving import *
 from stillgraph.rewrites.ir.ops.network import *
+from stillgraph.rewrites.ir.ops.recurrent_layers import *
 from stillgraph.rewrites.ir.ops.reducing import *

@@ -58,6 +58,8 @@ def branch(condition: Node, a: Node, b: Node) -> Node:
     """The result of a branch: `a` or `b`, whose sizes may differ."""
     if a is b:
         return a
+    if not a.shape and a.dtype == torch.int64 and not condition.is_constant:
+        return sizes.node(sizes.choose(condition, a, b, prims.BRANCH))
     shape = [sizes.choose(condition, m, n, prims.BRANCH) for m, n in zip(a.shape, b.shape, strict=True)]
     return make(prims.BRANCH, [condition, a, b], shape, a.dtype)
 

@@ -31,7 +31,31 @@ def _argmax(p: Padder, node: Node) -> Node:
 
 @rule(prims.SOFTMAX)
 def _softmax(p: Padder, node: Node) -> Node:
-    return ops.softmax(p.filled(node.inputs[0], -torch.inf, [node.attrs["axis"]]), **node.attrs)
+    x, axis = node.inputs[0], node.attrs["axis"]
+    masked = _masked_scores(p, x) if axis == x.rank - 1 and isinstance(x.shape[axis], Node) else None
+    return ops.softmax(masked or p.filled(x, -torch.inf, [axis]), **node.attrs)
+
+
+def _masked_scores(p: Padder, x: Node) -> Node | None:
+    """Attention's scores with -inf for the keys in the padding, by a sum, which is much faster than a `where`.
+
+    Those keys are zeroed first. A query that makes NaN of that is not finite, so its row is NaN in any case.
+    """
+    has_mask = x.op is prims.ADD and x.inputs[0].shape == x.shape and x.inputs[1].shape[-1:] == x.shape[-1:]
+    scores, mask = x.inputs if has_mask else (x, None)
+    is_scaled = scores.op in (prims.MUL, prims.DIV) and _is_factor(scores.inputs[1])
+    product = scores.inputs[0] if is_scaled else scores
+    if product.op is not prims.MATMUL or p.capacity(product.shape[-2]) <= p.capacity(product.inputs[0].shape[-1]):
+        return None
+    zeroed = _product(p, product, zeroes_columns=True)
+    zeroed = fit(ops.pointwise(scores.op, zeroed, scores.inputs[1]) if is_scaled else zeroed, p.extents(x))
+    is_real = p.real(x, [x.rank - 1])
+    assert is_real is not None
+    return ops.add(zeroed, ops.where(is_real, p.aligned(mask, x) if mask else ops.full((), 0, x.dtype), -torch.inf))
+
+
+def _is_factor(x: Node) -> bool:
+    return x.is_constant and not x.shape and 0 < abs(x.value.item()) < torch.inf
 
 
 @rule(prims.CUMSUM)
@@ -41,13 +65,31 @@ def _cumsum(p: Padder, node: Node) -> Node:
 
 @rule(prims.MATMUL)
 def _matmul(p: Padder, node: Node) -> Node:
+    return _product(p, node)
+
+
+def _product(p: Padder, node: Node, zeroes_columns: bool = False) -> Node:
     a, b = node.inputs
-    depth = min(p.capacity(a.shape[-1]), p.capacity(b.shape[-2]))
-    sides = []
-    for x, axis in ((a, a.rank - 1), (b, b.rank - 2)):
-        data = p.aligned(x, node, p.filled(x, 0, [axis]), skip=[axis])
-        sides.append(ops.narrow(data, axis, 0, depth))
-    return ops.matmul(*sides)
+    terms, depth = a.shape[-1], min(p.capacity(a.shape[-1]), p.capacity(b.shape[-2]))
+    # A softmax has zeros in its padding, but for a row that is all NaN, and for one with no real entry.
+    are_weights = a.op is prims.SOFTMAX and a.attrs == {"axis": a.rank - 1, "log": False} and terms is b.shape[-2]
+    left = p.aligned(a, node, p[a] if are_weights else p.filled(a, 0, [a.rank - 1]), skip=[a.rank - 1])
+    right = p.aligned(b, node, p.filled(b, 0, range(b.rank - 2, b.rank - 1 + zeroes_columns)), skip=[b.rank - 2])
+    product = ops.matmul(ops.narrow(left, a.rank - 1, 0, depth), ops.narrow(right, b.rank - 2, 0, depth))
+    if are_weights and isinstance(terms, Node) and terms not in node.shape:
+        return ops.where(sizes.less(0, p.size(terms)), product, 0)
+    return product
+
+
+@rule(prims.RECURRENT)
+def _recurrent(p: Padder, node: Node) -> Node:
+    x, lengths, *rest = node.inputs
+    data, weights = p.filled(x, 0, [0]), [p[weight] for weight in rest[:3]]
+    steps, batch = data.dims[:2]
+    within = ops.minimum(ops.maximum(fit(p[lengths], [batch]), 1), steps)
+    states = [fit(p[state], (state.extents[0], batch, state.extents[2])) for state in rest[3:]]
+    cell = {name: value for name, value in node.attrs.items() if name != "result"}
+    return ops.recurrent(data, within, weights, states, **cell)[node.attrs["result"]]
 
 
 def _window_input(p: Padder, node: Node, fill: float, reach: list[int]) -> Node:
