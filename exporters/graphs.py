@@ -45,6 +45,7 @@ class Written:
     nodes: int
     warnings: list[str]
     report: Report | None
+    seconds: float | None  # of one call, if it was verified in onnxruntime
 
 
 def write_graph(fitted: Fitted, files: Staged, example: Case) -> Written:
@@ -55,7 +56,9 @@ def write_graph(fitted: Fitted, files: Staged, example: Case) -> Written:
         made = Approximation(fitted, written.static, written.limits).written(files)
         warnings, manifest = made.assembled.warnings, made.assembled.manifest
         nodes = _require_static(job, made.path, warnings, made.assembled.lines)
-        written = Written(made.path, written.static, written.limits, manifest, nodes, warnings, made.report)
+        written = Written(
+            made.path, written.static, written.limits, manifest, nodes, warnings, made.report, made.seconds
+        )
     _require_exact(job, written.report)
     if written.report is None:
         Session(written.path)
@@ -87,9 +90,10 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
         manifest, lines = assembled.manifest, assembled.lines
         del assembled
         nodes = _require_static(job, path, warnings, lines)
-        report = _verify(path, example, Evidence(fitted, steps, limits, files.folder)) if job.options.verify else None
+        evidence = Evidence(fitted, steps, limits, files.folder)
+        report, seconds = _verify(path, example, evidence) if job.options.verify else (None, None)
         if not (more := _more_rounds(job, limits, report)):
-            return Written(path, static, limits, manifest, nodes, warnings, report)
+            return Written(path, static, limits, manifest, nodes, warnings, report, seconds)
         requested |= more
 
 
@@ -115,7 +119,7 @@ def _cases(job: Job, example: Case) -> Iterator[Case]:
     yield from cases_for(job.source, made_from(job.inputs[0].name, job.inputs[0].load(), job.variation), job.variation)
 
 
-def _verify(path: Path, example: Case, evidence: Evidence) -> Report:
+def _verify(path: Path, example: Case, evidence: Evidence) -> tuple[Report, float | None]:
     job = evidence.fitted.job
     job.on_stage("verify")
     try:
@@ -127,7 +131,7 @@ def _verify(path: Path, example: Case, evidence: Evidence) -> Report:
     if report.verdict == "fail":
         job.on_stage("find the cause")
         raise VerificationError(f"The export failed its check. {diagnose(evidence, report, path)}\n\n{report}", report)
-    return report
+    return report, checker.seconds if job.options.precision == "float32" else None
 
 
 def _not_loadable(error: LoadError) -> RefusalError:

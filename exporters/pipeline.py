@@ -22,6 +22,7 @@ from stillgraph._verification.references.carrying import CarriedState
 from stillgraph._verification.references.eager import eager_case
 from stillgraph._verification.reports.report import Report
 from stillgraph.exporters.batches import independence
+from stillgraph.exporters.cost import cost_of
 from stillgraph.exporters.from_torch.dispatch.gradients import refuse_if_from_autograd
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 from stillgraph.exporters.from_torch.stateful.changes import refusal
@@ -114,7 +115,10 @@ def _export(job: Job, files: Staged) -> ExportResult:
         session.shared_decisions = independence.shared_decisions(fitted, example.entered)
         fitted = session.fitted(job, captured, list(fired))
         independence.require_undisputed_samples(fitted)
-    written = write_tiers(fitted, captured, files, example) if job.tiers else write_graph(fitted, files, example)
+    if job.tiers:
+        written, for_example = write_tiers(fitted, captured, files, example)
+    else:
+        written = for_example = write_graph(fitted, files, example)
 
     seen = written.report.needed if written.report is not None else {}
     return ExportResult(
@@ -130,6 +134,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         ],
         warnings=_warnings(fitted, captured, written),
         report=written.report,
+        cost=cost_of(fitted, for_example, example),
         precision=written.manifest.precision,
         state=list(dict.fromkeys(x.source for x in fitted.ports.state if x.source and not x.counts)),
         written=[output.argument for output in written.manifest.written],

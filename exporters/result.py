@@ -9,6 +9,7 @@ from stillgraph._base.manifest import Precision
 from stillgraph._base.text import printable
 from stillgraph._verification.reports import formats
 from stillgraph._verification.reports.report import Report
+from stillgraph.exporters.cost import Cost
 
 _COSTLY_SHARE = 0.05  # of the graph's MACs
 _ORIGINS = {
@@ -45,6 +46,7 @@ class ExportResult:
     capacities: list[Capacity]
     warnings: list[str]
     report: Report | None
+    cost: Cost
     precision: Precision | None = None  # of an approximate file
     state: list[str] = field(default_factory=list)  # what is carried from call to call, as the model names it
     written: list[str] = field(default_factory=list)  # the inputs that a call writes to
@@ -75,7 +77,7 @@ class ExportResult:
             for c in self.capacities
         ]
         tables = [formats.Table("Capacities", ["site", "capacity", "seen", "chosen as", "source"], rows)]
-        tail = [
+        tail = str(self.cost).splitlines() + [
             f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {_unit(c)}. "
             f"Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."
             for c in self.capacities

@@ -17,11 +17,12 @@ from stillgraph.exporters.to_onnx.saving import Staged
 from stillgraph.rewrites.planning.limits import EVERY_SITE, asked_for
 
 
-def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Case) -> Written:
-    """Each is verified by itself. The result is the largest, which lists the others."""
+def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Case) -> tuple[Written, Written]:
+    """Each is verified by itself. Gives the largest, which lists the others, and the smallest that holds the example."""
     job, session, smaller = largest.job, largest.session, []
     written = write_graph(largest, files.apart(), example)
     rounds = {x.site: x.capacity for x in written.limits if x.kind == LimitKind.ROUNDS and x.origin == "samples"}
+    for_example = None
     for tier in job.tiers:
         job.on_stage(f"the tier {', '.join(f'{site}={size}' for site, size in tier.items())}")
         own, own_capture = _job_for(job, {**rounds, **tier}), captured
@@ -29,11 +30,13 @@ def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Cas
             own_capture, _ = session.capture(
                 job.source, session.samples, job.options.max_paths, example.entered, own.capacity
             )
-        path = write_graph(session.fitted(own, own_capture, largest.fired), files.apart(), example).path
-        smaller.append((path, tier))
+        made = write_graph(session.fitted(own, own_capture, largest.fired), files.apart(), example)
+        smaller.append((made.path, tier))
+        if own.inputs[0] is job.inputs[0] and (made.report is None or made.report.samples[0].status != "inexact"):
+            for_example = for_example or made
     written.path, written.manifest = files.write_tiers(written.path, written.manifest, smaller)
     Session(written.path)
-    return written
+    return written, for_example or written
 
 
 def _job_for(job: Job, tier: Mapping[str, int]) -> Job:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.functions import BoundFunction
-from stillgraph.exporters.lowering import arithmetic
+from stillgraph.exporters.lowering import arithmetic, banded
 from stillgraph.exporters.lowering.common import Decline, as_extent, fixed, widened, with_size
 from stillgraph.exporters.lowering.extremes import require_finite, require_no_infinity
 from stillgraph.exporters.lowering.foreign import layer
@@ -20,6 +20,7 @@ from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites.ir.graph import Node, Size, as_size, constant, make, scalar
+from stillgraph.rewrites.planning.limits import CHEAP_SLOTS
 
 Scales = Sequence[float | None]
 
@@ -106,14 +107,20 @@ def _antialiased(x: Node, axis: int, made: Size, scale: float | None, mode: str,
     else:
         step = _ratio(given, made, scale, x.dtype)
     step = ops.where(sizes.equal(given, made), 1, step)  # torch leaves such an axis as it is
-    old, new = (ops.add(ops.cast(ops.iota(size), x.dtype), 0.5) for size in (given, made))
-    offsets = ops.sub(ops.unsqueeze(old, 1), ops.unsqueeze(ops.mul(new, step), 0))
-    distance = ops.div(ops.pointwise(prims.ABS, offsets), ops.maximum(step, 1))
-    if mode == "bilinear":
-        weights = ops.maximum(ops.sub(1, distance), 0)
-    else:
+
+    def weigh(*places: Node) -> Node:
+        old, new = (ops.add(ops.cast(place, x.dtype), 0.5) for place in places)
+        distance = ops.div(ops.pointwise(prims.ABS, ops.sub(old, ops.mul(new, step))), ops.maximum(step, 1))
+        if mode == "bilinear":
+            return ops.maximum(ops.sub(1, distance), 0)
         near, far = (cubic_weight(distance, is_near, a=-0.5) for is_near in (True, False))
-        weights = ops.where(ops.lt(distance, 1), near, ops.where(ops.lt(distance, 2), far, 0))
+        return ops.where(ops.lt(distance, 1), near, ops.where(ops.lt(distance, 2), far, 0))
+
+    if not align_corners and not scale and sizes.high(made) <= CHEAP_SLOTS and sizes.high(given) < EXACT_IN_FLOAT:
+        rows, places = ops.move_axis(x, axis, x.rank - 2), ops.iota(sizes.high(made))
+        result = banded.filtered(rows, given, made, places, 1 if mode == "bilinear" else 2, weigh)
+        return ops.move_axis(ops.narrow(result, x.rank - 2, 0, made), x.rank - 2, axis)
+    weights = weigh(ops.unsqueeze(ops.iota(given), 1), ops.unsqueeze(ops.iota(made), 0))
     total = ops.unsqueeze(ops.reduce(weights, "sum", [0]), 0)
     return _times(x, axis, ops.div(weights, ops.where(ops.eq(total, 0), 1, total)))
 
@@ -198,7 +205,9 @@ def _resize(
     if not x.is_float and not mode.startswith("nearest"):
         raise Decline
     result = x if mode.startswith("nearest") else ops.cast(x, widened(x.dtype))
-    for axis, scale in reversed(list(enumerate(factors, 2))):
+    # Whole rows are the fastest to take, so a large picture that may shrink loses those first.
+    may_shrink = sizes.high(shape[2]) < sizes.high(x.shape[2])
+    for axis, scale in list(enumerate(factors, 2))[:: 1 if may_shrink else -1]:
         if mode.startswith("nearest"):
             result = _nearest(result, axis, shape[axis], scale, centred=mode != "nearest")
         elif antialias:

@@ -52,7 +52,8 @@ def require_samples(job: Job) -> None:
 class Approximated:
     assembled: Assembled
     path: Path
-    report: Report | None
+    report: Report | None = None
+    seconds: float | None = None
 
 
 class Approximation:
@@ -86,7 +87,7 @@ class Approximation:
             converted, assembled = self._assembled(kept)
             path = files.write(assembled.model, job.options.external_data)
             if not job.options.verify:
-                return Approximated(assembled, path, None)
+                return Approximated(assembled, path)
             checker = Checker(path, job.providers, Criteria(), held_out=self._held_out)
             report = checker.check_all(self._cases())
             is_low = report.agreement is not None and report.agreement < job.options.min_agreement
@@ -100,6 +101,7 @@ class Approximation:
                     self._with_agreement(assembled, report),
                     files.write(assembled.model, job.options.external_data),
                     report,
+                    checker.seconds,
                 )
             best = report if best is None or (report.agreement or 0) > (best.agreement or 0) else best
         assert best is not None

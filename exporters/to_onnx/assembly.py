@@ -133,7 +133,7 @@ def assemble(
         needed,
         [line.short for line in status.branches],
         sides if status.sides_taken else None,
-        dataclasses.asdict(options.image) if options.image else None,
+        options.image.stored() if options.image else None,
         [
             Output(name, [None if isinstance(size, int) else axes[size] for size in port.shape])
             for name, port in zip(tensors, ports.tensors, strict=True)

@@ -15,6 +15,7 @@ import torch
 from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import LimitKind
 from stillgraph._base.targets import Target
+from stillgraph.rewrites.analysis.cost import MACS_AN_ENTRY
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.analysis.ranges import column_ranges
 from stillgraph.rewrites.ir import ops, sizes
@@ -27,12 +28,13 @@ from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.sort_keys import in_narrow_range
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.nms.lanes import Lanes, collect, plan_lanes
-from stillgraph.rewrites.nms.suppression import Suppressor, tile_size
+from stillgraph.rewrites.nms.suppression import Suppressor, pairs_compared, tile_size
 from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import CHEAP_SLOTS, PlannedLimit, Planner, Slots
 
 _ALWAYS_CONVERGED = 128  # up to this many boxes get as many rounds, which always suffice
 _ROUNDS = 24
+_STEPS_A_PAIR = 16
 _FARTHEST_CORNER = 64  # so that a side is at most 128, and two areas are at most 32,768
 _BEYOND_FLOAT16 = "a box is beyond float16's range, or so far below 0 that batched_nms lets it meet another class"
 _LANE_ROUNDS = 40  # a tile of one group holds longer chains than a mixed one
@@ -160,6 +162,7 @@ def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node
         corners = ops.add(corners, ops.mul(ops.cast(group, corners.dtype), step))
         if not plan.lanes:
             group = None if is_shifted.bounds[0] else ops.where(is_shifted, 0, group)
+    context.planner.limits[plan.slots.site].work += _STEPS_A_PAIR * MACS_AN_ENTRY * pairs_compared(slots, wanted)
     members, survives, changes = _suppress(corners, group, is_real, plan, context.target)
 
     kept = make(prims.COUNT, [survives], (), torch.int64, site=f"{plan.slots.site}_kept")

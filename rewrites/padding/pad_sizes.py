@@ -5,9 +5,12 @@ Before: `x[mask].sum(0)`. After: `where(slot < mask.sum(), x[first places of mas
 
 from __future__ import annotations
 
-from stillgraph.rewrites.analysis.cost import macs_of
+import math
+
+from stillgraph.rewrites.analysis.cost import MACS_AN_ENTRY, macs_of
 from stillgraph.rewrites.analysis.counts import counts_in_shape
-from stillgraph.rewrites.ir.graph import Node, order
+from stillgraph.rewrites.ir.deep import Memo
+from stillgraph.rewrites.ir.graph import Node, Size, order
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
 from stillgraph.rewrites.padding import rules  # noqa: F401  (they register)
@@ -35,7 +38,18 @@ def pad_sizes(program: Program, context: Context) -> Program:
 
 
 def _add_costs(program: Program, plan: dict[Node, Slots], padder: Padder, planner: Planner) -> None:
+    sites = {count: slots.site for count, slots in plan.items()}
+
+    @Memo().remembering
+    def sites_in(size: Size) -> frozenset[str]:
+        if isinstance(size, int) or size.shape:
+            return frozenset()
+        site = sites.get(size) or size.attrs.get("given")
+        return frozenset([site]) if site else frozenset().union(*map(sites_in, size.inputs))
+
     for node in order(program.roots):
-        if macs := macs_of(node, padder.capacity):
-            for site in {plan[count].site for count in counts_in_shape(node)}:
-                planner.limits[site].macs += macs
+        macs = macs_of(node, padder.capacity)
+        for site in frozenset().union(*map(sites_in, node.shape)) & planner.limits.keys():
+            planner.limits[site].work += macs + MACS_AN_ENTRY * math.prod(padder.extents(node))
+        for site in {sites[count] for count in counts_in_shape(node)} if macs else ():
+            planner.limits[site].macs += macs

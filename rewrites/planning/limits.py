@@ -32,6 +32,7 @@ class PlannedLimit:
     origin: str = "proven"  # or "user", "samples", "floor", "default"
     message: str = ""
     macs: int = 0  # of the operators that run on its slots
+    work: int = 0  # a rough measure of their time, in MACs, which counts their entries too
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stillgraph._api import photos
 from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file, variation_for
 from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
@@ -15,9 +16,10 @@ from stillgraph._base.staging import require_distinct
 from stillgraph._onnx.files import PathLike
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._runtime.providers import newest_opset, resolve_all
+from stillgraph._sources.any_photo import AnyPhoto
 from stillgraph._sources.kinds import source_for
 from stillgraph._sources.sample_files import files_among
-from stillgraph._sources.samples import example_input, items_of, sample_inputs
+from stillgraph._sources.samples import Input, example_input, items_of, sample_inputs
 from stillgraph._verification.checker import Criteria
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.jobs.dump import Dump
@@ -46,6 +48,8 @@ def export(
     min_agreement: float = Options.min_agreement,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = Options.dynamic_axes,
     dynamic_batch: bool = Options.dynamic_batch,
+    any_photo: Sequence[int] | None = Options.any_photo,
+    boxes: str | Sequence[str] = Options.boxes,
     stateful: bool | None = Options.stateful,
     max_paths: int = Options.max_paths,
     input_names: Sequence[str] = Options.input_names,
@@ -71,6 +75,8 @@ def export(
         min_agreement: How well such a file must agree with eager, from 0 to 1.
         dynamic_axes: The axes of inputs that vary up to a capacity, as in {"ids": {1: "tokens"}}.
         dynamic_batch: The first axis of every input is free, and each item is a call of its own.
+        any_photo: The largest height and width of a uint8 RGB photo, which the file fits to the example's size.
+        boxes: The outputs that come back in that photo's pixels.
         stateful: By default, what a call leaves in the model and a later one reads is carried. False starts each call
             from the state at export. True also carries what objects among the arguments keep.
         max_paths: How often the model may be run to capture its branches.
@@ -95,6 +101,8 @@ def export(
         min_agreement=min_agreement,
         dynamic_axes=dynamic_axes,
         dynamic_batch=dynamic_batch,
+        any_photo=any_photo,
+        boxes=boxes,
         stateful=stateful,
         max_paths=max_paths,
         input_names=input_names,
@@ -126,11 +134,17 @@ def make_job(
         raise UsageError(f"{path} is the file to write, so the dump cannot go there. Name another folder.")
     written = [path, *([data_path(Path(path))] if source.files else [])]
     require_distinct(written, [*files_among(options.samples), *source.files])
-    (capacity, tiers), providers = capacities_and_tiers(options.capacity), resolve_all(options.providers)
+    providers = resolve_all(options.providers)
     target = targets.ANY_RUNTIME if options.target is None else targets.named(options.target)
     criteria, example = Criteria(options.tolerance), example_input(source, args, options.kwargs, name)
+    if options.any_photo:
+        image = photos.spec_with_boxes(source, example.load(), options, image)
+        source = AnyPhoto(source, image)
+        example = Input.of(name, source.prepared(example.load()), example.is_noise)
     call = example.load()
     names = input_names_in_file(source.input_names(call), options.input_names)
+    options = photos.with_varying_photo(options, names[0]) if options.any_photo else options
+    capacity, tiers = capacities_and_tiers(options.capacity)
     variation = variation_for(source.model, call, names, capacity, options)
     inputs = items_of(example, call, variation)
     inputs += sample_inputs(source, call, options.samples, options.kwargs, image.fit if image else None, variation)

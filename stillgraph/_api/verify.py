@@ -10,8 +10,10 @@ from typing import Any
 
 from stillgraph._base import interrupts
 from stillgraph._base.errors import UsageError
+from stillgraph._base.manifest import known_fields
 from stillgraph._base.staging import require_distinct
 from stillgraph._onnx.files import PathLike, files_of
+from stillgraph._runtime.images import ImageSpec
 from stillgraph._runtime.providers import resolve_all
 from stillgraph._sources.cases import Case
 from stillgraph._sources.sample_files import files_among
@@ -98,6 +100,7 @@ def run(
             raise UsageError("A saved reference holds its own samples, and has no answer for others. Pass none.")
         return checked(case for case in saved.read(model) if derive or not case.derived)
 
+    from stillgraph._sources.any_photo import AnyPhoto
     from stillgraph._sources.kinds import source_for
     from stillgraph._sources.samples import as_call, listed
     from stillgraph._sources.variation import Variation
@@ -106,6 +109,8 @@ def run(
     from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 
     source, how = source_for(model), fit or checker.fit
+    if checker.manifest and (stored := checker.manifest.image) and stored.get("any_photo"):
+        source = AnyPhoto(source, known_fields(ImageSpec, stored))
     is_first_call = stateful is False or bool(checker.manifest and checker.manifest.first_call)
     state = None if is_first_call else CarriedState()
     checker.reference_name = source.name

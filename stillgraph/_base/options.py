@@ -34,6 +34,8 @@ class Options:
     min_agreement: float = 0.9
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None
     dynamic_batch: bool = False
+    any_photo: Sequence[int] | None = None
+    boxes: str | Sequence[str] = ()
     stateful: bool | None = None
     max_paths: int = 512
     input_names: Sequence[str] = ()
@@ -51,6 +53,16 @@ class Options:
             raise UsageError(f"min_agreement is a number from 0 to 1; got {self.min_agreement!r}.")
         if self.dump is not None and not (isinstance(self.dump, (str, os.PathLike)) and os.fspath(self.dump)):
             raise UsageError(f"dump is a folder, as a str or a Path; got {self.dump!r}.")
+        self._check_photo()
+
+    def _check_photo(self) -> None:
+        sides = self.any_photo
+        if sides is None and self.boxes:
+            raise UsageError("boxes gives outputs in the pixels of a photo, so it needs any_photo=(height, width).")
+        if sides is not None and not (isinstance(sides, Sequence) and len(sides) == 2 and all(map(is_positive, sides))):
+            raise UsageError(f"any_photo is the largest height and width, as in (1080, 1920); got {sides!r}.")
+        if sides is not None and self.dynamic_batch:
+            raise UsageError("A file with any_photo takes one photo. Leave out dynamic_batch.")
 
     @property
     def is_first_call(self) -> bool:

@@ -60,6 +60,12 @@ def export(
         list[str] | None, Option(metavar="INPUT:AXIS=NAME", help="An axis that varies, up to --capacity NAME=N.")
     ] = None,
     dynamic_batch: Annotated[bool, Option("--dynamic-batch", help="One file for any batch.")] = False,
+    any_photo: Annotated[
+        str | None, Option(metavar="HxW", help="The file takes any uint8 photo up to this size, and fits it to --size.")
+    ] = None,
+    boxes: Annotated[
+        list[str] | None, Option(metavar="OUTPUT", help="With --any-photo, an output to give in the photo's pixels.")
+    ] = None,
     stateful: Annotated[
         bool | None,
         Option(help="State is carried between calls. --no-stateful starts each from the state at export."),
@@ -128,6 +134,8 @@ def export(
         capacity=capacities,
         dynamic_axes=axes,
         dynamic_batch=dynamic_batch,
+        any_photo=example.parse_size(any_photo, "--any-photo") if any_photo else None,
+        boxes=[name for entry in boxes or [] for name in entry.split(",")],
         stateful=stateful,
         opset=opset,
         providers=providers or Options.providers,

@@ -12,6 +12,7 @@ from stillgraph.exporters.from_torch.hooks import patching
 def inspect(
     file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX file.")],
     csv: Annotated[Path | None, Option(help="Write onnx-tool's profile of each node.")] = None,
+    time: Annotated[bool, Option("--time", help="Run it, and show the time by line of the model.")] = False,
     target: options.TargetName = None,
     debug: options.Debug = False,
 ) -> None:
@@ -25,6 +26,8 @@ def inspect(
         staging.require_plain_file(csv)
     found = inspection.inspect_file(file, targets.named(target) if target else None, needs_profile=csv is not None)
     print(found.text)
+    if time:
+        print(f"\n{inspection.time_table(file)}")
     if csv and found.profile:
         staging.write_text(csv, found.profile.csv)
     elif csv:

@@ -18,12 +18,12 @@ from stillgraph._torch.modules import modules_of
 _DTYPES = "float32 float16 float64 int64 int32 int16 int8 uint8 bool".split()
 
 
-def parse_size(size: str) -> tuple[int, int]:
+def parse_size(size: str, option: str = "--size") -> tuple[int, int]:
     found = re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", size)
     if not found:
-        raise UsageError(f"--size is HEIGHTxWIDTH, as in 480x640; got {size!r}.")
+        raise UsageError(f"{option} is HEIGHTxWIDTH, as in 480x640; got {size!r}.")
     height, width = int(found[1]), int(found[2] or found[1])
-    samples.require_room("of --size", torch.empty(3, height, width, device="meta"))
+    samples.require_room(f"of {option}", torch.empty(3, height, width, device="meta"))
     return height, width
 
 

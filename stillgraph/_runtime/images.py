@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,11 @@ class ImageSpec:
     layout: str = "NCHW"  # or "CHW"
     channels: str = "RGB"
     range: tuple[float, float] = (0.0, 1.0)
+    any_photo: list[int] = field(default_factory=list)  # the largest height and width, if the file does this itself
+    boxes: list[int] = field(default_factory=list)  # the places of the outputs that it gives in the photo's pixels
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value != []}
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,19 @@ def fit_photo(pixels: Array, spec: ImageSpec) -> FittedImage:
         array[channel, top : top + size[1], left : left + size[0]] = np.asarray(plane)
     batched = array[None] if spec.layout == "NCHW" else array
     return FittedImage(batched, (size[0] / width, size[1] / height), (left, top), (width, height))
+
+
+def shrunk_to(pixels: Array, room: Sequence[int], layout: str) -> FittedImage:
+    """It keeps its size, unless that is above this height or width."""
+    factor = min(1, room[0] / pixels.shape[0], room[1] / pixels.shape[1])
+    height, width = (max(round(size * factor), 1) for size in pixels.shape[:2])
+    return fit_photo(pixels, ImageSpec(height, width, "stretch", layout))
+
+
+def within(pixels: Array, room: Sequence[int]) -> FittedImage:
+    """As a file with `any_photo` takes it: uint8 [height, width, 3]."""
+    fitted = shrunk_to(pixels, room, "CHW")
+    return replace(fitted, array=np.ascontiguousarray((fitted.array * 255).round().astype(np.uint8).transpose(1, 2, 0)))
 
 
 def image_spec_for(dtype: str, shape: Sequence[Any], path: PathLike, fit: str | None) -> ImageSpec:

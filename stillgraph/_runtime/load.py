@@ -16,9 +16,9 @@ from stillgraph._base.errors import InexactError, UsageError
 from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
 from stillgraph._onnx.files import PathLike, read_model
 from stillgraph._runtime.feeding import Feed
-from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo
+from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo, shrunk_to, within
 from stillgraph._runtime.manifest_fit import manifest_of
-from stillgraph._runtime.providers import resolve
+from stillgraph._runtime.providers import Tuning, resolve
 from stillgraph._runtime.tiers import Answered, Tiers
 
 OnInexact = Literal["raise", "warn", "return"]
@@ -60,7 +60,7 @@ class LoadedModel:
     A file with a dynamic batch gives a list, with the `Outputs` of each item. Calls may come from several threads.
     """
 
-    def __init__(self, path: PathLike, provider: str, on_inexact: OnInexact, seed: int | None = None) -> None:
+    def __init__(self, path: PathLike, provider: str, on_inexact: OnInexact, seed: int | None, tuning: Tuning) -> None:
         if on_inexact not in ("raise", "warn", "return"):
             raise UsageError(f"on_inexact is 'raise', 'warn' or 'return', not {on_inexact!r}.")
         provider, manifest = resolve(provider), manifest_of(read_model(path), path)
@@ -68,7 +68,8 @@ class LoadedModel:
             raise UsageError(
                 f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."
             )
-        self._tiers, self._manifest, self._on_inexact = Tiers(Path(path), manifest, provider), manifest, on_inexact
+        self._manifest, self._on_inexact = manifest, on_inexact
+        self._tiers = Tiers(Path(path), manifest, provider, tuning)
         self._session = self._tiers.largest
         if (fault := self._session.conversion_fault) and on_inexact == "raise":
             raise InexactError(f'{path}: {fault}. To run it all the same, pass on_inexact="warn".')
@@ -89,11 +90,10 @@ class LoadedModel:
         room = self._session.feeder.padded[self.input_names[0]][1]
         stored = self._manifest.image
         spec = known_fields(ImageSpec, stored) if stored else image_spec_for(dtype, room, "the photo", None)
-        if all(isinstance(size, str) for size in shape[-2:]):
-            factor = min(1, room[-2] / pixels.shape[0], room[-1] / pixels.shape[1])
-            height, width = (max(round(size * factor), 1) for size in pixels.shape[:2])
-            spec = ImageSpec(height, width, "stretch", spec.layout)
-        fitted = fit_photo(pixels, spec)
+        if spec.any_photo:
+            return within(pixels, room)
+        is_varying = all(isinstance(size, str) for size in shape[-2:])
+        fitted = shrunk_to(pixels, room[-2:], spec.layout) if is_varying else fit_photo(pixels, spec)
         return dataclasses.replace(fitted, array=fitted.array.astype(dtype))
 
     def reset(self, items: Iterable[int] | None = None) -> None:
@@ -179,12 +179,19 @@ class LoadedModel:
 
 
 def load(
-    path: PathLike, *, provider: str = "cpu", on_inexact: OnInexact = "raise", seed: int | None = None
+    path: PathLike,
+    *,
+    provider: str = "cpu",
+    on_inexact: OnInexact = "raise",
+    seed: int | None = None,
+    threads: int | None = None,
+    options: Any = None,
 ) -> LoadedModel:
     """Opens a file that stillgraph exported. Calling the result gives the trimmed outputs.
 
     When the file's `exact` is false, the call raises `InexactError`; with `on_inexact="warn"` or
     `"return"` it gives the result on the entries that fitted. `seed` makes the noise of a model that draws
-    random numbers repeatable.
+    random numbers repeatable. One call uses `threads` threads, by default one for each core. `options` is
+    an `onnxruntime.SessionOptions`.
     """
-    return LoadedModel(path, provider, on_inexact, seed)
+    return LoadedModel(path, provider, on_inexact, seed, Tuning(threads, options))

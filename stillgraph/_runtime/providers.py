@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
 from types import MappingProxyType
@@ -17,6 +18,8 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array
+from stillgraph._base.options import is_positive
+from stillgraph._onnx import one_session
 from stillgraph._onnx.common_work import start_at
 from stillgraph._onnx.external_data import checked_data_files, entries_of, external_tensors, set_entries
 from stillgraph._onnx.files import PathLike, existing_file, fix_batch, read_model
@@ -100,6 +103,29 @@ class LoadError(UsageError):
     """The runtime does not take this file."""
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """What a user may set for onnxruntime."""
+
+    threads: int | None = None
+    options: Any = None
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and not is_positive(self.threads):
+            raise UsageError(f"threads is a whole number above 0; got {self.threads!r}.")
+        if self.options is not None and not isinstance(self.options, ort.SessionOptions):
+            raise UsageError(f"options is an onnxruntime.SessionOptions; got {type(self.options).__name__}.")
+
+    def session_options(self, provider: str, optimise: bool = True) -> Any:
+        options = self.options or _options(provider, optimise)
+        if self.threads:
+            options.intra_op_num_threads = int(self.threads)
+        return options
+
+
+UNTUNED = Tuning()
+
+
 class _InOnnxRuntime:
     def __init__(self, source: str | bytes, options: Any, provider: str) -> None:
         self._provider = provider
@@ -111,7 +137,8 @@ class _InOnnxRuntime:
 
     def _open(self, source: str | bytes, options: Any) -> Any:
         if self._provider == "webgpu":
-            options.add_provider_for_devices(_webgpu_devices(), {})
+            if not options.has_providers():
+                options.add_provider_for_devices(_webgpu_devices(), {})
             return ort.InferenceSession(source, options, enable_fallback=False)
         if self._provider != "cpu":
             ort.preload_dlls()
@@ -133,10 +160,60 @@ class _InOnnxRuntime:
         parts = [] if self._provider == "cpu" else self._session.get_provider_graph_assignment_info()
         return [Partition(x.ep_name != _NAMES["cpu"], [(n.name, n.op_type) for n in x.get_nodes()]) for x in parts]
 
-    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+    def run(self, feed: Mapping[str, Array], names: Sequence[str] | None = None) -> list[Array]:
         with self._without_tf32():
-            outputs: list[Array] = self._session.run(None, feed)
+            outputs: list[Array] = self._session.run(names, feed)
         return outputs
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+class SharedSession:
+    """One session on the CPU for the graphs of all tiers, so that it holds their weights once."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self.options, self._models = tuning.session_options("cpu"), list[ModelProto]()
+        self._blanks: dict[str, Array] = {}
+
+    def add(self, model: ModelProto) -> _InSharedSession:
+        self._models.append(model)
+        return _InSharedSession(self, len(self._models) - 1, model)
+
+    def open(self, path: Path) -> None:
+        whole, self._models = one_session.side_by_side(self._models), []
+        for value in whole.graph.input:
+            dtype, shape = _declared(value)
+            self._blanks[value.name] = np.zeros([1 if size is None else size for size in shape], dtype)
+        with _loading(path, "cpu"):
+            self._runtime = _InOnnxRuntime(whole.SerializeToString(), self.options, "cpu")
+
+    def run(self, part: int, feed: Mapping[str, Array], names: Sequence[str]) -> list[Array]:
+        return self._runtime.run({**self._blanks, one_session.CHOICE: np.array(part, np.int64), **feed}, names)
+
+
+class _InSharedSession:
+    partitions: Sequence[Partition] = ()
+
+    def __init__(self, shared: SharedSession, part: int, model: ModelProto) -> None:
+        self._shared, self._part = shared, part
+        self.inputs = {value.name: _declared(value) for value in model.graph.input}
+        self.output_names = [value.name for value in model.graph.output]
+        self._names = [one_session.name_in(part, name) for name in self.output_names]
+
+    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+        named = {one_session.name_in(self._part, name): array for name, array in feed.items()}
+        return self._shared.run(self._part, named, self._names)
+
+
+@contextlib.contextmanager
+def _loading(path: Path, provider: str) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, ToolchainError):
+        raise
+    except Exception as error:  # onnxruntime's errors have no common base
+        raise LoadError(f"onnxruntime cannot load {path.name} on {provider} ({first_line(error)}).") from error
 
 
 class _InToolchain:
@@ -169,11 +246,13 @@ class Session:
         with_sides: bool = False,
         given: Mapping[str, object] = _NONE,
         model: ModelProto | None = None,
+        tuning: Tuning = UNTUNED,
+        shared: SharedSession | None = None,
     ) -> None:
         """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken.
 
         Tensors that are `given` are fed, and not computed. A toolchain gets the file as it is, and does none of that.
-        A `model` is run in the place of the file, with the file's weights.
+        A `model` is run in the place of the file, with the file's weights. In a `shared` session, it runs once that is open.
         """
         self.path, self.provider = existing_file(path, "an ONNX file"), resolve(provider)
         self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16
@@ -183,25 +262,23 @@ class Session:
         self.conversion_fault = conversion_fault(model, self.manifest)
         if with_sides and self.manifest and self.manifest.sides_taken:
             inner = [*inner, self.manifest.sides_taken]
-        self._runtime: _InOnnxRuntime | _InToolchain
+        self._runtime: _InOnnxRuntime | _InSharedSession | _InToolchain
         try:
-            if self.provider in TOOLCHAINS:
-                self._runtime = _InToolchain(model, self.path, self.provider)
-            else:
-                options = _options(self.provider, optimise)
-                source = _source(model, self.path, inner, given, options, is_other)
-                del model  # it holds a copy of the weights
-                self._runtime = _InOnnxRuntime(source, options, self.provider)
+            with _loading(self.path, self.provider):
+                if self.provider in TOOLCHAINS:
+                    self._runtime = _InToolchain(model, self.path, self.provider)
+                elif shared:
+                    _prepare(model, self.path, inner, given, shared.options)
+                    self._runtime = shared.add(model)
+                else:
+                    options = tuning.session_options(self.provider, optimise)
+                    source = _source(model, self.path, inner, given, options, is_other)
+                    del model  # it holds a copy of the weights
+                    self._runtime = _InOnnxRuntime(source, options, self.provider)
         except ToolchainError as error:
             line = line_named_in(str(error), lines)
             raise LoadError(
                 f"{self.provider} does not take {self.path.name}{f', at {line}' if line else ''} ({error})."
-            ) from error
-        except UsageError:
-            raise
-        except Exception as error:  # onnxruntime's errors have no common base
-            raise LoadError(
-                f"onnxruntime cannot load {self.path.name} on {self.provider} ({first_line(error)})."
             ) from error
         self.output_names, self.feeder = self._runtime.output_names, Feeder(self.manifest, self._runtime.inputs)
         self.noise = self.feeder.noise
@@ -210,6 +287,10 @@ class Session:
     def placement(self) -> Placement | None:
         partitions = self._runtime.partitions
         return Placement.of(partitions) if partitions else None
+
+    def end_profiling(self) -> Path:
+        assert isinstance(self._runtime, _InOnnxRuntime)
+        return self._runtime.end_profiling()
 
     def _type_of(self, name: str) -> tuple[str, list[Any]]:
         return self.inputs.get(name) or self.feeder.padded[name]
@@ -251,7 +332,9 @@ def _options(provider: str, optimise: bool) -> Any:
     options.log_severity_level = 4  # errors are raised; logging them too would print them twice
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if provider != "cpu":
+    if provider == "cpu":  # there, that kernel takes five times as long as the two that it replaces
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+    else:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     return options
 
@@ -270,14 +353,21 @@ def _dtype(onnx_type: str) -> str:
 def _source(
     model: ModelProto, path: Path, names: Sequence[str], given: Mapping[str, object], options: Any, is_other: bool
 ) -> str | bytes:
-    """The path, or the model with `names` as further outputs and with the links to its weights resolved."""
+    """The path, if the file will do as it is."""
+    if not (names or given or is_other):
+        files = checked_data_files(model, path)
+        if all(file == path.parent.resolve() / location for location, file in files.items()):
+            return str(path)
+    _prepare(model, path, names, given, options)
+    serialised: bytes = model.SerializeToString()
+    return serialised
+
+
+def _prepare(model: ModelProto, path: Path, names: Sequence[str], given: Mapping[str, object], options: Any) -> None:
+    """Makes `names` further outputs and those `given` inputs, and resolves the links to the weights."""
     files = checked_data_files(model, path)
     if given:
         start_at(model, given)
-    if not (names or given or is_other) and all(
-        file == path.parent.resolve() / location for location, file in files.items()
-    ):
-        return str(path)
     folder = Path(os.path.commonpath([file.parent for file in files.values()] or [path.parent]))
     for tensor in external_tensors(model):
         set_entries(tensor, location=files[entries_of(tensor)["location"]].relative_to(folder).as_posix())
@@ -286,8 +376,6 @@ def _source(
         if name in made:
             model.graph.output.add().name = name
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-    serialised: bytes = model.SerializeToString()
-    return serialised
 
 
 def run_alone(model: bytes) -> Callable[[Sequence[Array]], list[Array]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from stillgraph._onnx.common_work import handed_over
 from stillgraph._onnx.external_data import checksum_of
 from stillgraph._onnx.files import read_model
 from stillgraph._runtime.feeding import Feed
-from stillgraph._runtime.providers import Session
+from stillgraph._runtime.providers import Session, SharedSession, Tuning
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 
 
@@ -41,7 +42,7 @@ def smaller_tiers(path: Path, manifest: Manifest | None) -> list[Path]:
 
 
 class Tiers:
-    def __init__(self, path: Path, manifest: Manifest, provider: str) -> None:
+    def __init__(self, path: Path, manifest: Manifest, provider: str, tuning: Tuning) -> None:
         files = [*smaller_tiers(path, manifest), path]
         models = [read_model(file) for file in files] if len(files) > 1 else []
         # Where a tier takes the same inputs as the one before, a call reaches it only through that one.
@@ -51,14 +52,18 @@ class Tiers:
             for start in starts
             for later in range(start + 1, len(files))
         }
+        shared = SharedSession(tuning) if len(files) > 1 and provider == "cpu" else None
+        opened = functools.partial(Session, provider=provider, tuning=tuning, shared=shared)
         self._first: dict[int, Session] = {}
         for start in starts:
             inner = [name for (own, _), names in self._handed.items() if own == start for name in names.values()]
-            self._first[start] = Session(files[start], provider, list(dict.fromkeys(inner)))
+            self._first[start] = opened(files[start], inner=list(dict.fromkeys(inner)))
         self._later = {
-            (start, later): (not names and self._first.get(later)) or Session(files[later], provider, given=names)
+            (start, later): (not names and self._first.get(later)) or opened(files[later], given=names)
             for (start, later), names in self._handed.items()
         }
+        if shared:
+            shared.open(path)
         self.largest = self._first.get(len(files) - 1) or self._later[starts[-1], len(files) - 1]
 
     def run(self, feeds: Sequence[Feed]) -> list[Answered]:

@@ -34,8 +34,10 @@ class Case:
     outputs: list[Array] = field(default_factory=list)
     output_names: list[str] = field(default_factory=list)
     tables: list[int] = field(default_factory=list)  # outputs with one number share a container
+    seconds: float = 0.0  # that eager took, as it was watched
     raised: str | None = None
     error: Exception | None = None
     entered: list[Any] = field(default_factory=list)  # the code that eager ran, each with its globals
     replays: Callable[[], Iterable[Replay]] = list
+    probes: Callable[[], Iterable[Replay]] = list  # one of each kind, at its widest margin; never saved
     float16_replays: Callable[[], Iterable[Replay]] | None = None  # for a runtime that rounds to it; never saved

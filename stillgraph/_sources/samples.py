@@ -14,7 +14,7 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._sources import sample_files
-from stillgraph._sources.source import Source
+from stillgraph._sources.source import Signature, Source
 from stillgraph._sources.trees import Call, describe, unique_names
 from stillgraph._sources.variation import Variation
 from stillgraph._torch.modules import modules_of
@@ -22,7 +22,6 @@ from stillgraph._torch.private import pytree
 from stillgraph.rewrites.padding.padder import MAX_TENSOR_BYTES
 
 Model = Callable[..., Any]
-Signature = dict[str, tuple[str, Sequence[Any]]]
 
 
 @dataclass
@@ -76,15 +75,15 @@ def as_call(
 ) -> Call:
     """`inputs` tells the size for photos. A file's arrays take the places of the tensors of `like`, if given."""
     if not isinstance(sample, (Path, torch.Tensor, np.ndarray)):
-        return source.call_of(sample, kwargs)
+        return source.prepared(source.call_of(sample, kwargs))
     if isinstance(sample, torch.Tensor):
         tensors = [sample]
     else:
-        arrays = sample_files.read_sample(sample, inputs, fit) if isinstance(sample, Path) else [sample]
+        arrays = source.read_sample(sample, inputs, fit) if isinstance(sample, Path) else [sample]
         tensors = [torch.from_numpy(np.array(array, order="C")).to(device_of(source.model)) for array in arrays]
     if like is not None and len(tensors) == len(like.tensors):
-        return like.replaced(tensors)
-    return Call.of(arguments_for(source.model, tensors), kwargs)
+        return source.prepared(like.replaced(tensors))
+    return source.prepared(Call.of(arguments_for(source.model, tensors), kwargs))
 
 
 def _noise_like(shape: torch.Tensor, device: torch.device, seed: int) -> torch.Tensor:

@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stillgraph._base.manifest import Array
+from stillgraph._sources import sample_files
 from stillgraph._sources.trees import Call
+
+Signature = dict[str, tuple[str, Sequence[Any]]]  # the dtype and the shape of each input
 
 
 class Source:
@@ -29,6 +33,13 @@ class Source:
 
     def call_of(self, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
         return Call.of(args, kwargs)
+
+    def read_sample(self, path: Path, inputs: Signature, fit: str | None) -> list[Array]:
+        return sample_files.read_sample(path, inputs, fit)
+
+    def prepared(self, call: Call) -> Call:
+        """A sample as `model` takes it."""
+        return call
 
     def require_fit(self, example: Call) -> None:
         """Raises a `UsageError` if it cannot take these tensors."""

@@ -12,10 +12,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Manifest
+from stillgraph._base.manifest import Array, Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
 from stillgraph._onnx.declared import declared_type, input_flags
@@ -24,11 +25,14 @@ from stillgraph._onnx.low_precision import conversion_fault
 from stillgraph._onnx.restrictions import target_faults
 from stillgraph._runtime.manifest_fit import manifest_of
 from stillgraph._runtime.placement import lines_of
+from stillgraph._runtime.providers import Session
+from stillgraph._runtime.timing import times_by_line
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._tools.building import ask
 from stillgraph._verification.reports.formats import Table, precision_lines
 
 _MOST_FAULTS = 40
+_MOST_LINES = 20
 
 
 @dataclass
@@ -39,7 +43,6 @@ class Profile:
 
 def profile(path: Path) -> Profile:
     """onnx-tool's count, which includes elementwise work. It guesses at dynamic shapes, so the graph must be static."""
-    import numpy as np
     import onnx_tool
 
     model = read_model(path, weights=True)
@@ -57,6 +60,26 @@ def profile(path: Path) -> Profile:
             return Profile(int(graph.macs[0]), Path(folder, "profile.csv").read_text(encoding="utf-8"))
     except Exception as error:
         raise UsageError(f"onnx-tool cannot profile {path.name} ({first_line(error)}).") from error
+
+
+def _made_up(session: Session) -> dict[str, Array]:
+    """Noise at the full capacities, and zeros for integers, since these may be indices."""
+    feed, generator = {}, np.random.default_rng(0)
+    for name in session.inputs:
+        dtype, shape = session.feeder.padded[name]
+        if not all(isinstance(size, int) for size in shape):
+            raise UsageError(f"The input {name} of {session.path.name} is {dtype}{shape}. --time needs fixed shapes.")
+        feed[name] = np.asarray(generator.random(shape)).astype(dtype)
+    return feed
+
+
+def time_table(path: Path) -> str:
+    lines = times_by_line(path, _made_up)
+    rows = [
+        [f"{1e3 * x.seconds:.3g}", f"{x.share:.0%}", x.line, ", ".join(x.operators[:4])] for x in lines[:_MOST_LINES]
+    ]
+    title = f"Time: {1e3 * sum(x.seconds for x in lines):.3g} ms in onnxruntime's kernels on the CPU, on made-up inputs"
+    return printable("\n".join([title, Table("", ["ms", "share", "line", "operators"], rows).as_text()]))
 
 
 def _typed(value: onnx.ValueInfoProto) -> str:

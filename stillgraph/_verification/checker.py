@@ -19,6 +19,7 @@ from stillgraph._onnx.files import PathLike
 from stillgraph._onnx.low_precision import delivery_fault
 from stillgraph._runtime.providers import Session
 from stillgraph._runtime.tiers import smaller_tiers
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._sources.cases import Case
 from stillgraph._verification.compare import agreement
 from stillgraph._verification.compare.comparison import Comparison, compare
@@ -27,6 +28,7 @@ from stillgraph._verification.compare.tolerance import FLOAT16_RUNTIME
 from stillgraph._verification.driving import Driver
 from stillgraph._verification.reports.report import Agreement, Report, SampleResult
 
+_QUICK_REPLAY = 0.01  # seconds
 Observer = Callable[[Case, SampleResult, Sequence[Array]], None]
 
 
@@ -81,6 +83,11 @@ class Checker:
         }
 
     @property
+    def seconds(self) -> float | None:
+        """Of one call on the first provider. None for a toolchain, which may only emulate its chip."""
+        return None if self._sessions[0].provider in TOOLCHAINS else self._drivers[0].seconds()
+
+    @property
     def fit(self) -> str | None:
         """How the export fitted its photos."""
         return (self.manifest.image or {}).get("fit") if self.manifest else None
@@ -131,7 +138,7 @@ class Checker:
                 return got
             if len(case.outputs) == len(got) - len(manifest.written):  # a reference that was saved without the writes
                 got = got[: len(case.outputs)]
-        found = self._agreement(case, got, result) if self._precision else self._compare(session, case, got)
+        found = self._agreement(case, got, result) if self._precision else self._compared(session, case, got)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -164,11 +171,22 @@ class Checker:
             self._measures[group] = pooled([*self._measures.get(group, ()), *measures])
         return Comparison("pass")
 
+    def _compared(self, session: Session, case: Case, got: Sequence[Array]) -> Comparison:
+        """Once the verdict is a failure, no replay could change it."""
+        failed = next((x for x in self._report.samples if (x.status, x.provider) == ("fail", session.provider)), None)
+        if failed is None or self._criteria.strict or case.seconds < _QUICK_REPLAY:
+            return self._compare(session, case, got)
+        found = self._compare(session, dataclasses.replace(case, replays=list, probes=list, float16_replays=list), got)
+        if found.status == "fail":
+            found.status = "unknown"
+            found.problems = [f"{x}; no excuse was looked for, since {failed.name} has failed" for x in found.problems]
+        return found
+
     def _compare(self, session: Session, case: Case, got: Sequence[Array]) -> Comparison:
         tolerance, strict = self._criteria.tolerance, self._criteria.strict
         if not session.computes_in_float16:
             return compare(case, got, tolerance, strict)
-        rounded = dataclasses.replace(case, replays=case.float16_replays or case.replays)
+        rounded = dataclasses.replace(case, probes=list, replays=case.float16_replays or case.replays)
         found = compare(rounded, got, tolerance or FLOAT16_RUNTIME, strict)
         if found.status == "fail" and not case.float16_replays and not strict:
             found.status = "unknown"

@@ -54,7 +54,7 @@ def hook(target: str) -> Callable[[F], F]:
 
 @functools.cache
 def _load_packaged() -> None:
-    from stillgraph.exporters.from_torch.hooks import for_random, for_torch, for_torchvision  # noqa: F401  (they register)
+    from stillgraph.exporters.from_torch.hooks import for_photos, for_random, for_torch, for_torchvision  # noqa: F401  (they register)
 
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:

@@ -17,6 +17,7 @@ from stillgraph._verification.compare.pairing import Table, pair_rows
 from stillgraph._verification.reports.report import OutputResult, Status
 
 _OPEN_CHOICES = {TIES: "another order of ties", OPEN_SIGNS: "other signs or another basis, which torch leaves open"}
+_LARGE_PART, _MANY = 0.1, 64  # of the rows or entries of an output that has that many
 _TIED_MARGIN = 1e-5
 _TIED_CHURN = 0.1  # when so small a margin changes this share of eager's rows, they are ties
 _FEWEST_UNTIED = 3  # wrong entries; fewer may have stayed in place through all replays by chance
@@ -71,6 +72,18 @@ class _Group:
 
     def _all_agree(self, other: Table) -> bool:
         return all(tol.agree(w, g, self.tolerance) for w, g in zip(other, self.got, strict=True))
+
+    def share_unlike(self, other: Table) -> float:
+        """Of the rows that have no partner in eager's, or there; 0 for a table of a few, where one is a large share."""
+        pairs = list(zip(self.want, other, strict=True))
+        if not all(w.ndim == x.ndim and w.shape[1:] == x.shape[1:] for w, x in pairs):
+            return 1.0
+        if len({len(x) for x in other if x.ndim}) == 1 and len(self.want[0]) + len(other[0]) >= _MANY:
+            paired = int((pair_rows(self.wanted, other, self.tolerance) >= 0).sum())
+            return 1 - 2 * paired / (len(self.want[0]) + len(other[0]))
+        triples = zip(self.wanted, self.want, other, strict=True)
+        large = [(wanted, w, x) for wanted, w, x in triples if w.shape == x.shape and w.size >= _MANY]
+        return max((float((tol.distance(w, x) > y.slack(self.tolerance)).mean()) for y, w, x in large), default=0.0)
 
     @property
     def excuses(self) -> list[str] | None:
@@ -215,7 +228,7 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
         _Group(case, got, places, tolerance or tol.default_for([*case.inputs, *(got[place] for place in places)]))
         for places in members.values()
     ]
-    if not strict and any(group.excuses is None for group in groups):
+    if not strict and any(group.excuses is None for group in groups) and not _is_beyond_all_excuse(case, groups):
         _hear_replays(case, groups)
         for place, group in enumerate(groups):
             if group.excuses is None and group.is_half and tolerance is None and group.tolerance < tol.HALF:
@@ -241,6 +254,22 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
         ],
         [results[place] for place in range(len(pairs))],
     )
+
+
+def _is_beyond_all_excuse(case: Case, groups: Sequence[_Group]) -> bool:
+    """Whether a large part of some output is wrong, and many times more than the widest replays can move at all."""
+    wrong = {group: group.share_unlike(group.got) for group in groups if group.excuses is None}
+    moved = {group: 0.0 for group, share in wrong.items() if share >= _LARGE_PART}
+    is_probed = False
+    for probe in case.probes() if moved else ():
+        if HALF_PRECISION in probe.flipped or len(probe.outputs) != len(case.outputs):
+            return False
+        is_probed = OTHER_ROUNDING in probe.flipped  # that is the last one
+        for group in moved:
+            moved[group] += group.share_unlike([probe.outputs[place] for place in group.places])
+        if all(NOISE_FACTOR * share >= wrong[group] for group, share in moved.items()):
+            return False
+    return is_probed
 
 
 def _allow_for_noise(case: Case, got: Sequence[Array], group: _Group) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -101,8 +102,9 @@ def _case(source: Source, name: str, call: Call, derived: bool, state: CarriedSt
     run = functools.partial(_run, source.model, watcher, is_random=is_random)
     try:
         with _for_inference(source.model, watcher):
+            started = time.perf_counter()
             result = run(call)
-            case.entered = list(watcher.heap.entered.values())
+            case.seconds, case.entered = time.perf_counter() - started, list(watcher.heap.entered.values())
             if state is not None and (is_random or _generators(call) == before):
                 state.examine(watcher.heap, lambda call: _arrays(run(call)), call, _arrays(result))
     except UsageError:
@@ -110,6 +112,24 @@ def _case(source: Source, name: str, call: Call, derived: bool, state: CarriedSt
     except Exception as error:
         return _having_raised(case, error)
     return _answered(case, result, functools.partial(_replays, source, call, is_random, ()))
+
+
+def seconds_in_eager(source: Source, call: Call) -> float:
+    """A watched run comes first, and records all that the timed ones change."""
+    watcher = _watcher_for(source.model, call)
+
+    def timed() -> float:
+        watcher.heap.restore()
+        args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
+        started = time.perf_counter()
+        result = contextvars.copy_context().run(call_model, source.model, args, kwargs)
+        for _, tensor in named_tensors(result)[:1]:
+            tensor.cpu()  # waits for a GPU
+        return time.perf_counter() - started
+
+    with _for_inference(source.model, watcher):
+        _run(source.model, watcher, call, is_random=False)
+        return min(timed(), timed())
 
 
 def _arrays(result: tuple[list[tuple[str, Array]], list[int]]) -> list[Array]:
@@ -125,11 +145,17 @@ def _answered(case: Case, result: tuple[list[tuple[str, Array]], list[int]], rep
     named, case.tables = result
     case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
     case.replays, case.float16_replays = replays, functools.partial(replays, in_float16=True)
+    case.probes = functools.partial(replays, probes_only=True)
     return case
 
 
 def _replays(
-    source: Source, call: Call, is_random: bool, earlier: Sequence[Call], in_float16: bool = False
+    source: Source,
+    call: Call,
+    is_random: bool,
+    earlier: Sequence[Call],
+    in_float16: bool = False,
+    probes_only: bool = False,
 ) -> Iterator[Replay]:
     """Runs that raise, or in which no decision flipped, are no evidence. `earlier` are the calls of its stream."""
     watcher = _watcher_for(source.model, call)
@@ -159,7 +185,7 @@ def _replays(
         for seed, margin in enumerate(FLOAT16_MARGINS):
             yield from near(seed, margin)
         return
-    yield from near(0, MARGINS[0])  # these explain most differences, and then no more are made
+    yield from near(0, MARGINS[-1 if probes_only else 0])  # these explain most differences, and then no more are made
     ties = LowerIndexFirst()
     if (arrays := outputs(call, ties)) is not None and ties.flipped:
         yield Replay(arrays, TIES, list(ties.flipped))
@@ -169,6 +195,10 @@ def _replays(
     is_half = ties.saw_half or any(tensor.dtype == torch.float16 for tensor in call.tensors)
     if is_half and (arrays := outputs(call, RoundingNoise(0, halves=True))) is not None:
         yield Replay(arrays, 0.0, [HALF_PRECISION])
+    if probes_only:
+        noisy = outputs(_changed(call, RoundingNoise(0).moved), OtherRounding(0))
+        yield from [] if noisy is None else [Replay(noisy, 0.0, [OTHER_ROUNDING])]
+        return
     for seed, margin in enumerate(MARGINS[1:], 1):
         yield from near(seed, margin * (_HALF_FACTOR if is_half else 1))
     for seed in range(_NOISE_RUNS):

@@ -1,0 +1,83 @@
+"""Resizing with a filter whose width depends on the sizes, as products with the bands of its matrix that are not zero."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from stillgraph._runtime.images import ImageSpec
+from stillgraph.exporters.lowering import arithmetic
+from stillgraph.exporters.lowering.oracle import require
+from stillgraph.rewrites.analysis.size_ranges import range_of
+from stillgraph.rewrites.ir import ops, sizes
+from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.graph import Node, Size
+
+_BAND = 16  # new pixels
+
+
+def _longest_window(given: Size, made: Size, radius: int) -> int:
+    """The most old pixels that one band reads."""
+    reach = sizes.floor_div(sizes.mul(sizes.maximum(given, made), _BAND + 2 * radius), made)
+    window = sizes.minimum(given, sizes.add(reach, 4))
+    return max(((isinstance(window, Node) and range_of(window)) or (0, sizes.high(window)))[1], 1)
+
+
+def filtered(x: Node, given: Size, made: Size, places: Node, radius: int, weigh: Callable[[Node, Node], Node]) -> Node:
+    """Resizes the last axis but one from `given` pixels to `made`, and gives those at `places`, zero if outside.
+
+    `weigh` gets the places of old and of new pixels. It is zero beyond `radius` of the larger of the two from a new one.
+    """
+    bands, window = -(-places.dims[0] // _BAND), _longest_window(given, made, radius)
+    new = ops.reshape(ops.pad(places, [0], [bands * _BAND], -1), (bands, _BAND, 1))
+    old_size, new_size = sizes.node(given), sizes.node(sizes.maximum(made, 1))
+    first = ops.sub(
+        ops.mul(ops.narrow(new, 1, 0, 1), old_size), sizes.node(sizes.mul(sizes.maximum(given, made), radius))
+    )
+    old = ops.add(ops.div(ops.maximum(first, 0), new_size), ops.iota(window))
+    is_real = ops.both(ops.lt(old, old_size), ops.both(ops.le(0, new), ops.lt(new, new_size)))
+    weights = ops.where(is_real, weigh(old, new), 0)
+    total = ops.reduce(weights, "sum", [2], keep=True)
+    weights = ops.div(weights, ops.where(ops.eq(total, 0), 1, total))
+    read = ops.minimum(ops.squeeze(old, 1), sizes.node(sizes.maximum(sizes.sub(given, 1), 0)))
+    rows = ops.gather(x, ops.clamp_index(read, sizes.high(x.shape[-2]) - 1), x.rank - 2)
+    result = ops.matmul(weights, ops.cast(rows, weights.dtype))
+    result = ops.reshape(result, (*x.shape[:-2], bands * _BAND, x.shape[-1]))
+    return ops.narrow(result, x.rank - 2, 0, places.dims[0])
+
+
+def _fitted_sizes(photo: Node, spec: ImageSpec) -> list[Size]:
+    """In the arithmetic of `fit_photo`."""
+    given, room = list(map(sizes.node, photo.shape[:2])), (spec.height, spec.width)
+    if spec.fit != "letterbox":
+        return list(room)
+    real = [ops.cast(sizes.node(sizes.maximum(size, 1)), torch.float64) for size in given]
+    factor = arithmetic.apply("min", *(ops.div(float(most), size) for most, size in zip(room, real, strict=True)))
+    rounded = (ops.cast(ops.pointwise(prims.ROUND, ops.mul(size, factor)), torch.int64) for size in real)
+    return [sizes.minimum(sizes.maximum(size, 1), most) for size, most in zip(rounded, room, strict=True)]
+
+
+def placement(photo: Node, spec: ImageSpec) -> Node:
+    """The photo's left, top, width and height in the fitted image."""
+    rows, columns = _fitted_sizes(photo, spec)
+    left, top = (sizes.floor_div(sizes.sub(*pair), 2) for pair in ((spec.width, columns), (spec.height, rows)))
+    return ops.stack(list(map(sizes.node, (left, top, columns, rows))), 0)
+
+
+def fitted_photo(photo: Node, spec: ImageSpec) -> Node:
+    """`fit_photo`, from uint8 [height, width, 3] to [3, height, width]."""
+    require(sizes.less(0, sizes.mul(*photo.shape[:2])), "the photo has no pixels")
+    x = ops.pad(photo, [0] * 3, map(sizes.high, photo.shape), 0) if photo.op is not prims.TRIM else photo.inputs[0]
+    for given, made, room in zip(photo.shape[:2], _fitted_sizes(photo, spec), (spec.height, spec.width), strict=True):
+
+        def triangle(old: Node, new: Node, given: Size = given, made: Size = made) -> Node:
+            """In whole numbers, which float32 would round at these sizes."""
+            centres = (ops.mul(ops.add(ops.mul(at, 2), 1), sizes.node(n)) for at, n in ((old, made), (new, given)))
+            width = sizes.node(sizes.mul(sizes.maximum(given, made), 2))
+            return ops.cast(ops.maximum(ops.sub(width, ops.pointwise(prims.ABS, ops.sub(*centres))), 0), torch.float32)
+
+        places = ops.sub(ops.iota(room), sizes.node(sizes.floor_div(sizes.sub(room, made), 2)))
+        resized = filtered(ops.reshape(x, (x.dims[0], x.dims[1] * x.dims[2])), given, made, places, 1, triangle)
+        x = ops.reshape(ops.permute(resized, (1, 0)), (*x.dims[1:], room))
+    return ops.div(x, 255)
