@@ -33,6 +33,7 @@ from stillgraph.rewrites.passes import Context, Pass
 from stillgraph.rewrites.pipeline import passes_for
 from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
 
+_SIZED_BY_SAMPLES = (LimitKind.NMS, LimitKind.KEPT, LimitKind.MASK, LimitKind.SIZE)
 _FOR_TORCH_ALONE = ("keep_tails", "keep_extremes", "keep_integers_exact", "keep_sums_accurate")
 
 
@@ -75,11 +76,11 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
     job = fitted.job
     observe = job.dump.write if job.dump else None
     real = [evaluator for evaluator, given in zip(fitted.evaluators, job.inputs, strict=True) if not given.is_noise]
-    made_up, requested = [] if real else fitted.evaluators, dict(job.capacity)
+    requested = dict(job.capacity)
     while True:
         job.on_stage("rewrite")
         known = {limit.site: dataclasses.replace(limit) for limit in fitted.limits}
-        context = Context(Planner(requested, real, known, made_up), job.target)
+        context = Context(Planner(requested, real, known), job.target)
         steps = run_passes(fitted.program, _passes(job), context, job.verifies_passes, observe)
         static, limits = steps[-1].program, list(context.planner.limits.values())
         for site in requested.keys() - job.capacity.keys():
@@ -92,7 +93,7 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
         nodes = _require_static(job, path, warnings, lines)
         evidence = Evidence(fitted, steps, limits, files.folder)
         report, seconds = _verify(path, example, evidence) if job.options.verify else (None, None)
-        if not (more := _more_rounds(job, limits, report)):
+        if not (more := _more_room(job, limits, report)):
             return Written(path, static, limits, manifest, nodes, warnings, report, seconds)
         requested |= more
 
@@ -147,16 +148,17 @@ def _not_loadable(error: LoadError) -> RefusalError:
     return RefusalError(str(error) if isinstance(error.__cause__, ToolchainError) else f"{error} Try simplify=False.")
 
 
-def _more_rounds(job: Job, limits: Sequence[PlannedLimit], report: Report | None) -> dict[str, int]:
-    """Only a run tells how many rounds NMS needs on the samples."""
-    needed = report.needed if report is not None else {}
-    return {
-        limit.site: 4 * limit.capacity
-        for limit in limits
-        if limit.kind == LimitKind.ROUNDS
-        and limit.site not in job.capacity
-        and needed.get(limit.site, 0) > limit.capacity
-    }
+def _more_room(job: Job, limits: Sequence[PlannedLimit], report: Report | None) -> dict[str, int]:
+    """Only a run tells how many rounds NMS needs. No other guess stays below what a sample needs either."""
+    samples, more = [] if report is None else report.samples, {}
+    for limit in (x for x in limits if x.site not in job.capacity):
+        needs = [(x.needed.get(limit.site, 0), x.derived) for x in samples]
+        if limit.kind == LimitKind.ROUNDS and any(need > limit.capacity for need, _ in needs):
+            more[limit.site] = 4 * limit.capacity
+        elif limit.kind in _SIZED_BY_SAMPLES and limit.origin == "samples":
+            if (most := max((need for need, derived in needs if not derived), default=0)) > limit.capacity:
+                more[limit.site] = 2 * most
+    return more
 
 
 def _require_exact(job: Job, report: Report | None) -> None:

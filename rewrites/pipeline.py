@@ -19,6 +19,7 @@ PIPELINE = (
     "optimize.count_among_best",
     "optimize.split_topk",
     "optimize.fold_into_convolutions",
+    "optimize.write_rows_once",
     "optimize.batch_loops",
     "optimize.take_rows_early",
     "optimize.simplify_layouts",

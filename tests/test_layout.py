@@ -14,7 +14,7 @@ from support.sources import FILES, ROOT, TREES
 LAYERS = """
 _base _python
 rewrites.ir rewrites.analysis rewrites.planning rewrites.passes
-rewrites.nms rewrites.padding rewrites.optimize rewrites.legalize rewrites.batching rewrites
+rewrites.nms rewrites.padding rewrites.batching rewrites.optimize rewrites.legalize rewrites
 _onnx _runtime.toolchains _runtime _torch _heap _sources
 _verification.reports _verification.compare _verification.references _verification
 exporters.lowering exporters.to_onnx

@@ -137,7 +137,7 @@ class CaptureSession:
         for axis in ports.state_axes:
             capacities[axis.name] = min(asked[axis.name] or axis.capacity, proven.get(axis.name, axis.capacity))
         own = ports.resized(capacities)
-        program, limits = boundary.fitted(program, ports, own, zeroes_padding=job.options.precision != "float32")
+        program, limits = boundary.fitted(program, ports, own, functools.partial(_has_padding_read, job))
         for limit in (x for x in limits if x.kind == LimitKind.STATE):
             is_proven = proven.get(limit.site) == limit.capacity
             limit.origin = "proven" if is_proven else "user" if asked[limit.site] else "default"
@@ -150,6 +150,13 @@ class CaptureSession:
         job = dataclasses.replace(job, variation=variation)
         names = [*captured.names, *(f"{x.name}_written" for x in captured.written)]
         return Fitted(self, job, program, own, [*limits, *captured.loops], names, fired, captured.written)
+
+
+def _has_padding_read(job: Job, dtype: torch.dtype) -> bool:
+    """The checks of a runtime and of a precision read all slots. A byte can fail only those of float16."""
+    if dtype.itemsize == 1:
+        return job.target.computes_in_float16 or job.options.precision == "float16"
+    return not dtype.is_floating_point or job.options.precision != "float32"
 
 
 @dataclass

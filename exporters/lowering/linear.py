@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from stillgraph._base.refusals import Unsupported
@@ -19,6 +22,7 @@ from stillgraph.exporters.lowering.extremes import require_finite, require_no_ov
 from stillgraph.exporters.lowering.ordering import repeat_evenly
 from stillgraph.exporters.lowering.registry import lowers
 from stillgraph.exporters.lowering.shapes import transpose
+from stillgraph.rewrites.analysis.magnitudes import magnitude, note_no_nan
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node
@@ -100,29 +104,35 @@ def attention(
     if scale is None:
         factor = ops.pointwise(prims.POW, ops.cast(sizes.node(query.shape[-1]), query.dtype), -0.5)
     scores = product(ops.mul(query, factor if scale is None else scale), transpose(key, -2, -1))
+    is_sound = magnitude(scores).is_finite and not (attn_mask and (attn_mask.is_float or is_causal))
     if is_causal:  # whether eager reads what the triangle hides depends on its kernel
         for x in (query, key):
             require_no_overflow(x, "a query or a key")
         is_earlier = ops.le(ops.iota(scores.shape[-1]), ops.unsqueeze(ops.iota(scores.shape[-2]), 1))
         scores = ops.add(scores, _as_bias(is_earlier, scores.dtype))
-    return ops.cast(_masked_attention(scores, value, attn_mask) if attn_mask else _attended(scores, value), dtype)
+    attend = functools.partial(_attended, value, is_sound)
+    return ops.cast(_masked_attention(attend, scores, attn_mask) if attn_mask else attend(scores), dtype)
 
 
 def _as_bias(mask: Node, dtype: torch.dtype) -> Node:
     return ops.cast(mask, dtype) if mask.is_float else ops.where(mask, ops.full((), 0, dtype), -torch.inf)
 
 
-def _attended(scores: Node, value: Node) -> Node:
-    result = product(ops.softmax(scores, scores.rank - 1), value)
+def _attended(value: Node, is_sound: bool, scores: Node) -> Node:
+    """`is_sound` tells that the scores are finite, but for a mask that leaves some of each row."""
+    weights = ops.softmax(scores, scores.rank - 1)
+    if is_sound:
+        note_no_nan(weights)
+    result = product(weights, value)
     require_finite(result, "a result of attention")  # eager's kernels give NaN for some such rows, and 0 for others
     return result
 
 
-def _masked_attention(scores: Node, value: Node, mask: Node) -> Node:
+def _masked_attention(attend: Callable[[Node], Node], scores: Node, mask: Node) -> Node:
     """A query that sees nothing gets zeros. They come from a product, so that a NaN among its scores still shows."""
     is_seen = ops.invert(ops.eq(mask, -torch.inf)) if mask.is_float else mask
     sees_any = ops.any_of(is_seen, [mask.rank - 1], keep=True)
-    result = _attended(pointwise.add(scores, ops.where(sees_any, _as_bias(mask, scores.dtype), 0)), value)
+    result = attend(pointwise.add(scores, ops.where(sees_any, _as_bias(mask, scores.dtype), 0)))
     return pointwise.computed(ops.mul, result, ops.cast(sees_any, result.dtype))
 
 

@@ -51,7 +51,7 @@ def _add(g: Builder, node: Node) -> ir.Value:
     if (
         product.op is prims.MATMUL
         and product.rank == 2
-        and total.shape == product.shape
+        and (total.shape == product.shape or (total.op is prims.DEQUANTIZE and total.shape == product.shape[1:]))
         and node.dtype == torch.float32
     ):
         return g.op("Gemm", *(g[x] for x in (*product.inputs, total)))

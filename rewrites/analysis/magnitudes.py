@@ -47,6 +47,11 @@ def magnitude(x: Node) -> Magnitude:
     return known
 
 
+def note_no_nan(softmax: Node) -> None:
+    """For one of which its builder knows that each row has a finite entry, and beside those only -inf."""
+    current().analysed.known[magnitude, softmax] = Magnitude(_ROUNDING, False)
+
+
 def _magnitude(x: Node) -> Magnitude:
     if not x.is_float:
         return Magnitude(float(max(map(abs, x.bounds))), False)
@@ -54,16 +59,21 @@ def _magnitude(x: Node) -> Magnitude:
         ends = [abs(float(end)) for end in x.value.aminmax()] if x.value.numel() else [0.0]
         return _UNKNOWN if any(map(math.isnan, ends)) else Magnitude(max(ends), False)
     if x.op in _WITHIN_ONE and not x.attrs.get("log"):
-        return Magnitude(_ROUNDING, True)
+        return Magnitude(_ROUNDING, not magnitude(x.inputs[0]).is_finite)
     if x.has(Trait.MOVING) or x.op in _NO_LARGER:
         return magnitude(x.inputs[0])
     if x.op is prims.LAYER and x.attrs["name"] == "layer_norm" and x.attrs["eps"] > 0:
-        scale, shift = (magnitude(given).largest for given in x.inputs[1:])
-        return Magnitude(math.sqrt(math.prod(x.inputs[1].dims)) * scale + shift, True)
+        given = list(map(magnitude, x.inputs))
+        largest = math.sqrt(math.prod(x.inputs[1].dims)) * given[1].largest + given[2].largest
+        return Magnitude(largest, not all(each.is_finite for each in given))
     if x.op is prims.DIV and x.inputs[1].is_constant and x.inputs[1].value.numel():
         least, dividend = float(x.inputs[1].value.abs().min()), magnitude(x.inputs[0])
         return dividend._replace(largest=dividend.largest / least) if least > 0 else _UNKNOWN
     return _of_operands(x) if x.op in (*_CHOOSING, prims.ADD, prims.SUB, prims.MUL, prims.MATMUL) else _UNKNOWN
+
+
+def _adds_up_to_one(rows: Node) -> bool:
+    return rows.op is prims.SOFTMAX and rows.attrs == {"axis": rows.rank - 1, "log": False}
 
 
 def _of_operands(x: Node) -> Magnitude:
@@ -76,8 +86,7 @@ def _of_operands(x: Node) -> Magnitude:
     if x.op in _CHOOSING or x.op in (prims.ADD, prims.SUB):
         found = max(largest) if x.op in _CHOOSING else sum(largest)
     else:
-        is_mean = x.op is prims.MUL or (
-            x.inputs[0].op is prims.SOFTMAX and x.inputs[0].attrs == {"axis": x.inputs[0].rank - 1, "log": False}
+        found = math.prod(largest) * (
+            1 if x.op is prims.MUL or _adds_up_to_one(x.inputs[0]) else sizes.high(x.inputs[0].shape[-1])
         )
-        found = math.prod(largest) * (1 if is_mean else sizes.high(x.inputs[0].shape[-1]))
     return Magnitude(found, any(operand.may_be_nan for operand in operands))

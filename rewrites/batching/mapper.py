@@ -12,7 +12,7 @@ import torch
 
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, Shape, at, make, order
+from stillgraph.rewrites.ir.graph import Node, Shape, Size, at, make, order
 from stillgraph.rewrites.ir.primitives.record import Primitive
 
 MOST_ITEMS = 1 << 20
@@ -41,13 +41,17 @@ def has_unit_axis(x: Node) -> bool:
 
 
 class Mapper:
-    def __init__(self, roots: Iterable[Node]) -> None:
-        self.items = batch_size()
-        self.held: dict[Node, Node] = {}
+    def __init__(self, items: Size, held: dict[Node, Node]) -> None:
+        self.items, self.held = items, held
+
+    @classmethod
+    def of_graph(cls, roots: Iterable[Node]) -> Mapper:
+        mapper = cls(batch_size(), {})
         for node in order(roots):
-            if node.op in (prims.INPUT, prims.NOISE) or any(x in self.held for x in node.inputs):
+            if node.op in (prims.INPUT, prims.NOISE) or any(x in mapper for x in node.inputs):
                 with at(node.line):
-                    self.held[node] = BATCHING_RULES[node.op](self, node)
+                    mapper.held[node] = BATCHING_RULES[node.op](mapper, node)
+        return mapper
 
     def __contains__(self, node: Node) -> bool:
         return node in self.held

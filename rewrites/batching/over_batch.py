@@ -19,7 +19,7 @@ class Batched:
 
 def over_batch(inputs: Mapping[str, Node], results: Mapping[str, Node], keep_axes: Container[str]) -> Batched:
     """The first axis of the results in `keep_axes` is not one that the batch may replace."""
-    m, named = Mapper([*inputs.values(), *results.values()]), {**inputs, **results}
+    m, named = Mapper.of_graph([*inputs.values(), *results.values()]), {**inputs, **results}
     added = [name for name, node in named.items() if name in keep_axes or not has_unit_axis(node)]
     return Batched(
         {name: m.held[node] for name, node in inputs.items()},

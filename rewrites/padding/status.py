@@ -15,6 +15,8 @@ from stillgraph.rewrites.ir.program import Program, Status
 from stillgraph.rewrites.padding.padder import Padder
 from stillgraph.rewrites.planning.limits import PlannedLimit, Planner, Slots
 
+_MANY_TURNS = 8
+
 
 def status_of(program: Program, plan: dict[Node, Slots], padder: Padder, planner: Planner) -> Status:
     demands = _demands(program, plan, padder, planner)
@@ -50,8 +52,33 @@ def _demands(program: Program, plan: dict[Node, Slots], padder: Padder, planner:
             limit = planner.limits.setdefault(site, PlannedLimit(site, reason.kind, reason.line))
             if reason.message not in limit.message:
                 limit.message = f"{limit.message}, or {reason.message}" if limit.message else reason.message
-            asked.setdefault(site, []).append(ops.cast(padder[failed], torch.int64))
+            asked.setdefault(site, []).append(ops.cast(_side_by_side(padder[failed]), torch.int64))
     return {site: ops.reduce(ops.stack(values, 0), "max", [0]) for site, values in asked.items()}
+
+
+def _side_by_side(failed: Node) -> Node:
+    """The checks of a loop's turns come nested in each other. As a list they can be batched."""
+    terms: dict[object, list[tuple[Node, Node]]] = {}
+    todo, seen = [(scalar(True, torch.bool), failed)], set()
+    while todo:
+        reached, node = todo.pop()
+        if node.op in (prims.OR, prims.WHERE) and not node.shape:
+            if node in seen:  # paths that part and join again would each be listed
+                return failed
+            seen.add(node)
+            sides = [node.inputs[0], ops.invert(node.inputs[0])] if node.op is prims.WHERE else [True, True]
+            parts = zip(sides, node.inputs[-2:], strict=True)
+            todo += [(ops.both(reached, side), x) for side, x in parts if x.bounds[1]]
+        else:
+            terms.setdefault(_outline(node), []).append((reached, node))
+    if max(map(len, terms.values()), default=0) < _MANY_TURNS:
+        return failed
+    columns = ([ops.stack(column[::-1], 0) for column in zip(*alike, strict=True)] for alike in terms.values())
+    return functools.reduce(ops.either, (ops.any_of(ops.both(*pair)) for pair in columns))
+
+
+def _outline(node: Node, depth: int = 3) -> object:
+    return node.op, node.line, *(_outline(x, depth - 1) for x in (node.inputs if depth else ()) if not x.is_constant)
 
 
 def _sides_taken(program: Program, padder: Padder) -> dict[SourceLine, Node]:

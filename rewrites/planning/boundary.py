@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -40,14 +40,15 @@ def without_unread_state(program: Program, ports: Ports) -> tuple[Program, Ports
     return dataclasses.replace(program, inputs=read.inputs, outputs=outputs), read
 
 
-def fitted(program: Program, old: Ports, new: Ports, zeroes_padding: bool) -> tuple[Program, list[PlannedLimit]]:
-    """What was captured for larger capacities holds for smaller ones too."""
+def fitted(
+    program: Program, old: Ports, new: Ports, zeroed: Callable[[torch.dtype], bool]
+) -> tuple[Program, list[PlannedLimit]]:
+    """What was captured for larger capacities holds for smaller ones too. Inputs of a `zeroed` dtype lose their padding."""
     if not new.axes and not new.is_stream:
         return program, []
     given = {before.size: after.size for before, after in zip(old.axes, new.axes, strict=True)}
     for before, after in zip(old.tensors, new.tensors, strict=True):
-        is_zeroed = zeroes_padding or not after.node.is_float  # the checks of a runtime read all slots
-        given[before.node] = _zeroed(after) if is_zeroed else after.node
+        given[before.node] = _zeroed(after) if zeroed(after.dtype) else after.node
     for earlier, later in zip(old.state, new.state, strict=True):
         given[earlier.port.node] = value = _unless_reset(later)
         if earlier.counts and later.counts:

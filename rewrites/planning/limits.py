@@ -76,9 +76,6 @@ class Planner:
     requested: Mapping[str, int]
     samples: Sequence[Callable[[], Evaluator]]
     limits: dict[str, PlannedLimit] = field(default_factory=dict)
-    made_up: Sequence[
-        Callable[[], Evaluator]
-    ] = ()  # the noise that stands for an example of which only shapes are known
     _sites: dict[tuple[str, SourceLine], str] = field(default_factory=dict)
 
     def site_for(self, kind: LimitKind, line: SourceLine) -> str:
@@ -127,7 +124,7 @@ class Planner:
             most = max(seen(sample()) for sample in self.samples)
             wanted, origin = max(floor, math.ceil(_HEADROOM ** (1 / axes) * most)), "samples"
         elif wanted is None:
-            wanted, origin = max([_BLIND_FLOOR, *(seen(sample()) for sample in self.made_up)]), "floor"
+            wanted, origin = _BLIND_FLOOR, "floor"
         return self.record(site, kind, line, min(wanted, bound), origin if wanted < bound else "proven")
 
     def check_requests(self) -> None:

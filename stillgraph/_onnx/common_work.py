@@ -9,6 +9,8 @@ import onnx
 from stillgraph._onnx.external_data import entries_of
 from stillgraph._onnx.files import fixed_shape, inferred
 
+_WORTH_IT = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU")
+
 
 class _Numbering:
     """Tensors with one number have one value: they come from equal operators on equal inputs."""
@@ -44,6 +46,8 @@ def handed_over(first: onnx.ModelProto, second: onnx.ModelProto) -> dict[str, st
             from_data.update(node.output)
             made |= {in_first[name]: name for name in node.output if name}
     common = {name: made[number] for name, number in in_second.items() if number in made}
+    if not any(node.op_type in _WORTH_IT and node.output[0] in common for node in second.graph.node):
+        return {}
     return {name: common[name] for name in _needed(second.graph, common) if name in common}
 
 

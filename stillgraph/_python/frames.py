@@ -11,6 +11,7 @@ import ctypes
 import dis
 import functools
 import inspect
+import itertools
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -188,9 +189,27 @@ def are_readable() -> bool:
     return [word & ~_TAG for word in found] == [id(marks[0]), id(marks[1]), id(marks[1]), id(probe)]
 
 
-def is_looped_over(function: Any, caller: FrameType) -> bool:
-    """Whether `caller` itself calls `function`, and hands the result to a `for` and to nothing else."""
+def _after_call(function: Any, caller: FrameType) -> dis.Instruction | None:
+    """The instruction that gets the result, if `caller` itself calls `function`."""
     frame = Frame.of(caller)
     if frame is None or not frame.is_calling or getattr(frame.callee(), "__func__", frame.callee()) is not function:
-        return False
-    return flow_of(caller.f_code).instructions[frame.index + 1].opname == "GET_ITER"
+        return None
+    return flow_of(caller.f_code).instructions[frame.index + 1]
+
+
+def is_looped_over(function: Any, caller: FrameType) -> bool:
+    """Whether `caller` itself calls `function`, and hands the result to a `for` and to nothing else."""
+    taking = _after_call(function, caller)
+    return taking is not None and taking.opname == "GET_ITER"
+
+
+def is_only_looped_over(function: Any, caller: FrameType) -> bool:
+    """Likewise, but the result may wait in a variable that only `for` loops read."""
+    taking, code = _after_call(function, caller), caller.f_code
+    if taking is None or taking.opname != "STORE_FAST" or {"locals", "vars", "eval"} & {*code.co_names}:
+        return is_looped_over(function, caller)
+    return all(
+        following.opname == "GET_ITER" and one.argval == taking.argval
+        for one, following in itertools.pairwise(flow_of(code).instructions)
+        if "LOAD_FAST" in one.opname and taking.argval in (one.argval if type(one.argval) is tuple else [one.argval])
+    )

@@ -117,7 +117,11 @@ class Tuning:
             raise UsageError(f"options is an onnxruntime.SessionOptions; got {type(self.options).__name__}.")
 
     def session_options(self, provider: str, optimise: bool = True) -> Any:
-        options = self.options or _options(provider, optimise)
+        options = self.options or _options(optimise)
+        if provider == "cpu":  # there, that kernel takes five times as long as the two that it replaces
+            _configure(options, "optimization.disable_specified_optimizers", "SkipLayerNormFusion", is_default=True)
+        else:
+            _configure(options, "session.record_ep_graph_assignment_info", "1")
         if self.threads:
             options.intra_op_num_threads = int(self.threads)
         return options
@@ -327,16 +331,19 @@ class Session:
         return {name: array.astype(np.int64) if name in narrowed else array for name, array in raw}
 
 
-def _options(provider: str, optimise: bool) -> Any:
+def _options(optimise: bool) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # errors are raised; logging them too would print them twice
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if provider == "cpu":  # there, that kernel takes five times as long as the two that it replaces
-        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
-    else:
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     return options
+
+
+def _configure(options: Any, key: str, value: str, is_default: bool = False) -> None:
+    with contextlib.suppress(RuntimeError):  # it is not set. Setting it twice would be logged
+        if options.get_session_config_entry(key) == value or is_default:
+            return
+    options.add_session_config_entry(key, value)
 
 
 def _declared(value: ValueInfoProto) -> tuple[str, list[Any]]:
@@ -375,12 +382,12 @@ def _prepare(model: ModelProto, path: Path, names: Sequence[str], given: Mapping
     for name in names:
         if name in made:
             model.graph.output.add().name = name
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    _configure(options, "session.model_external_initializers_file_folder_path", str(folder))
 
 
 def run_alone(model: bytes) -> Callable[[Sequence[Array]], list[Array]]:
     """For a small model that has no file. Its errors are `RuntimeError`s."""
-    options = _options("cpu", optimise=False)
+    options = _options(optimise=False)
     options.intra_op_num_threads = 1  # many of these may be open
     opened = functools.cache(lambda: ort.InferenceSession(model, options, [_NAMES["cpu"]]))
 

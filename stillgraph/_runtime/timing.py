@@ -59,8 +59,13 @@ def times_by_line(path: Path, feed_for: Callable[[Session], Feed], provider: str
 
 def _by_line(seconds: Mapping[tuple[str, str], float], lines: Mapping[str, str]) -> list[LineTime]:
     found = defaultdict[str, Counter[str]](Counter)
-    for (name, operator), taken in seconds.items():
-        found[(line_named_in(name, lines) or NO_LINE) if lines else operator][operator] += taken  # type: ignore[assignment]
+    line = NO_LINE
+    for (
+        name,
+        operator,
+    ), taken in seconds.items():  # a node that onnxruntime has made goes with the one that ran before
+        line = (line_named_in(name, lines) or line) if lines else operator
+        found[line][operator] += taken  # type: ignore[assignment]
     total = sum(seconds.values()) or 1
     times = [
         LineTime(line, x.total(), x.total() / total, [op for op, _ in x.most_common()]) for line, x in found.items()

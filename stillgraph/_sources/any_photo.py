@@ -39,12 +39,11 @@ def _in_photo(boxes: torch.Tensor, photo: torch.Tensor, placement: torch.Tensor)
     return torch.cat([corners, boxes[..., 4:]], -1)
 
 
-class _BehindFit(torch.nn.Module):
+class _BehindFit:
     def __init__(self, model: Any, spec: ImageSpec) -> None:
-        super().__init__()
         self.model, self.spec, self.takes_list = model, spec, takes_image_list(model) and spec.layout == "CHW"
 
-    def forward(self, first: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, first: Any, *args: Any, **kwargs: Any) -> Any:
         photo, first, placement = self._fitted(first)
         result = self.model(first, *args, **kwargs)
         if not self.spec.boxes:

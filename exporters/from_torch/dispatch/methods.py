@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.private import Operator, active_modes, schema
 from stillgraph.exporters.from_torch.control.entries import entry
+from stillgraph.exporters.from_torch.dispatch import pieces
 from stillgraph.exporters.from_torch.dispatch.gradients import GRADIENT_FUNCTIONS, without_gradients
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
 from stillgraph.exporters.from_torch.values.complex_tensor import TracedComplex
@@ -92,6 +93,10 @@ class PythonMethods(TorchFunctionMode):
         if func is torch.linspace and _has_varying_steps(*args, **kwargs):
             options = {name: value for name, value in kwargs.items() if name != "requires_grad"}
             return tracer.call_directly(_linspace_for(*args, **kwargs), args, options)
+        if func in pieces.CUTS and tracer.depends_on_data(args):
+            with self:
+                if found := pieces.for_a_loop(func, args, kwargs):
+                    return found
         if func in GRADIENT_FUNCTIONS:
             raise without_gradients()
         try:

@@ -81,8 +81,17 @@ def get(x: torch.Tensor, key: Any) -> Any:
     return aten.index.Tensor(view, indices) if indices else view
 
 
+def _with_single_row(key: Any) -> Any:
+    """An index of one entry before slices picks that row first, so that the write leaves all others alone."""
+    first, *rest = key if type(key) is tuple and key else (key,)
+    is_single = isinstance(first, torch.Tensor) and first.dtype == torch.int64 and first.dim() == 1
+    if is_single and type(first.shape[0]) is int and len(first) == 1 and all(type(part) is slice for part in rest):
+        return first[0], None, *rest
+    return key
+
+
 def put(x: torch.Tensor, key: Any, value: Any) -> None:
-    view, indices = _basic(x, key)
+    view, indices = _basic(x, _with_single_row(key))
     if not isinstance(value, torch.Tensor):
         value = tensor_from(value, x.dtype)
     if indices:

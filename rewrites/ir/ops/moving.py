@@ -92,6 +92,8 @@ def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node
             source, index = x.inputs
             if x.op is prims.GATHER_ELEMENTS or index.rank == 1:
                 return remake(x, [source, narrow(index, axis if index.rank > 1 else 0, 0, length)], shape)
+    if x.op is prims.IOTA and isinstance(length, int):
+        return add(mul(iota(length), step), start)
     if x.op is prims.SLICE and x.attrs["axis"] == axis:
         start, step = x.attrs["start"] + start * x.attrs["step"], step * x.attrs["step"]
         x = x.inputs[0]

@@ -235,5 +235,6 @@ SCATTER = Primitive(
     ("axis", "kind"),
     Trait.ANY_WIDTH,
     bounds=_scatter_bounds,
+    batched=on_next_axis,
     index_input=1,
 )

@@ -15,6 +15,7 @@ from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.legalize.precision.measuring import Span
 
 _LEAST_SCALE = 2.0**-40
+_LARGEST_BIAS = 2**30
 _OFF_THE_GRID = 1e-3  # of a step; more than float32's rounding explains
 _FIRST_LOOK = 64  # weights of a channel
 
@@ -46,6 +47,14 @@ class Grid:
 
 def dequantized(levels: Node, scale: Node, zero: int = 0) -> Node:
     return make(prims.DEQUANTIZE, [levels, scale], levels.shape, torch.float32, zero=zero)
+
+
+def bias_on_grid(bias: Node, scales: torch.Tensor) -> Node:
+    """A bias that int32 cannot hold there stays a float."""
+    levels = (bias.value.double() / scales).round()
+    if not bool((levels.abs() < _LARGEST_BIAS).all()):
+        return bias
+    return dequantized(constant(levels.to(torch.int32)), constant(scales))
 
 
 def weights_by_channel(weights: Tensor, axis: int, top: int) -> tuple[Node, Tensor]:

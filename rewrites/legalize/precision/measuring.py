@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -37,12 +37,39 @@ class Span:
         return Span(min(self.low, float(low)), max(self.high, float(high)), self.is_finite and is_finite)
 
 
-def spans_of(nodes: Iterable[Node], samples: Samples) -> dict[Node, Span]:
-    spans = dict.fromkeys(nodes, Span())
+@dataclass(frozen=True)
+class Channels:
+    """Of each place on a tensor's last axis, over all of its rows."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+    total: torch.Tensor
+    rows: int
+
+    @property
+    def mean(self) -> torch.Tensor:
+        return self.total / self.rows
+
+    @classmethod
+    def of(cls, value: torch.Tensor) -> Channels:
+        rows = value.nan_to_num(0, 0, 0).flatten(0, -2)
+        return cls(rows.amin(0), rows.amax(0), rows.sum(0), len(rows))
+
+    def covering(self, other: Channels) -> Channels:
+        low, high = self.low.minimum(other.low), self.high.maximum(other.high)
+        return Channels(low, high, self.total + other.total, self.rows + other.rows)
+
+
+def measured(
+    nodes: Iterable[Node], by_channel: Container[Node], samples: Samples
+) -> tuple[dict[Node, Span], dict[Node, Channels]]:
+    spans, channels = dict.fromkeys(nodes, Span()), dict[Node, Channels]()
     for sample in samples:
         for node, value in sample().each(list(spans)):
             spans[node] = spans[node] if value is None else spans[node].covering(value)
-    return spans
+            if node in by_channel and value is not None and value.numel():
+                channels[node] = channels[node].covering(Channels.of(value)) if node in channels else Channels.of(value)
+    return spans, channels
 
 
 def noise_shares(pairs: Mapping[K, Sequence[tuple[Node, Node]]], samples: Samples) -> dict[K, float]:

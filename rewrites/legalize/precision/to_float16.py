@@ -21,7 +21,7 @@ from stillgraph.rewrites.ir.primitives.record import Trait
 from stillgraph.rewrites.legalize.checks import any_holds, with_check
 from stillgraph.rewrites.legalize.precision.border import Border, Layer
 from stillgraph.rewrites.legalize.precision.conversion import Conversion, Converted, Keep
-from stillgraph.rewrites.legalize.precision.measuring import Samples, Span, noise_shares, spans_of
+from stillgraph.rewrites.legalize.precision.measuring import Samples, Span, measured, noise_shares
 from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
 
 _HEADROOM = 16
@@ -41,7 +41,7 @@ class ToFloat16(Conversion):
     def __init__(self, border: Border, samples: Samples) -> None:
         self._border = border
         able = [node for node in border.network if node.dtype == torch.float32 and _can_be_halved(node)]
-        spans = spans_of((x for node in able for x in (*_floats(node), node)), samples)
+        spans, _ = measured((x for node in able for x in (*_floats(node), node)), (), samples)
         self._halved = {node for node in able if all(_fits(spans[x]) for x in (*_floats(node), node))}
         self.converted_macs = sum(layer.macs for layer in border.layers)
         self.out_of_range = {layer: Keep.ALL for layer in border.layers if not self._halved.issuperset(layer.calls)}

@@ -20,11 +20,11 @@ from stillgraph.rewrites.legalize.precision import grids
 from stillgraph.rewrites.legalize.precision.border import Border, Layer
 from stillgraph.rewrites.legalize.precision.conversion import Conversion, Converted, Keep
 from stillgraph.rewrites.legalize.precision.grids import Grid
-from stillgraph.rewrites.legalize.precision.measuring import Samples, noise_shares, spans_of
+from stillgraph.rewrites.legalize.precision.measuring import Samples, measured, noise_shares
+from stillgraph.rewrites.legalize.precision.rows_in_int8 import product_in_int8
 from stillgraph.rewrites.planning.limits import Planner
 
 _CHEAP_SHARE = 0.01  # of all MACs; such a last layer gives floats, since the decisions gain more than the time loses
-_LARGEST_BIAS = 2**30
 
 
 class ToInt8(Conversion):
@@ -37,8 +37,10 @@ class ToInt8(Conversion):
         fused = list(filter(_is_fused, products))
         in_int8 = fused if 2 * sum(map(macs_of, fused)) >= self._macs else products
         self._ends = {call: self._end_of(call) for call in in_int8}
-        measured = [x for call, end in self._ends.items() for x in (self._read_by(call), end) if x]
-        self._spans = spans_of(measured, samples)
+        stored = [x for call, end in self._ends.items() for x in (self._read_by(call), end) if x]
+        gives_floats = not self._form.is_symmetric and "matmul" not in self._form.quantises_after
+        rows = {call.inputs[0] for call in fused if call.op is prims.MATMUL and gives_floats}
+        self._spans, self._channels = measured(stored, rows, samples)
         self.out_of_range = {
             border.layer_of[call]: Keep.ARITHMETIC
             for call, end in self._ends.items()
@@ -88,6 +90,9 @@ class ToInt8(Conversion):
             return remake(call, inputs, call.shape)
         in_int8 = keep is Keep.NOTHING and call in self._ends
         top = self._form.largest_weight if keep is Keep.NOTHING and any(x in self._ends for x in layer.calls) else 127
+        if in_int8 and call.op is prims.MATMUL and _is_fused(call) and (channels := self._channels.get(call.inputs[0])):
+            grid, may_even = self._grid(call.inputs[0]), len(layer.calls) == 1 and not self._own
+            return product_in_int8(inputs[0], layer.weights.value, grid, channels, may_even, top)
         is_stack = (
             in_int8 and call.op is prims.MATMUL and layer.weights.rank > 2
         )  # onnxruntime's kernel takes one scale
@@ -100,7 +105,7 @@ class ToInt8(Conversion):
             grid = self._grid(call.inputs[1 - place])
             inputs[1 - place] = grid.through(inputs[1 - place])
             if len(inputs) > 2 and inputs[2].is_constant and _is_fused(call) and not self._form.is_symmetric:
-                inputs[2] = _bias_on_grid(inputs[2], scales.flatten() * grid.scale)
+                inputs[2] = grids.bias_on_grid(inputs[2], scales.flatten() * grid.scale)
         return remake(call, inputs, call.shape)
 
     def convert(self, kept: Mapping[Layer, Keep], planner: Planner) -> Converted:
@@ -155,11 +160,3 @@ def _channel_axis(call: Node, place: int) -> int:
     if call.op is prims.MATMUL:
         return call.inputs[place].rank - 2 + place
     return int(call.op is prims.CONV and call.attrs["transposed"])
-
-
-def _bias_on_grid(bias: Node, scales: torch.Tensor) -> Node:
-    """A bias that int32 cannot hold there stays a float."""
-    levels = (bias.value.double() / scales).round()
-    if not bool((levels.abs() < _LARGEST_BIAS).all()):
-        return bias
-    return grids.dequantized(constant(levels.to(torch.int32)), constant(scales))
