@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -83,15 +83,42 @@ def runner(path: Path, provider: str, arrays: list[Any]) -> Callable[[], object]
     return lambda: session.run(feed)
 
 
+def plain_session(path: Path) -> Any:
+    """onnxruntime's, with its own defaults, on one thread."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return ort.InferenceSession(path, options)
+
+
+def on_one_thread(path: Path, arrays: list[Any]) -> Callable[[], object]:
+    session = plain_session(path)
+    feed = {given.name: array for given, array in zip(session.get_inputs(), arrays, strict=True)}
+    return lambda: session.run(None, feed)
+
+
+@contextlib.contextmanager
+def torch_on_one_thread() -> Iterator[None]:
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def run_once(path: Path, provider: str, arrays: list[Any]) -> None:
     runner(path, provider, arrays)()
 
 
-def export_with_torch(model: Any, args: tuple[Any, ...], path: Path, dynamo: bool) -> None:
+def export_with_torch(model: Any, args: tuple[Any, ...], path: Path, dynamo: bool, **options: Any) -> None:
     import torch
 
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        torch.onnx.export(model, args, path, dynamo=dynamo, opset_version=18, external_data=False)
+        torch.onnx.export(model, args, path, dynamo=dynamo, opset_version=18, external_data=False, **options)
 
 
 def machine(provider: str) -> dict[str, Any]:

@@ -30,8 +30,16 @@ def boxes_and_scores(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.cat([corner, corner + sides], 1), torch.rand(count, generator=generator)
 
 
-def measure(count: int, provider: str, seconds: float, folder: Path) -> dict[str, Any]:
-    sample = boxes_and_scores(count)
+def clustered(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """As a detector gives them: about 20 around each object."""
+    objects, _ = boxes_and_scores(count // 20)
+    generator = torch.Generator().manual_seed(1)
+    boxes = 4 * objects[torch.randint(len(objects), (count,), generator=generator)]
+    return boxes + 4 * torch.randn(count, 4, generator=generator), torch.rand(count, generator=generator)
+
+
+def measure(count: int, provider: str, seconds: float, folder: Path, are_clustered: bool = False) -> dict[str, Any]:
+    sample = clustered(count) if are_clustered else boxes_and_scores(count)
     stillgraph.export(Suppress(), sample, folder / "ours.onnx", capacity=count)
     stillgraph.export(Suppress(100), sample, folder / "first.onnx", capacity=count)
     common.export_with_torch(Suppress(), sample, folder / "native.onnx", dynamo=False)

@@ -1,6 +1,7 @@
 """Runs the benchmarks, and writes results.json, results.md and results.png."""
 
 import argparse
+import functools
 import json
 import statistics
 import tempfile
@@ -13,7 +14,7 @@ _WITH_HEADS = ("mask", "keypoint")  # they run a network on each detection
 
 
 def _spread(ratio: dict[str, Any]) -> str:
-    return f"{ratio['median']:.2f} ({ratio['low']:.2f} to {ratio['high']:.2f})"
+    return f"{ratio['median']:.2f}" + (f" ({ratio['low']:.2f} to {ratio['high']:.2f})" if "low" in ratio else "")
 
 
 def _conversion(found: dict[str, Any]) -> str:
@@ -53,8 +54,9 @@ def tables(results: dict[str, Any]) -> str:
     ]
     batches = [[name, *map(_spread, found.values())] for name, found in results["batch"].items()]
     nms = [
-        [count, *(f"{side['ms']:.2f}" for side in found.values()), _spread(found["ours"]["ratio"])]
-        for count, found in results["nms"].items()
+        [f"{count}{kind}", *(f"{side['ms']:.2f}" for side in found.values()), _spread(found["ours"]["ratio"])]
+        for part, kind in (("nms", ""), ("nms_clustered", ", clustered"))
+        for count, found in results[part].items()
     ]
     scaling = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["scaling"].items()]
     loops = [[name, *(f"{factor:.1f}" for factor in found.values())] for name, found in results["loops"].items()]
@@ -75,7 +77,25 @@ def tables(results: dict[str, Any]) -> str:
         for name, found in made.items()
     ]
     ratios = [found["from the file"]["ratio"]["median"] for found in made.values()]
+    subjects = [
+        [f"`{name}`", what, _spread(ratio), most]
+        for name, found in results["costs"].items()
+        for what, (ratio, most) in found.items()
+    ]
+    architectures = [
+        [
+            name,
+            x["sizes"],
+            f"{x['peer']}, {x['peer_ms']:.0f} ms",
+            _spread(x["ratio"]),
+            x["nodes"],
+            f"{x['export_s']:.0f}",
+        ]
+        for name, x in results["architectures"].items()
+    ]
     parts = [
+        _table(["Subject", "Figure", "Ours", "Goal"], subjects),
+        _table(["Model", "Capacities", "Peer", "Ours", "Nodes", "Export, s"], architectures),
         _table(["Model", f"{base}, ms", "Ours", "Simplified", "Eager", "Network"], latency),
         f"Geometric mean over {len(boxes)} box detectors: {statistics.geometric_mean(boxes):.2f}" if boxes else "",
         _table(["Model", "Static, from the file", "Export, s", "Dynamic nodes", "Simplified", "Ours"], from_files),
@@ -125,7 +145,7 @@ def main() -> None:
     parser.add_argument(
         "words",
         nargs="*",
-        help="run only the parts whose name has one: a detector, slots, batch, nms, scaling, loops, precision",
+        help="run only the parts whose name has one: a detector, costs, architectures, slots, batch, nms, scaling, loops, precision",
     )
     parser.add_argument("--provider", default="cpu")
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each detector; other parts take less")
@@ -133,6 +153,8 @@ def main() -> None:
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
 
+    import architectures
+    import costs
     import detectors
     import loops
     import nms
@@ -145,22 +167,16 @@ def main() -> None:
 
     options.provider = resolve(options.provider)
     jobs = [("detectors", name, detectors.measure) for name in zoo.DETECTORS]
+    jobs += [("costs", name, costs.measure) for name in costs.SUBJECTS]
+    jobs += [("architectures", name, architectures.measure) for name in architectures.MODELS]
     jobs += [("slots", name, detectors.measure_slots) for name in zoo.DETECTORS if name.startswith(_WITH_HEADS)]
     jobs += [("batch", name, serving.measure) for name in serving.MODELS]
     jobs += [("nms", count, nms.measure) for count in nms.COUNTS]
+    jobs += [("nms_clustered", count, functools.partial(nms.measure, are_clustered=True)) for count in nms.COUNTS[1:-1]]
     jobs += [("scaling", None, lambda _, *rest: scaling.measure(*rest))]
     jobs += [("loops", None, lambda *given: loops.measure(given[-1]))]
     jobs += [("precision", name, precision.measure) for name in precision.MODELS]
-    results: dict[str, Any] = {
-        "machine": common.machine(options.provider),
-        "detectors": {},
-        "slots": {},
-        "batch": {},
-        "nms": {},
-        "scaling": {},
-        "loops": {},
-        "precision": {},
-    }
+    results: dict[str, Any] = {"machine": common.machine(options.provider), **{part: {} for part, *_ in jobs}}
     for part, name, measure in jobs:
         if not options.words or any(word in f"{part} {name}" for word in options.words):
             print(part, name or "", flush=True)

@@ -6,9 +6,9 @@ from stillgraph._base.targets import Target
 from stillgraph.rewrites.passes import Pass, find_pass
 
 PIPELINE = (
+    "padding.bound_by_branches",
     "optimize.share_layers",
     "legalize.unroll_recurrent",
-    "padding.bound_by_branches",
     "nms.expand_nms",
     "padding.fuse_filters",
     "legalize.keep_tails",
@@ -22,6 +22,7 @@ PIPELINE = (
     "optimize.write_rows_once",
     "optimize.batch_loops",
     "optimize.take_rows_early",
+    "optimize.gather_whole_rows",
     "optimize.simplify_layouts",
     "legalize.keep_integers_exact",
     "legalize.keep_sums_accurate",

@@ -43,7 +43,8 @@ def _resolved(total: Size, shape: Sequence[Size]) -> list[Size]:
     if -1 in result:
         others = sizes.product(size for size in result if size != -1)
         require(sizes.less(0, others), "a reshape of no elements has an ambiguous -1")
-        result[result.index(-1)] = sizes.floor_div(total, others)
+        rest = sizes.floor_div(total, others)
+        result[result.index(-1)] = rest if sizes.exact_quotient(total, others) is not None else as_extent(rest)
     require_equal(sizes.product(result), total, "a reshape does not fit the number of elements")
     return result
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -14,16 +14,33 @@ from stillgraph.rewrites.ir.graph import Node, order, scalar
 Guard = frozenset[tuple[Node, bool]]
 
 
-def find_guards(roots: Sequence[Node]) -> dict[Node, Guard]:
-    """For each node, the conditions that all of its uses have in common."""
+def find_guards(roots: Sequence[Node], with_parts: bool = False) -> dict[Node, Guard]:
+    """For each node, the conditions that all of its uses have in common; `with_parts`, also `a` of `a and b`."""
     guards: dict[Node, Guard] = {root: frozenset() for root in roots}
     for node in reversed(order(roots)):
         for place, need in enumerate(node.needs):
             guard = guards[node]
             if node.op is prims.BRANCH and place in (1, 2):
-                guard = guard | {(node.inputs[0], place == 1)}
+                guard = guard.union(
+                    _implied(node.inputs[0], place == 1) if with_parts else [(node.inputs[0], place == 1)]
+                )
             guards[need] = guards[need] & guard if need in guards else guard
     return guards
+
+
+def _implied(condition: Node, side: bool) -> Iterator[tuple[Node, bool]]:
+    while True:
+        yield condition, side
+        if condition.op is prims.NOT:
+            condition, side = condition.inputs[0], not side
+            continue
+        choice, *values = condition.inputs if condition.op is prims.BRANCH else [condition]
+        possible = [x for x in values if x.bounds[0] <= side <= x.bounds[1]]
+        if len(possible) != 1:
+            return
+        yield from _implied(choice, possible[0] is values[0])
+        if (condition := possible[0]).is_constant:
+            return
 
 
 def guarded(value: Node, guard: Sequence[tuple[Node, bool]]) -> Node:

@@ -9,10 +9,12 @@ import torch
 
 from stillgraph.rewrites.ir import bounds
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, Size, as_size, current, make, scalar
+from stillgraph.rewrites.ir.graph import Node, Size, as_size, current, make, remake, scalar
 from stillgraph.rewrites.ir.primitives.record import Primitive
 
 Terms = dict[tuple[Node, ...], int]  # a product of nodes, and its coefficient
+_ARITHMETIC = (prims.POLYNOMIAL, prims.MINIMUM, prims.MAXIMUM, prims.DIV, prims.MOD, prims.WHERE, prims.BRANCH)
+_DEEPEST_CAP = 12  # steps; a counter of a loop has one for each turn
 
 
 def node(size: Size) -> Node:
@@ -205,24 +207,45 @@ def as_range(condition: Node) -> tuple[Node, int, int]:
 
 
 def ceiling(condition: Node, side: bool) -> tuple[Node, int] | None:
-    """A size that this side of a condition keeps below its own bound, and the most that it can be there."""
+    """A size that this side of a condition keeps well below its own bound, and the most that it can be there.
+
+    A shortcut for a single entry or for none does not count, since it is best computed along with the other side.
+    """
     subject, least, most = as_range(condition)
     most = most if side else least - 1 if most >= subject.bounds[1] else subject.bounds[1]
-    most = max(most, subject.bounds[0] + 1)  # so that it stays a node
-    return (subject, most) if subject.dtype == torch.int64 and most < subject.bounds[1] else None
+    is_worthwhile = subject.dtype == torch.int64 and max(subject.bounds[0], 1) < most <= subject.bounds[1] * 3 // 4
+    return (subject, most) if is_worthwhile else None
 
 
-def on_side(condition: Node, side: bool, size: Size, other: Size) -> Size:
-    """`size` with the bound that its side of a branch proves, if the `other` side's size leaves that any use."""
-    subject, most = ceiling(condition, side) or (None, 0)
-    is_bounded = subject is not None and terms_of(size).keys() - {()} == {(subject,)}
-    if not is_bounded or high(size) <= high(other) or (factor := terms_of(size)[subject,]) < 0:
+def capped(size: Size, subject: Node, most: int, depth: int = _DEEPEST_CAP) -> Size:
+    """`size`, in a form that has the bounds that it has where `subject` is at most `most`."""
+    if size is subject:
+        return minimum(size, most)
+    if isinstance(size, int) or not depth or size.shape or size.dtype != torch.int64 or size.op not in _ARITHMETIC:
         return size
-    return minimum(size, factor * most + terms_of(size).get((), 0))
+    if size.op is prims.MINIMUM and subject in size.inputs and high(size) <= most:
+        return size
+
+    def rebuilt() -> Size:
+        return as_size(
+            remake(
+                size,
+                [node(capped(x, subject, most, depth - 1)) if x.dtype == size.dtype else x for x in size.inputs],
+                (),
+            )
+        )
+
+    found: Size = current().analysed.get((capped, size, subject, most, depth), rebuilt)
+    return found
+
+
+def _on_side(condition: Node, side: bool, size: Size) -> Size:
+    found = ceiling(condition, side)
+    return capped(size, *found) if found else size
 
 
 def choose(condition: Node, a: Size, b: Size, op: Primitive = prims.WHERE) -> Size:
     if a == b or condition.is_constant:
         return a if a == b or condition.value else b
-    a, b = on_side(condition, True, a, b), on_side(condition, False, b, a)
+    a, b = _on_side(condition, True, a), _on_side(condition, False, b)
     return as_size(make(op, [condition, node(a), node(b)], (), torch.int64))

@@ -39,10 +39,12 @@ def _calls_in(family: Node | _Choice) -> tuple[Node, ...]:
 
 @graph_pass(requires=Stage.CAPTURED)
 def share_layers(program: Program, context: Context) -> Program:
-    guards, calls = find_guards(program.roots), defaultdict[Hashable, list[Node]](list)
+    if sum(node.op in _COSTLY for node in order(program.roots)) < 2:
+        return program
+    guards, calls = find_guards(program.roots, with_parts=True), defaultdict[Hashable, list[Node]](list)
     while unused := [x for x, guard in guards.items() if x.op in _COSTLY and _is_impossible(guard)]:
         program = program.mapped(transform(program.roots, given={x: ops.full(x.shape, 0, x.dtype) for x in unused}))
-        guards = find_guards(program.roots)
+        guards = find_guards(program.roots, with_parts=True)
     for node, guard in guards.items():
         if guard and node.op in _COSTLY and node.is_float:
             calls[_layer_of(node)].append(node)
@@ -136,9 +138,11 @@ class _Sharing:
 
     def _inputs_of(self, family: Node | _Choice) -> list[Node]:
         if isinstance(family, Node):
-            return [self._new[x] for x in family.inputs]
+            x, *others = (self._new[given] for given in family.inputs)
+            has_fixed_depth = family.op is prims.MATMUL and isinstance(depth := others[0].shape[-2], int)
+            return [ops.narrow(x, x.rank - 1, 0, depth) if has_fixed_depth else x, *others]
         pairs = list(zip(self._inputs(family.if_true), self._inputs(family.if_false), strict=True))
-        with at(self._lines[family.condition]):
+        with at(self._lines.get(family.condition, family.condition.line)):
             return [ops.branch(self._new[family.condition], a, b) for a, b in pairs]
 
     def _share(self, family: Node | _Choice) -> None:

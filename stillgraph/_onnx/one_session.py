@@ -20,6 +20,10 @@ def name_in(part: int, name: str) -> str:
     return f"{part}:{name}"
 
 
+def output_in(part: int, name: str) -> str:
+    return f"{name_in(part, name)}/output"
+
+
 def side_by_side(models: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
     """The outputs of the graphs that do not run are empty."""
     inputs, nodes, outputs = [helper.make_tensor_value_info(CHOICE, TensorProto.INT64, [])], [], []
@@ -29,7 +33,7 @@ def side_by_side(models: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
         inputs += graph.input
         del graph.input[:]
         found = inferred(model) if any(not value.HasField("type") for value in model.graph.output) else {}
-        kinds = {name_in(part, x.name): found.get(x.name, x).type.tensor_type.elem_type for x in model.graph.output}
+        kinds = {output_in(part, x.name): found.get(x.name, x).type.tensor_type.elem_type for x in model.graph.output}
         outputs += [helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()]
         number, is_chosen = f"/number_{part}", f"/is_chosen_{part}"
         nodes += [
@@ -64,6 +68,9 @@ def _renamed(graph: onnx.GraphProto, part: int, matrices: dict[str, TensorProto]
         node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))
     for value in (*new.input, *new.output, *new.value_info, *new.initializer):
         value.name = renamed(value.name)
+    for value in (x for x in new.output if x.name in names.values()):  # a branch cannot hand on what it was given
+        new.node.append(helper.make_node("Identity", [value.name], [f"{value.name}/given"]))
+        value.name = new.node[-1].output[0]
     return new
 
 

@@ -203,7 +203,7 @@ class _InSharedSession:
         self._shared, self._part = shared, part
         self.inputs = {value.name: _declared(value) for value in model.graph.input}
         self.output_names = [value.name for value in model.graph.output]
-        self._names = [one_session.name_in(part, name) for name in self.output_names]
+        self._names = [one_session.output_in(part, name) for name in self.output_names]
 
     def run(self, feed: Mapping[str, Array]) -> list[Array]:
         named = {one_session.name_in(self._part, name): array for name, array in feed.items()}

@@ -95,12 +95,19 @@ def _recurrent(p: Padder, node: Node) -> Node:
 def _window_input(p: Padder, node: Node, fill: float, reach: list[int]) -> Node:
     """The input filled past its real end, with room for at least one window."""
     x = node.inputs[0]
-    data = p.filled(x, fill, range(2, x.rank))
+    data = p.filled(x, fill, [axis for axis in range(2, x.rank) if _reads_past_the_end(node, axis - 2, reach)])
     room: list[Size] = [
         extent if isinstance(size, int) else max(extent, least)
         for size, extent, least in zip(x.shape[2:], data.dims[2:], reach, strict=True)
     ]
     return ops.pad(data, [0] * x.rank, (*data.shape[:2], *room), fill)
+
+
+def _reads_past_the_end(node: Node, axis: int, reach: list[int]) -> bool:
+    """Whether a real window may. With a stride of 1, a runtime may compute neighbouring windows from shared sums."""
+    attrs = node.attrs
+    is_plain = not attrs.get("transposed") and not attrs.get("ceil_mode") and not attrs["padding"][axis]
+    return not is_plain or (reach[axis] > 1 and attrs["stride"][axis] == 1)
 
 
 def _reach(kernel: tuple[int, ...], dilation: tuple[int, ...]) -> list[int]:
