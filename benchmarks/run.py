@@ -145,7 +145,8 @@ def main() -> None:
     parser.add_argument(
         "words",
         nargs="*",
-        help="run only the parts whose name has one: a detector, costs, architectures, slots, batch, nms, scaling, loops, precision",
+        help="run only the parts whose name has one: a model, costs, architectures, slots, batch, nms, scaling, "
+        "loops, precision",
     )
     parser.add_argument("--provider", default="cpu")
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each detector; other parts take less")

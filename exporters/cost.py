@@ -31,6 +31,13 @@ class Spare:
     capacity: int
     needed: int
 
+    def __str__(self) -> str:
+        least = max(self.needed, 1)
+        return (
+            f"{self.site} has {self.capacity:,} slots, and the example needs {self.needed:,}. Lower it, or add a tier: "
+            f"--capacity {self.site}={least}:{self.capacity}, or capacity={{'{self.site}': ({least}, {self.capacity})}}"
+        )
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -71,14 +78,10 @@ class Cost:
         lines += [
             f"  {x.share:.0%} of the time is in {x.line} ({', '.join(x.operators[:_LISTED])})" for x in self.lines
         ]
-        lines += [
-            f"  {x.site} has {x.capacity:,} slots, and the example needs {x.needed:,}. Lower it, or add a tier: "
-            f"--capacity {x.site}={max(x.needed, 1)}:{x.capacity}, or capacity={{'{x.site}': ({max(x.needed, 1)}, {x.capacity})}}"
-            for x in self.spare
-        ]
-        if self.is_high and self.lines and not self.spare:
+        lines += [f"  {spare}" for spare in self.spare]
+        if self.lines and not self.spare:
             lines.append(
-                "  No capacity is much too large. A static graph computes both sides of each branch, and a hook can replace a slow line"
+                "  No capacity is much too large. Both sides of each branch run; a hook can replace a slow line"
             )
         return "\n".join(lines)
 

@@ -153,11 +153,11 @@ def _more_room(job: Job, limits: Sequence[PlannedLimit], report: Report | None) 
     samples, more = [] if report is None else report.samples, {}
     for limit in (x for x in limits if x.site not in job.capacity):
         needs = [(x.needed.get(limit.site, 0), x.derived) for x in samples]
+        most = max((need for need, derived in needs if not derived), default=0)
         if limit.kind == LimitKind.ROUNDS and any(need > limit.capacity for need, _ in needs):
             more[limit.site] = 4 * limit.capacity
-        elif limit.kind in _SIZED_BY_SAMPLES and limit.origin == "samples":
-            if (most := max((need for need, derived in needs if not derived), default=0)) > limit.capacity:
-                more[limit.site] = 2 * most
+        elif limit.kind in _SIZED_BY_SAMPLES and limit.origin == "samples" and most > limit.capacity:
+            more[limit.site] = 2 * most
     return more
 
 

@@ -18,7 +18,7 @@ from stillgraph.rewrites.planning.limits import EVERY_SITE, asked_for
 
 
 def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Case) -> tuple[Written, Written]:
-    """Each is verified by itself. Gives the largest, which lists the others, and the smallest that holds the example."""
+    """Each is verified. Gives the largest, which lists the others, and the smallest that holds the example."""
     job, session, smaller = largest.job, largest.session, []
     written = write_graph(largest, files.apart(), example)
     rounds = {x.site: x.capacity for x in written.limits if x.kind == LimitKind.ROUNDS and x.origin == "samples"}

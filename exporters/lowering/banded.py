@@ -1,4 +1,4 @@
-"""Resizing with a filter whose width depends on the sizes, as products with the bands of its matrix that are not zero."""
+"""Resizing with a filter whose width depends on the sizes, as products with the bands of its sparse matrix."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _longest_window(given: Size, made: Size, radius: int) -> int:
 def filtered(x: Node, given: Size, made: Size, places: Node, radius: int, weigh: Callable[[Node, Node], Node]) -> Node:
     """Resizes the last axis but one from `given` pixels to `made`, and gives those at `places`, zero if outside.
 
-    `weigh` gets the places of old and of new pixels. It is zero beyond `radius` of the larger of the two from a new one.
+    `weigh` gets the places of old and new pixels. It is zero where those are over `radius` of the larger pixels apart.
     """
     bands, window = -(-places.dims[0] // _BAND), _longest_window(given, made, radius)
     new = ops.reshape(ops.pad(places, [0], [bands * _BAND], -1), (bands, _BAND, 1))
@@ -41,7 +41,7 @@ def filtered(x: Node, given: Size, made: Size, places: Node, radius: int, weigh:
     total = ops.reduce(weights, "sum", [2], keep=True)
     weights = ops.div(weights, ops.where(ops.eq(total, 0), 1, total))
     read = ops.minimum(ops.squeeze(old, 1), sizes.node(sizes.maximum(sizes.sub(given, 1), 0)))
-    rows = ops.gather(x, ops.clamp_index(read, sizes.high(x.shape[-2]) - 1), x.rank - 2)
+    rows = ops.gather(x, read, x.rank - 2)
     result = ops.matmul(weights, ops.cast(rows, weights.dtype))
     result = ops.reshape(result, (*x.shape[:-2], bands * _BAND, x.shape[-1]))
     return ops.narrow(result, x.rank - 2, 0, places.dims[0])
@@ -68,7 +68,7 @@ def placement(photo: Node, spec: ImageSpec) -> Node:
 def fitted_photo(photo: Node, spec: ImageSpec) -> Node:
     """`fit_photo`, from uint8 [height, width, 3] to [3, height, width]."""
     require(sizes.less(0, sizes.mul(*photo.shape[:2])), "the photo has no pixels")
-    x = ops.pad(photo, [0] * 3, map(sizes.high, photo.shape), 0) if photo.op is not prims.TRIM else photo.inputs[0]
+    x = photo
     for given, made, room in zip(photo.shape[:2], _fitted_sizes(photo, spec), (spec.height, spec.width), strict=True):
 
         def triangle(old: Node, new: Node, given: Size = given, made: Size = made) -> Node:
@@ -78,6 +78,6 @@ def fitted_photo(photo: Node, spec: ImageSpec) -> Node:
             return ops.cast(ops.maximum(ops.sub(width, ops.pointwise(prims.ABS, ops.sub(*centres))), 0), torch.float32)
 
         places = ops.sub(ops.iota(room), sizes.node(sizes.floor_div(sizes.sub(room, made), 2)))
-        resized = filtered(ops.reshape(x, (x.dims[0], x.dims[1] * x.dims[2])), given, made, places, 1, triangle)
-        x = ops.reshape(ops.permute(resized, (1, 0)), (*x.dims[1:], room))
+        resized = filtered(ops.reshape(x, (x.shape[0], sizes.mul(*x.shape[1:]))), given, made, places, 1, triangle)
+        x = ops.reshape(ops.permute(resized, (1, 0)), (*x.shape[1:], room))
     return ops.div(x, 255)

@@ -49,6 +49,10 @@ class Oracle:
                 return least <= low <= most
         return None
 
+    def range_of(self, number: Node) -> tuple[int, int]:
+        """On this path."""
+        return self._ranges.get(number, number.bounds)
+
     def decide(self, condition: Node) -> bool:
         answer = self.known(condition)
         if answer is not None:
@@ -67,7 +71,7 @@ class Oracle:
     def _learn(self, condition: Node, answer: bool) -> None:
         self.facts[condition] = answer
         subject, least, most = sizes.as_range(condition)
-        low, high = self._ranges.get(subject, subject.bounds)
+        low, high = self.range_of(subject)
         if answer:
             self._ranges[subject] = max(low, least), min(high, most)
         else:
@@ -135,7 +139,7 @@ def concrete(size: Size) -> int:
         return size
     if (value := assumed(size)) is not None:
         return value
-    low, high = size.bounds
+    low, high = size.bounds if size.bounds[1] - size.bounds[0] <= MAX_VALUES else scoped.get(Oracle).range_of(size)
     if high - low > MAX_VALUES:
         raise Unsupported(
             "Python needs a plain int here, but the number depends on the data and can take more than "

@@ -57,9 +57,9 @@ def _is_impossible(guard: Guard) -> bool:
 
 
 def _layer_of(call: Node) -> Hashable:
-    """What calls have in common that can be one. With weights, their rows may differ; without, their line may not."""
+    """What calls have in common that can be one. With weights, their sizes may differ; without, their line may not."""
     has_weights = call.op in (prims.MATMUL, prims.CONV) and all(x.is_constant for x in call.inputs[1:])
-    free = (call.rank if call.inputs[1].rank == 2 else int(call.op is prims.CONV)) if has_weights else 0
+    free = call.rank if has_weights and (call.op is prims.CONV or call.inputs[1].rank == 2) else 0
     slots = sizes.high if call.op in (prims.MATMUL, prims.SOFTMAX) else lambda size: size
     inputs = (x if x.is_constant else (x.dtype, *((n == 1, slots(n)) for n in x.shape[free:])) for x in call.inputs)
     return call.op, tuple(call.attrs.items()), call.rank, *inputs, None if has_weights else call.line
@@ -160,5 +160,5 @@ def _called_on(call: Node, inputs: Sequence[Node], shape: Sequence[Size]) -> Nod
     if call.op is prims.MATMUL:
         return ops.matmul(*inputs)
     if call.op is prims.CONV:
-        return remake(call, inputs, (inputs[0].shape[0], *shape[1:]))
+        return ops.conv(*inputs, **call.attrs)
     return remake(call, inputs, inputs[0].shape if call.op is prims.SOFTMAX else shape)

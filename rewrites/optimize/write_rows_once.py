@@ -1,7 +1,7 @@
 """Puts a tensor together once, where a loop has written or appended one row after another.
 
 Before: `for i in range(n): out[i] = f(x[i])`, which copies all of `out` in each turn, and again for each way out.
-After:  `where(iota < n, concat([f(x[0]), f(x[1]), ...]), out)`. Turns that read only their own rows are then independent.
+After:  `where(iota < n, concat([f(x[0]), f(x[1]), ...]), out)`. Turns that keep to their rows are independent.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ def without_unread_state(program: Program, ports: Ports) -> tuple[Program, Ports
 def fitted(
     program: Program, old: Ports, new: Ports, zeroed: Callable[[torch.dtype], bool]
 ) -> tuple[Program, list[PlannedLimit]]:
-    """What was captured for larger capacities holds for smaller ones too. Inputs of a `zeroed` dtype lose their padding."""
+    """What was captured for larger capacities holds for smaller ones too. A `zeroed` input loses its padding."""
     if not new.axes and not new.is_stream:
         return program, []
     given = {before.size: after.size for before, after in zip(old.axes, new.axes, strict=True)}

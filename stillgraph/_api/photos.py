@@ -31,9 +31,8 @@ def spec_with_boxes(source: Source, example: Call, options: Options, given: Imag
             raise UsageError(f"boxes names {name!r}, and the outputs are {', '.join(names)}.")
         boxes = case.outputs[names.index(name)]
         if boxes.dtype.kind != "f" or boxes.shape[-1:] < (4,):
-            raise UsageError(
-                f"The output {name} is {boxes.dtype}{list(boxes.shape)}. Boxes are floats whose last axis starts with x1, y1, x2, y2."
-            )
+            got = f"The output {name} is {boxes.dtype}{list(boxes.shape)}"
+            raise UsageError(f"{got}. Boxes are floats whose last axis starts with x1, y1, x2, y2.")
     return dataclasses.replace(spec, boxes=sorted({names.index(name) for name in wanted}))
 
 

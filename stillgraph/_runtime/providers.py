@@ -256,7 +256,7 @@ class Session:
         """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken.
 
         Tensors that are `given` are fed, and not computed. A toolchain gets the file as it is, and does none of that.
-        A `model` is run in the place of the file, with the file's weights. In a `shared` session, it runs once that is open.
+        A `model` is run in the place of the file, with the file's weights. A `shared` session must be opened later.
         """
         self.path, self.provider = existing_file(path, "an ONNX file"), resolve(provider)
         self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16

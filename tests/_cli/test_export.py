@@ -113,3 +113,12 @@ def test_dump_and_debug(cli, monkeypatch):
 def test_a_long_capture_shows_its_progress(cli, monkeypatch):
     monkeypatch.setattr(session, "_QUIET_SECONDS", 0)
     assert "capture: 0 runs of the model so far" in cli("export net.py:Net -o net.onnx --input photos/a.png").err
+
+
+def test_any_photo_and_the_time_by_line(cli):
+    assert (
+        cli("export net.py:Net -o net.onnx --samples photos --size 32x32 --any-photo 48x64 --boxes boxes").status == 0
+    )
+    assert cli("verify net.py:Net net.onnx --samples photos --html report.html").status == 0
+    shown = cli("inspect net.onnx --time").out
+    assert "uint8[48, 64, 3]" in shown and "Time: " in shown and "models.py:" in shown.partition("Time: ")[2]

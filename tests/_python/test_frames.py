@@ -8,7 +8,7 @@ import pytest
 from stillgraph._base.errors import UsageError
 from stillgraph._python import exits, origins, versions
 from stillgraph._python.callers import HiddenState, frame_states
-from stillgraph._python.frames import EMPTY, Frame, function_of, is_looped_over
+from stillgraph._python.frames import EMPTY, Frame, function_of, is_looped_over, is_only_looped_over
 from stillgraph._python.texts import ends_in_a_log
 
 
@@ -177,3 +177,43 @@ def test_where_text_goes(model, is_logged):
 def test_whose_code_a_file_is(tmp_path):
     files = [pytest.__file__, types.__file__, origins.__file__, str(tmp_path / "site-packages-demo" / "model.py")]
     assert list(map(origins.owner, files)) == ["package", "python", "ours", "user"]
+
+
+def _replace_waiting_ints(entry):
+    frame = Frame.of(entry.f_back)
+    for index, value in enumerate(frame.waiting()):
+        if type(value) is int and frame.can_assign_waiting(index):
+            frame.assign_waiting(index, value + 0.5)
+
+
+def test_a_number_that_waits_on_the_stack_can_be_replaced():
+    def counting(probe, large):
+        total = large
+        for _ in [1, 2]:
+            try:
+                raise KeyError
+            except KeyError:  # the interpreter keeps ints of its own on the stack here
+                total += 1 if probe else 0
+        return total, large.to_bytes(4 if probe else 8, "big")
+
+    large, probe = int("1000"), Probe(_replace_waiting_ints)
+    references = sys.getrefcount(large)
+    assert counting(probe, large) == (1002.5, b"\0\0\x03\xe8") and sys.getrefcount(large) == references
+
+
+def test_a_result_that_only_loops_read():
+    def cut():
+        found.append(is_only_looped_over(cut, sys._getframe(1)))
+        return [1]
+
+    def caller():
+        for _ in cut():
+            pieces = cut()
+        for _ in pieces:
+            kept = cut()
+        for _ in kept:
+            pass
+        return len(kept)
+
+    found = []
+    assert caller() == 1 and found == [True, True, False]

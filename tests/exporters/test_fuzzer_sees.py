@@ -49,8 +49,8 @@ FAULTS = [
     ),
     (
         "exporters.from_torch.explore.points:joined_values",
-        "sides[True], sides[False]))",
-        "sides[False], sides[True]))",
+        "(sides[True], sides[False])",
+        "(sides[False], sides[True])",
         state,
     ),
     ("exporters.from_torch.explore.joins:_joined", "all(other.get", "all(True or other.get", state),

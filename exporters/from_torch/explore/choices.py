@@ -164,9 +164,9 @@ class _Merger:
         if a is b:
             return a
         require_room_for_nodes(self._line)
-        if self._shares_layers or not self._follows_layer(a):
-            if pair := (a, b) if self._are_one_step(a, b) else self._both_masked(a, b):
-                return self._shared(*pair)
+        may_share = self._shares_layers or not self._follows_layer(a)
+        if may_share and (pair := (a, b) if self._are_one_step(a, b) else self._both_masked(a, b)):
+            return self._shared(*pair)
         return ops.branch(self._condition, a, b)
 
     def _both_masked(self, a: Node, b: Node) -> tuple[Node, Node] | None:

@@ -24,7 +24,7 @@ _sigmoid, _tanh = (functools.partial(pointwise, op) for op in (prims.SIGMOID, pr
 
 
 def recurrent(x: Node, lengths: Node, weights: Sequence[Node], states: Sequence[Node], **cell: Any) -> list[Node]:
-    """`cell` has the `kind`, LSTM or GRU, the `direction`, and whether a GRU `resets_product` of its state, or the state."""
+    """`cell` has the `kind`, LSTM or GRU, the `direction`, and `resets_product`: ONNX's `linear_before_reset`."""
     directions, _, width = weights[1].shape
     shapes = [(x.shape[0], directions, x.shape[1], width), *[(directions, x.shape[1], width)] * len(states)]
     inputs = [x, lengths, *weights, *states]

@@ -1,8 +1,10 @@
 """A product of rows with a matrix of weights in int8, in the one form for which onnxruntime has an integer kernel.
 
-Before: `x @ w`, on [batch, tokens, width]. After: `dq(q((rows - centres) / spreads)) @ dq(w8) + dq(bias32)`, on a matrix.
-In a transformer a few channels are far larger than the rest, and would take all 256 levels. So they are moved and scaled,
-and the weights undo that. The bias also takes back what rounding the weights does to the mean row.
+Before: `x @ w`, on [batch, tokens, width].
+After:  `dq(q((rows - centres) / spreads)) @ dq(w8) + dq(bias32)`, on a matrix.
+
+In a transformer a few channels are far larger than the rest, and would take all 256 levels. So they are moved and
+scaled, and the weights undo that. The bias also takes back what rounding the weights does to the mean row.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""At most 16 points go on: all of them if there are no more, else the best. The layers after it get 1,024 or more slots."""
+"""At most 16 points go on: all of them if there are no more, else the best. The layers after it need 16 slots."""
 
 import torch
 

@@ -1,5 +1,4 @@
-"""A photo of any size is scaled and padded to a canvas that is always 640 x 640. The export does not see that the
-canvas is fixed, gives each side four times the room, and so the network costs 16 times as much."""
+"""A photo of any size is scaled and padded to a canvas that is always 640 x 640, so the network has a fixed size."""
 
 import torch
 import torch.nn.functional as F

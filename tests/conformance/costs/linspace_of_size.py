@@ -1,4 +1,4 @@
-"""linspace over a varying size takes a path for each size, so most sizes are left out."""
+"""linspace over a varying size takes one path for all sizes."""
 
 import torch
 
