@@ -22,7 +22,7 @@ from stillgraph.exporters.lowering.extremes import require_finite, require_no_ov
 from stillgraph.exporters.lowering.ordering import repeat_evenly
 from stillgraph.exporters.lowering.registry import lowers
 from stillgraph.exporters.lowering.shapes import transpose
-from stillgraph.rewrites.analysis.magnitudes import magnitude, note_no_nan
+from stillgraph.rewrites.analysis.magnitudes import magnitude, note_no_nan, sources_of_nan
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node
@@ -104,9 +104,13 @@ def attention(
     if scale is None:
         factor = ops.pointwise(prims.POW, ops.cast(sizes.node(query.shape[-1]), query.dtype), -0.5)
     scores = product(ops.mul(query, factor if scale is None else scale), transpose(key, -2, -1))
-    is_sound = magnitude(scores).is_finite and not (attn_mask and (attn_mask.is_float or is_causal))
+    is_bounded = magnitude(scores).is_moderate and magnitude(value).is_moderate
+    sources = sources_of_nan([scores, value]) if is_bounded else []
+    is_sound = is_bounded and len(sources) < 3 and not (attn_mask and (attn_mask.is_float or is_causal))
+    for x in sources if is_sound else ():  # a test among its own steps would keep runtimes from fusing them
+        require_finite(x, "a value that attention reads")
     if is_causal:  # whether eager reads what the triangle hides depends on its kernel
-        for x in (query, key):
+        for x in () if is_sound else (query, key):
             require_no_overflow(x, "a query or a key")
         is_earlier = ops.le(ops.iota(scores.shape[-1]), ops.unsqueeze(ops.iota(scores.shape[-2]), 1))
         scores = ops.add(scores, _as_bias(is_earlier, scores.dtype))
@@ -119,12 +123,13 @@ def _as_bias(mask: Node, dtype: torch.dtype) -> Node:
 
 
 def _attended(value: Node, is_sound: bool, scores: Node) -> Node:
-    """`is_sound` tells that the scores are finite, but for a mask that leaves some of each row."""
+    """`is_sound` tells that the scores are finite or flagged, but for a mask that leaves some of each row."""
     weights = ops.softmax(scores, scores.rank - 1)
+    result = product(weights, value)
     if is_sound:
         note_no_nan(weights)
-    result = product(weights, value)
-    require_finite(result, "a result of attention")  # eager's kernels give NaN for some such rows, and 0 for others
+    else:
+        require_finite(result, "a result of attention")  # eager's kernels give NaN for some such rows, and 0 for others
     return result
 
 

@@ -20,6 +20,7 @@ import onnx_ir as ir
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import KEY, Manifest, Tier
 from stillgraph._base.staging import alone_beside, publish, require_plain_file, staging, writing
+from stillgraph._onnx.common_work import find_cuts
 from stillgraph._onnx.external_data import checksum_of, data_files, point_at
 from stillgraph._onnx.files import metadata_of, read_model
 from stillgraph.exporters.to_onnx import model as onnx_model
@@ -81,7 +82,8 @@ class Staged:
                 self._write_graph(path, self._data.name, path)
             pairs = zip(paths, smaller, strict=True)
             tiers = [Tier(path.name, dict(capacity), checksum_of(path)) for path, (_, capacity) in pairs]
-            manifest, model = dataclasses.replace(manifest, tiers=tiers), read_model(self._graph)
+            model = read_model(self._graph)
+            manifest = dataclasses.replace(manifest, tiers=tiers, cuts=find_cuts([*map(read_model, paths), model]))
             onnx.helper.set_model_props(model, {**metadata_of(model), KEY: manifest.to_json()})
             self._graph.write_bytes(model.SerializeToString())
         return self._graph, manifest

@@ -8,13 +8,17 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 _LARGE_ENTRIES = 4096  # a larger tensor is no shape, and no rewrite depends on its values unless constants are folded
-# All but the last change results for some inputs; that one leaves shapes open unless constants are folded.
 _SKIPPED = [
+    # These change results for some inputs.
     "fuse_pad_into_pool",
     "eliminate_nop_monotone_argmax",
     "fuse_consecutive_log_softmax",
     "fuse_consecutive_reduce",
-    "fuse_consecutive_slices",
+    "fuse_consecutive_slices",  # leaves shapes open unless constants are folded
+    "fuse_matmul_add_bias_into_gemm_batched",  # hides attention from onnxruntime's optimiser for transformers
+    # These write operators of onnxruntime's own domain.
+    "fuse_attention",
+    "fuse_gqa",
 ]
 
 

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 import torch
 
+from stillgraph._base.targets import ANY_RUNTIME
 from stillgraph.exporters.to_onnx.builder import Builder, compute_dtype, named_alike, translates
+from stillgraph.rewrites.analysis.magnitudes import magnitude
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import exact_in_float
 from stillgraph.rewrites.ir.graph import SMALL, Node
@@ -156,6 +158,11 @@ def _reduce(g: Builder, node: Node) -> ir.Value:
         kind = "mean"
     elif is_probe(node):
         kind, x = "sum", _to_probe(g, node, x)
+    elif kind in ("max", "min") and g.opset >= 18 and g.target is ANY_RUNTIME:
+        # onnxruntime's Python tools infer no shape for these with their axes as an input.
+        if len(node.attrs["axes"]) == node.inputs[0].rank:
+            return g.cast(g.op(f"Reduce{kind.capitalize()}", x, keepdims=int(node.attrs["keep"])), dtype, node.dtype)
+        kind = "sum" if (kind, node.dtype) == ("max", torch.bool) else kind
     return g.cast(reduced(g, kind, x, list(node.attrs["axes"]), node.attrs["keep"]), dtype, node.dtype)
 
 
@@ -205,6 +212,18 @@ def _topk(g: Builder, node: Node) -> ir.Value:
     return _values_and_indices(g, node)[1]
 
 
+def _scores_as_runtimes_know_them(g: Builder, scores: Node) -> ir.Value | None:
+    """`q @ k / sqrt(d)`, where that cannot overflow. onnxruntime's optimiser for transformers looks for this form."""
+    if scores.op is not prims.MATMUL or scores.dtype != torch.float32 or g.target.computes_in_float16:
+        return None
+    (scaled, keys), root = scores.inputs, math.sqrt(scores.inputs[0].dims[-1]) if scores.is_static else 0
+    if scaled.op is not prims.MUL or not (factor := scaled.inputs[1]).is_constant or factor.shape:
+        return None
+    if not math.isclose(factor.value.item() * root, 1, rel_tol=1e-6) or not magnitude(scores).is_moderate:
+        return None
+    return g.op("Div", g.op("MatMul", g[scaled.inputs[0]], g[keys]), g.literal(root, torch.float32))
+
+
 @translates(prims.SOFTMAX)
 def _softmax(g: Builder, node: Node) -> ir.Value:
     op_type, axis, dtype = (
@@ -212,7 +231,7 @@ def _softmax(g: Builder, node: Node) -> ir.Value:
         node.attrs["axis"],
         compute_dtype(node.dtype),
     )
-    x = g.typed(node.inputs[0], dtype)
+    x = _scores_as_runtimes_know_them(g, node.inputs[0]) or g.typed(node.inputs[0], dtype)
     if node.extents[axis] == 1:  # the simplifier would make a constant of this, also where x is not finite
         zero = g.op("Sub", x, x)
         return g.cast(zero if node.attrs["log"] else g.op("Exp", zero), dtype, node.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ _ROUNDING = 1.01
 _NO_LARGER = (prims.NEG, prims.ABS, prims.RELU, prims.TRIM, prims.CAST)
 _CHOOSING = (prims.CONCAT, prims.PAD, prims.WHERE, prims.BRANCH, prims.MINIMUM, prims.MAXIMUM)
 _WITHIN_ONE = (prims.SOFTMAX, prims.SIGMOID, prims.TANH, prims.ERF, prims.SIN, prims.COS)
+_MAKING_NAN = (prims.LAYER, *_WITHIN_ONE)
 
 
 class Magnitude(NamedTuple):
@@ -47,8 +49,18 @@ def magnitude(x: Node) -> Magnitude:
     return known
 
 
+def sources_of_nan(values: Iterable[Node]) -> list[Node]:
+    """For values that are moderate: the last norms and the like behind them. They have no NaN unless those do."""
+    found, todo = dict[Node, None](), list(values)
+    while todo:
+        if (x := todo.pop()) not in found and magnitude(x).may_be_nan:
+            found[x] = None
+            todo += () if x.op in _MAKING_NAN else x.inputs
+    return [x for x in found if x.op in _MAKING_NAN]
+
+
 def note_no_nan(softmax: Node) -> None:
-    """For one of which its builder knows that each row has a finite entry, and beside those only -inf."""
+    """For one that has no NaN while `exact` is true: each row has a finite entry, and beside those only -inf."""
     current().analysed.known[magnitude, softmax] = Magnitude(_ROUNDING, False)
 
 

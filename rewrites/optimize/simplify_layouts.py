@@ -102,6 +102,8 @@ def _on_unsplit_axes(node: Node) -> Node | None:
     if split.op is not prims.RESHAPE:
         return None
     whole = split.inputs[0]
+    if (whole.rank, split.rank) == (3, 4):  # the heads of attention, which runtimes fuse only in this form
+        return None
     parts = _parts_of_axes(whole.dims, split.dims)
     if parts is None:
         return None

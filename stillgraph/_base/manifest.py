@@ -137,6 +137,25 @@ class Tier:
 
 
 @dataclass(frozen=True)
+class HandedOver:
+    """An inner tensor that two tiers compute alike."""
+
+    source: str  # its name in the smaller tier
+    name: str  # in the larger one
+    dtype: int  # as ONNX numbers them
+    shape: list[int | None]  # None for a size that follows the batch
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a larger tier can go on from a smaller one. They are numbered from 0, and the file itself is the last."""
+
+    smaller: int
+    larger: int
+    tensors: list[HandedOver]
+
+
+@dataclass(frozen=True)
 class KeptLayer:
     source: str
     weights: str
@@ -187,6 +206,7 @@ class Manifest:
     batch: str | None = None
     batch_added: list[str] = field(default_factory=list)  # in other tensors, the batch replaces an axis of size 1
     tiers: list[Tier] = field(default_factory=list)  # the smallest first
+    cuts: list[Cut] | None = None  # None without tiers, and in the files of version 0.2.0
     first_call: bool = False  # it was asked to start each call from the state at export
     renews_arguments: bool = False  # its state holds nothing of objects among the arguments
 
@@ -197,6 +217,7 @@ class Manifest:
     def to_json(self) -> str:
         is_plain = not (self.noise or self.state or self.batch or any(any(x.counts) for x in self.inputs))
         unused = [key for key in _ONLY_IF_USED if not getattr(self, key)] + (["inputs"] if is_plain else [])
+        unused += ["cuts"] if self.cuts is None else []
         stored = {key: value for key, value in asdict(self).items() if key not in unused}
         for output in stored["outputs"]:
             output["counts"] = [None] * (output["name"] in self.batch_added) + output["counts"]

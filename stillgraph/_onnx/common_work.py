@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import itertools
+from collections.abc import Container, Hashable, Sequence
 
 import onnx
 
+from stillgraph._base.manifest import Cut, HandedOver
 from stillgraph._onnx.external_data import entries_of
 from stillgraph._onnx.files import fixed_shape, inferred
 
@@ -36,7 +38,23 @@ def _content(tensor: onnx.TensorProto) -> Hashable:
     return tensor.data_type, *tensor.dims, onnx.numpy_helper.to_array(tensor).tobytes()
 
 
-def handed_over(first: onnx.ModelProto, second: onnx.ModelProto) -> dict[str, str]:
+def find_cuts(tiers: Sequence[onnx.ModelProto]) -> list[Cut]:
+    cuts = []
+    for (smaller, first), (larger, second) in itertools.combinations(enumerate(tiers), 2):
+        if names := _last_in_common(first, second):
+            of_two, of_three = inferred(second, batch=2), inferred(second, batch=3)
+            tensors = [_described(source, of_two[name], of_three[name]) for name, source in names.items()]
+            cuts.append(Cut(smaller, larger, tensors))
+    return cuts
+
+
+def _described(source: str, value: onnx.ValueInfoProto, in_another_batch: onnx.ValueInfoProto) -> HandedOver:
+    sizes = zip(fixed_shape(value) or (), fixed_shape(in_another_batch) or (), strict=True)
+    shape = [size if size == other else None for size, other in sizes]
+    return HandedOver(source, value.name, value.type.tensor_type.elem_type, shape)
+
+
+def _last_in_common(first: onnx.ModelProto, second: onnx.ModelProto) -> dict[str, str]:
     """The last common tensors that depend on an input: for the name of each in `second`, its name in `first`."""
     numbering, from_data = _Numbering(), {value.name for value in first.graph.input}
     in_first, in_second = numbering.of(first.graph), numbering.of(second.graph)
@@ -51,7 +69,7 @@ def handed_over(first: onnx.ModelProto, second: onnx.ModelProto) -> dict[str, st
     return {name: common[name] for name in _needed(second.graph, common) if name in common}
 
 
-def _needed(graph: onnx.GraphProto, given: Mapping[str, object]) -> dict[str, None]:
+def _needed(graph: onnx.GraphProto, given: Container[str]) -> dict[str, None]:
     needed = dict.fromkeys(value.name for value in graph.output)
     for node in reversed(graph.node):
         if any(name in needed and name not in given for name in node.output):
@@ -59,16 +77,13 @@ def _needed(graph: onnx.GraphProto, given: Mapping[str, object]) -> dict[str, No
     return needed
 
 
-def start_at(model: onnx.ModelProto, given: Mapping[str, object]) -> None:
-    """Makes the tensors `given` inputs, and drops what only they needed."""
+def start_at(model: onnx.ModelProto, tensors: Sequence[HandedOver]) -> None:
+    """Makes those tensors inputs, and drops what only they needed."""
+    given = {tensor.name for tensor in tensors}
     graph, needed = model.graph, _needed(model.graph, given)
-    small, large = inferred(model, batch=2), inferred(model, batch=3)
     nodes = [node for node in graph.node if any(name in needed and name not in given for name in node.output)]
     stored = [tensor for tensor in graph.initializer if tensor.name in needed]
     for node in nodes:  # of two results, one may be given
         node.output[:] = [f"{name}/again" if name in given else name for name in node.output]
-    for name in given:
-        shapes = zip(fixed_shape(small[name]) or (), fixed_shape(large[name]) or (), strict=True)
-        shape = [size if size == other else None for size, other in shapes]
-        graph.input.append(onnx.helper.make_tensor_value_info(name, small[name].type.tensor_type.elem_type, shape))
+    graph.input.extend(onnx.helper.make_tensor_value_info(x.name, x.dtype, x.shape) for x in tensors)
     graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, stored))

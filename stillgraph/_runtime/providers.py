@@ -17,7 +17,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper
 
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Array
+from stillgraph._base.manifest import Array, HandedOver
 from stillgraph._base.options import is_positive
 from stillgraph._onnx import one_session
 from stillgraph._onnx.common_work import start_at
@@ -248,7 +248,7 @@ class Session:
         inner: Sequence[str] = (),
         optimise: bool = True,
         with_sides: bool = False,
-        given: Mapping[str, object] = _NONE,
+        given: Sequence[HandedOver] = (),
         model: ModelProto | None = None,
         tuning: Tuning = UNTUNED,
         shared: SharedSession | None = None,
@@ -286,7 +286,8 @@ class Session:
             ) from error
         self.output_names, self.feeder = self._runtime.output_names, Feeder(self.manifest, self._runtime.inputs)
         self.noise = self.feeder.noise
-        self.inputs = {name: kind for name, kind in self.feeder.inputs.items() if name not in given}
+        fed_apart = {tensor.name for tensor in given}
+        self.inputs = {name: kind for name, kind in self.feeder.inputs.items() if name not in fed_apart}
 
     def placement(self) -> Placement | None:
         partitions = self._runtime.partitions
@@ -358,7 +359,7 @@ def _dtype(onnx_type: str) -> str:
 
 
 def _source(
-    model: ModelProto, path: Path, names: Sequence[str], given: Mapping[str, object], options: Any, is_other: bool
+    model: ModelProto, path: Path, names: Sequence[str], given: Sequence[HandedOver], options: Any, is_other: bool
 ) -> str | bytes:
     """The path, if the file will do as it is."""
     if not (names or given or is_other):
@@ -370,7 +371,7 @@ def _source(
     return serialised
 
 
-def _prepare(model: ModelProto, path: Path, names: Sequence[str], given: Mapping[str, object], options: Any) -> None:
+def _prepare(model: ModelProto, path: Path, names: Sequence[str], given: Sequence[HandedOver], options: Any) -> None:
     """Makes `names` further outputs and those `given` inputs, and resolves the links to the weights."""
     files = checked_data_files(model, path)
     if given:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillgraph._base.manifest import Array, Manifest
-from stillgraph._onnx.common_work import handed_over
+from stillgraph._base.manifest import Array, HandedOver, Manifest, damaged
+from stillgraph._onnx.common_work import find_cuts
 from stillgraph._onnx.external_data import checksum_of
 from stillgraph._onnx.files import read_model
 from stillgraph._runtime.feeding import Feed
@@ -41,26 +41,37 @@ def smaller_tiers(path: Path, manifest: Manifest | None) -> list[Path]:
     return found
 
 
+def _cuts_between(files: Sequence[Path], manifest: Manifest) -> dict[tuple[int, int], list[HandedOver]]:
+    """By the places in `files`, which may lack some of the manifest's tiers."""
+    if manifest.cuts is None:
+        return {(cut.smaller, cut.larger): cut.tensors for cut in find_cuts(list(map(read_model, files)))}
+    listed = [Path(tier.file).name for tier in manifest.tiers]
+    place = {listed.index(file.name): at for at, file in enumerate(files[:-1])} | {len(listed): len(files) - 1}
+    present = [cut for cut in manifest.cuts if cut.smaller in place and cut.larger in place]
+    return {(place[cut.smaller], place[cut.larger]): cut.tensors for cut in present}
+
+
 class Tiers:
     def __init__(self, path: Path, manifest: Manifest, provider: str, tuning: Tuning) -> None:
         files = [*smaller_tiers(path, manifest), path]
-        models = [read_model(file) for file in files] if len(files) > 1 else []
+        inputs = [read_model(file).graph.input for file in files] if len(files) > 1 else []
         # Where a tier takes the same inputs as the one before, a call reaches it only through that one.
-        starts = [0, *(at for at in range(1, len(files)) if models[at].graph.input != models[at - 1].graph.input)]
+        starts = [0, *(at for at in range(1, len(files)) if inputs[at] != inputs[at - 1])]
+        cuts = {} if provider in TOOLCHAINS or len(files) == 1 else _cuts_between(files, manifest)
         self._handed = {
-            (start, later): {} if provider in TOOLCHAINS else handed_over(models[start], models[later])
-            for start in starts
-            for later in range(start + 1, len(files))
+            (start, later): cuts.get((start, later), []) for start in starts for later in range(start + 1, len(files))
         }
         shared = SharedSession(tuning) if len(files) > 1 and provider == "cpu" else None
         opened = functools.partial(Session, provider=provider, tuning=tuning, shared=shared)
         self._first: dict[int, Session] = {}
         for start in starts:
-            inner = [name for (own, _), names in self._handed.items() if own == start for name in names.values()]
+            inner = [x.source for (own, _), tensors in self._handed.items() if own == start for x in tensors]
             self._first[start] = opened(files[start], inner=list(dict.fromkeys(inner)))
+            if missing := set(inner) - set(self._first[start].output_names):
+                raise damaged(path, f"its cuts name {min(missing)!r}, which {files[start].name} does not compute")
         self._later = {
-            (start, later): (not names and self._first.get(later)) or opened(files[later], given=names)
-            for (start, later), names in self._handed.items()
+            (start, later): (not tensors and self._first.get(later)) or opened(files[later], given=tensors)
+            for (start, later), tensors in self._handed.items()
         }
         if shared:
             shared.open(path)
@@ -73,9 +84,9 @@ class Tiers:
         whole = self._first[start].run_batch(feeds)
         answers = _answers(self._first[start], whole, len(feeds))
         above = [(session, self._handed[key]) for key, session in self._later.items() if key[0] == start]
-        for session, names in above:
+        for session, tensors in above:
             if any(self._is_for(session, answer) for answer in answers):
-                again = session.run_batch(feeds, given={name: whole[source] for name, source in names.items()})
+                again = session.run_batch(feeds, given={x.name: whole[x.source] for x in tensors})
                 pairs = zip(answers, _answers(session, again, len(feeds)), strict=True)
                 answers = [first if first.is_exact else second for first, second in pairs]
         return answers

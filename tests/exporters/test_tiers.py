@@ -1,4 +1,5 @@
 import copy
+import json
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ from support import judge, serving
 from torch import nn
 
 import stillgraph
-from stillgraph._runtime import providers
+from stillgraph._runtime import providers, tiers
 
 
 class Heads(nn.Module):
@@ -52,6 +53,37 @@ def test_a_call_goes_up_without_repeating_the_trunk(is_batched, path, runs):
         runs.clear()
         loaded(with_rows(count)[0].numpy())
         assert runs == [("model.tier1.onnx", False), *later]
+
+
+def with_manifest(path, change):
+    model = onnx.load(path, load_external_data=False)
+    stored = json.loads(model.metadata_props[0].value)
+    change(stored)
+    model.metadata_props[0].value = json.dumps(stored)
+    path.write_bytes(model.SerializeToString())
+
+
+@pytest.mark.parametrize("state", ["whole", "without a tier", "without cuts"])
+@pytest.mark.filterwarnings("ignore:.*its tier")
+def test_the_manifest_tells_where_a_larger_tier_goes_on(state, path, runs, monkeypatch):
+    model, (x,) = Heads().eval(), with_rows(9)
+    stillgraph.export(model, with_rows(5), path, capacity={"mask": (2, 8, 20)})
+    if state == "without cuts":  # as version 0.2.0 wrote it
+        with_manifest(path, lambda stored: stored.pop("cuts"))
+    else:
+        monkeypatch.delattr(tiers, "find_cuts")
+    if state == "without a tier":
+        path.with_name("model.tier1.onnx").unlink()
+    (rows,) = stillgraph.load(path)(x.numpy())
+    assert runs[-1] == ("model.onnx", True)
+    np.testing.assert_allclose(rows, model(x).detach(), atol=1e-5)
+
+
+def test_a_cut_at_a_tensor_that_is_not_there(path):
+    stillgraph.export(Heads().eval(), with_rows(5), path, capacity={"mask": (2, 20)})
+    with_manifest(path, lambda stored: stored["cuts"][0]["tensors"][0].update(source="gone"))
+    with pytest.raises(stillgraph.UsageError, match="damaged: its cuts name 'gone'"):
+        stillgraph.load(path)
 
 
 def test_each_tier_is_a_plain_file_and_the_weights_are_stored_once(path):

@@ -1,11 +1,17 @@
-"""Finds, in what exporters write for detectors, the forms that the passes know. Each gives None where it sees none."""
+"""Finds, in what exporters write, the forms that the passes know. Each gives None where it sees none."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
+
+from stillgraph.exporters.lowering.layers import layer_norm
 from stillgraph.rewrites.analysis.ranges import column_ranges
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, remake
+from stillgraph.rewrites.ir.primitives.record import Primitive
 
 _MOST_STEPS = 8  # from a filter to the boxes that are pooled
 
@@ -22,6 +28,25 @@ def as_clip(x: Node) -> Node | None:
     if not (_is_number(low) and _is_number(high) and low.value <= high.value):
         return None
     return ops.pointwise(prims.CLIP, inner, low=float(low.value), high=float(high.value))
+
+
+def _operands(x: Node | None, op: Primitive) -> Sequence[Node | None]:
+    return x.inputs if x and x.op is op else (None, None)
+
+
+def as_layer_norm(x: Node) -> Node | None:
+    """Before opset 17, a layer norm is nine operators. Runtimes fuse those only exactly as exporters write them."""
+    scaled, shift = _operands(x, prims.ADD)
+    normed, scale = _operands(scaled, prims.MUL)
+    centred, spread = _operands(normed, prims.DIV)
+    given, eps = _operands(centred, prims.SUB)[0], _operands(_operands(spread, prims.SQRT)[0], prims.ADD)[1]
+    if not (given and centred and eps and scale and shift and _is_number(eps) and x.dtype == torch.float32):
+        return None
+    if not scale.shape == shift.shape == given.shape[-1:] == x.shape[-1:] or not scale.is_static or not scale.shape:
+        return None
+    mean, variance = (ops.reduce(y, "mean", [given.rank - 1], True) for y in (given, ops.mul(centred, centred)))
+    is_norm = centred.inputs[1] is mean and spread is ops.pointwise(prims.SQRT, ops.add(variance, eps))
+    return layer_norm(given, scale.shape, scale, shift, float(eps.value)) if is_norm else None
 
 
 def empty_anyway(condition: Node, nothing: Node, other: Node) -> Node | None:

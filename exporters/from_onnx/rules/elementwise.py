@@ -33,7 +33,8 @@ _OTHER_NAMES = {
 
 
 def _applied(op: Primitive, step: Operation) -> Node:
-    return ops.pointwise(op, *broadcast(*step.tensors))
+    result = ops.pointwise(op, *broadcast(*step.tensors))
+    return idioms.as_layer_norm(result) or result
 
 
 def _folding(combine: Callable[[Node, Node], Node], step: Operation) -> Node:
