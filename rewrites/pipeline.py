@@ -28,7 +28,7 @@ PIPELINE = (
     "legalize.keep_sums_accurate",
 )
 # These look at what the target's passes have left.
-LAST = ("legalize.check_integer_width", "legalize.check_tie_order", "legalize.probe_runtime")
+LAST = ("legalize.checks.check_integer_width", "legalize.checks.check_tie_order", "legalize.checks.probe_runtime")
 
 
 def passes_for(target: Target) -> list[Pass]:

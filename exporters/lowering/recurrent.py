@@ -47,7 +47,7 @@ def _layers(
 ) -> list[Node]:
     """`x` is [steps, batch, features]. Gives the last layer's outputs, and the last states of all."""
     each, lasts = len(params) // starts[0].extents[0], []
-    cell = {"kind": kind, "direction": "forward" if directions == 1 else "bidirectional", "resets_product": True}
+    direction = "forward" if directions == 1 else "bidirectional"
     for first in range(0, starts[0].extents[0], directions):
         own = [_weights_of(kind, params[at * each :][:each], has_biases) for at in range(first, first + directions)]
         weights = [ops.stack(parts, 0) for parts in zip(*own, strict=True)]
@@ -56,7 +56,8 @@ def _layers(
         is_whole = has_operator(kind, x, weights)
         for given in (*([] if first else [x]), *weights, *states) if is_whole else ():
             require_no_overflow(given, "a value that a recurrent layer gets")  # runtimes make a number of NaN
-        outputs, *last = (ops.recurrent if is_whole else ops.unrolled_recurrent)(x, lengths, weights, states, **cell)
+        layer = ops.recurrent if is_whole else ops.unrolled_recurrent
+        outputs, *last = layer(x, lengths, weights, states, kind=kind, direction=direction, resets_product=True)
         x = ops.reshape(ops.move_axis(outputs, 1, 2), (*x.shape[:2], sizes.mul(outputs.shape[3], directions)))
         lasts.append(last)
     return [x, *(ops.concat(parts, 0) for parts in zip(*lasts, strict=True))]

@@ -90,7 +90,7 @@ def _recurrent(g: Builder, node: Node) -> ir.Value:
     options = {"direction": a["direction"], "hidden_size": node.extents[-1]}
     options |= {"linear_before_reset": int(a["resets_product"])} if a["kind"] == "GRU" else {}
     inputs = [g[x], *(g[weight] for weight in rest[:3]), counts, *states]
-    return g.multi(a["kind"], inputs, 1 + len(states), **options)[a["result"]]
+    return g.multi(a["kind"], inputs, 1 + len(states), **options)[int(a["result"])]
 
 
 @translates(prims.LAYER)

@@ -15,7 +15,9 @@ _SKIPPED = [
     "fuse_consecutive_log_softmax",
     "fuse_consecutive_reduce",
     "fuse_consecutive_slices",  # leaves shapes open unless constants are folded
-    "fuse_matmul_add_bias_into_gemm_batched",  # hides attention from onnxruntime's optimiser for transformers
+    # These hide attention from onnxruntime's optimiser for transformers.
+    "fuse_matmul_add_bias_into_gemm_batched",
+    "fuse_consecutive_unsqueezes",
     # These write operators of onnxruntime's own domain.
     "fuse_attention",
     "fuse_gqa",

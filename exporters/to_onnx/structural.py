@@ -46,9 +46,17 @@ def _expand(g: Builder, node: Node) -> ir.Value:
     return g.cast(g.op("Expand", g.typed(x, dtype), g.shape(shape)), dtype, node.dtype)
 
 
+def _is_mask_of_keys(reshape: Node) -> bool:
+    """`mask[:, None, None]`, by whose two steps onnxruntime's optimiser for transformers knows an attention's mask."""
+    x = reshape.inputs[0]
+    return x.op is prims.INPUT and not x.is_float and x.rank == 2 and reshape.shape == (x.shape[0], 1, 1, x.shape[1])
+
+
 @translates(prims.RESHAPE)
 def _reshape(g: Builder, node: Node) -> ir.Value:
     x = node.inputs[0]
+    if _is_mask_of_keys(node) and g.target is ANY_RUNTIME and g.opset >= 13:
+        return g.op("Unsqueeze", g.op("Unsqueeze", g[x], g.ints([1])), g.ints([2]))
     if (x.shape and node.shape) or g.target.reshapes_scalars:
         keeps_batch = not x.is_static and x.shape[0] is node.shape[0]  # then runtimes still know it by its name
         return g.op(

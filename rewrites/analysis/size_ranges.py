@@ -26,7 +26,7 @@ def _is_arithmetic(node: Node) -> bool:
 
 def _steps(size: Node, through_sizes: bool = False) -> list[Node]:
     """The arithmetic behind a number. None of it, if there is much."""
-    found, todo = {}, [size]
+    found, todo = dict[Node, None](), [size]
     while todo and len(found) <= _MOST_STEPS:
         node = todo.pop()
         if node not in found and _is_arithmetic(node) and (through_sizes or node.op is not prims.SIZE):
@@ -85,7 +85,7 @@ def _trials(variables: Sequence[Node]) -> Iterator[dict[Node, torch.Tensor]]:
 
 
 def _tried(size: Node, facts: Mapping[Node, bool], variables: Sequence[Node]) -> Range | None:
-    steps, ends = order([size, *facts], set(variables)), []
+    steps, ends = order([size, *facts], set(variables)), list[int]()
     for values in _trials(variables):
         is_possible = torch.tensor(True)
         for step in steps:
@@ -109,4 +109,7 @@ def _on_all_trials(step: Node, given: Sequence[torch.Tensor]) -> torch.Tensor:
     if step.op is prims.POLYNOMIAL:
         terms = (math.prod((given[x] for x in atoms), start=factor) for factor, atoms in step.attrs["terms"])
         return torch.as_tensor(sum(terms))
-    return torch.where(*given) if step.op is prims.BRANCH else compute(step, (), given)
+    if step.op is prims.BRANCH:
+        condition, then, otherwise = given
+        return torch.where(condition, then, otherwise)
+    return compute(step, (), given)

@@ -15,8 +15,8 @@ from stillgraph.rewrites.ir.graph import Node, at, constant, make, order, remake
 from stillgraph.rewrites.ir.primitives.record import Trait
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.check_integer_width import LARGE, estimate_in_floats
-from stillgraph.rewrites.legalize.checks import any_holds, reaches, with_check
+from stillgraph.rewrites.legalize.checks.check_integer_width import LARGE, estimate_in_floats
+from stillgraph.rewrites.legalize.checks.reporting import any_holds, reaches, with_check
 from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import PlannedLimit
 

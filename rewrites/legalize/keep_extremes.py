@@ -18,7 +18,7 @@ from stillgraph.rewrites.ir.graph import Node, at, order, rebuilt, remake
 from stillgraph.rewrites.ir.primitives.record import Trait
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import any_holds, with_failures
+from stillgraph.rewrites.legalize.checks.reporting import any_holds, with_failures
 from stillgraph.rewrites.passes import Context, graph_pass
 
 _MESSAGE = "a value that is max-pooled is NaN or infinite"

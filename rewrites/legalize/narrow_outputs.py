@@ -16,7 +16,7 @@ from stillgraph.rewrites.ir import bounds, ops
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import with_check
+from stillgraph.rewrites.legalize.checks.reporting import with_check
 from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import PlannedLimit
 

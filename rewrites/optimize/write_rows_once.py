@@ -69,6 +69,8 @@ def _choice(condition: Node, a: _Row, b: _Row) -> _Row:
     if a == b:
         return a
     for holds, inner, other in ((condition, a, b), (ops.invert(condition), b, a)):
+        if isinstance(inner, _Choice) and inner.chosen == other and not inner.inner:
+            inner = _Choice(ops.invert(inner.condition), None, inner.other, other, inner.depth)
         if isinstance(inner, _Choice) and inner.other == other:
             return _Choice(holds, inner, inner.chosen, other, inner.depth)
     for pair in (x for x in (a, b) if isinstance(x, _Choice)):

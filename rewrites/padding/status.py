@@ -66,7 +66,8 @@ def _side_by_side(failed: Node) -> Node:
             if node in seen:  # paths that part and join again would each be listed
                 return failed
             seen.add(node)
-            sides = [node.inputs[0], ops.invert(node.inputs[0])] if node.op is prims.WHERE else [True, True]
+            first = node.inputs[0]
+            sides = [first, ops.invert(first)] if node.op is prims.WHERE else [scalar(True, torch.bool)] * 2
             parts = zip(sides, node.inputs[-2:], strict=True)
             todo += [(ops.both(reached, side), x) for side, x in parts if x.bounds[1]]
         else:

@@ -206,8 +206,8 @@ _TABLES = (
             ),
         ),
         passes=(
-            "legalize.check_float_range",
-            "legalize.check_ranked_values",
+            "legalize.checks.check_float_range",
+            "legalize.checks.check_ranked_values",
             "legalize.break_ties",
             "legalize.reduce_scatters",
             "legalize.divide_for_remainders",
@@ -222,8 +222,8 @@ _TABLES = (
         "rknn",
         (),
         passes=(
-            "legalize.check_float_range",
-            "legalize.check_ranked_values",
+            "legalize.checks.check_float_range",
+            "legalize.checks.check_ranked_values",
             "legalize.break_ties",
             "legalize.gather_rois",
             "legalize.reduce_scatters",

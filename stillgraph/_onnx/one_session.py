@@ -51,7 +51,7 @@ def _renamed(graph: onnx.GraphProto, part: int, matrices: dict[str, TensorProto]
     Other weights stay, since onnxruntime's rewrites of convolutions and of int8 look only into their own graph.
     """
     names = {"": ""} | {value.name: name_in(part, value.name) for value in graph.input}
-    new = onnx.GraphProto.FromString(graph.SerializeToString())
+    new: onnx.GraphProto = onnx.GraphProto.FromString(graph.SerializeToString())
     del new.initializer[:]
     for tensor in graph.initializer:
         if tensor.data_location == tensor.EXTERNAL and len(tensor.dims) == 2 and tensor.data_type == tensor.FLOAT:

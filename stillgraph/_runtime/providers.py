@@ -116,6 +116,12 @@ class Tuning:
         if self.options is not None and not isinstance(self.options, ort.SessionOptions):
             raise UsageError(f"options is an onnxruntime.SessionOptions; got {type(self.options).__name__}.")
 
+    @classmethod
+    def profiling(cls, folder: str) -> Tuning:
+        options = _options(optimise=True)
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/run"
+        return cls(options=options)
+
     def session_options(self, provider: str, optimise: bool = True) -> Any:
         options = self.options or _options(optimise)
         if provider == "cpu":  # there, that kernel takes five times as long as the two that it replaces

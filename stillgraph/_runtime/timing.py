@@ -14,7 +14,7 @@ from pathlib import Path
 from stillgraph._onnx.files import read_model
 from stillgraph._runtime.feeding import Feed
 from stillgraph._runtime.placement import line_named_in, lines_of
-from stillgraph._runtime.providers import Session, Tuning, ort
+from stillgraph._runtime.providers import Session, Tuning
 
 LONG_RUN = 0.5  # seconds; beside such a run, what a first one has to set up hardly counts
 _RUNS = 3
@@ -45,9 +45,7 @@ class LineTime:
 def times_by_line(path: Path, feed_for: Callable[[Session], Feed], provider: str = "cpu") -> list[LineTime]:
     """From onnxruntime's profiler, the slowest first."""
     with tempfile.TemporaryDirectory() as folder:
-        options = ort.SessionOptions()
-        options.enable_profiling, options.profile_file_prefix, options.log_severity_level = True, f"{folder}/run", 4
-        session = Session(path, provider, tuning=Tuning(options=options))
+        session = Session(path, provider, tuning=Tuning.profiling(folder))
         feed = feed_for(session)
         fastest(lambda: session.run(feed))
         events = json.loads(session.end_profiling().read_bytes())
@@ -60,10 +58,8 @@ def times_by_line(path: Path, feed_for: Callable[[Session], Feed], provider: str
 def _by_line(seconds: Mapping[tuple[str, str], float], lines: Mapping[str, str]) -> list[LineTime]:
     found = defaultdict[str, Counter[str]](Counter)
     line = NO_LINE
-    for (
-        name,
-        operator,
-    ), taken in seconds.items():  # a node that onnxruntime has made goes with the one that ran before
+    for (name, operator), taken in seconds.items():
+        # A node that onnxruntime has made goes with the one that ran before.
         line = (line_named_in(name, lines) or line) if lines else operator
         found[line][operator] += taken  # type: ignore[assignment]
     total = sum(seconds.values()) or 1

@@ -100,5 +100,5 @@ def spec_for(example: Call, largest: Sequence[int], given: ImageSpec | None) -> 
         raise UsageError(
             f"With any_photo, the first argument is one float32 image, [3, H, W] or [1, 3, H, W]; got {got}."
         )
-    layout, room = "NCHW"[-image.dim() :], [int(side) for side in largest]
-    return ImageSpec(*image.shape[-2:], given.fit if given else "letterbox", layout, any_photo=room)
+    (height, width), layout, room = image.shape[-2:], "NCHW"[-image.dim() :], [int(side) for side in largest]
+    return ImageSpec(height, width, given.fit if given else "letterbox", layout, any_photo=room)

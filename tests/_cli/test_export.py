@@ -104,7 +104,7 @@ def test_dump_and_debug(cli, monkeypatch):
     verified = []
     monkeypatch.setattr(manager, "verify", lambda *args: verified.append(args[-1]))
     assert cli("export net.py:Net -o net.onnx --input photos/a.png --dump passes").status == 0
-    assert "01-expand_nms.txt" in os.listdir("passes") and not verified
+    assert "04-expand_nms.txt" in os.listdir("passes") and not verified
     before = dict(os.environ)
     assert cli("export net.py:Net -o net.onnx --input photos/a.png --debug").status == 0
     assert "the pass pad_sizes" in verified and dict(os.environ) == before

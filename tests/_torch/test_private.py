@@ -144,6 +144,7 @@ def test_no_other_folder_uses_private_names():
     found = {module: names for module, tree in others.items() if (names := foreign_private_names(tree))}
     assert found == {
         "stillgraph": {"_api", "_runtime", "_verification"},  # our own folders
+        "stillgraph._runtime.timing": {"_kernel_time"},  # the end of names in onnxruntime's profile
         "stillgraph._sources.checkpoints": {"_extra_state", "_metadata", "_orig_mod"},  # as checkpoints hold them
         "stillgraph._sources.kinds": {"_orig_mod"},  # what torch.compile has wrapped
         "stillgraph._verification.references.evidence": {"_fft"},  # the start of operators' names
@@ -151,6 +152,7 @@ def test_no_other_folder_uses_private_names():
         "stillgraph.exporters.from_torch.dispatch.complex_calls": {"_like", "_unsafe_view", "_conj"},  # have rules
         "stillgraph.exporters.from_torch.dispatch.noise": {"_like"},  # as in rand_like
         "stillgraph.exporters.from_torch.dispatch.tracer": {"_quantized"},  # a namespace that is refused
+        "stillgraph.exporters.from_torch.hooks.for_photos": {"_sources"},  # our own folder
         "stillgraph._python.exits": {"_TRUE", "_FALSE"},  # as in POP_JUMP_IF_TRUE
         "stillgraph._python.texts": {"_FAST", "_pydevd_bundle"},  # as in LOAD_FAST; a debugger's package
     }

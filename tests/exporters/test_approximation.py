@@ -125,11 +125,11 @@ def operators(path):
 
 
 def test_a_regression_that_int8_ruins_is_not_saved_by_its_mean(path):
-    model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1)).requires_grad_(False)
+    model = nn.Sequential(nn.Conv1d(16, 64, 1), nn.ReLU(), nn.Conv1d(64, 1, 1)).requires_grad_(False)
     model[2].bias += 20
-    export(model, drawn(4, 64, 16), path, "int8")
+    export(model, drawn(4, 64, 16, 1), path, "int8")
     model[0].weight[:, 0] /= 1000  # a feature in other units takes all of the input's range
-    samples = [(x * torch.tensor([1000.0] + [1] * 15),) for (x,) in drawn(4, 64, 16)]
+    samples = [(x * torch.tensor([1000.0] + [1] * 15)[:, None],) for (x,) in drawn(4, 64, 16, 1)]
     with pytest.raises(stillgraph.VerificationError, match=r"reaches 0\.000.*what tells the samples apart"):
         export(model, samples, path, "int8")
 

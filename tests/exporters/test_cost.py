@@ -77,6 +77,39 @@ def test_norms_and_gelu_are_fused_and_padding_takes_no_pass_over_the_scores(path
     assert max(judge.entries_read(path, "Where", 1)) < 4 * 40 * 40
 
 
+class Layer(nn.Module):
+    """As BERT's first version has it."""
+
+    def __init__(self):
+        super().__init__()
+        self.linears = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+        self.words, self.norms = nn.Embedding(50, 32), nn.ModuleList(nn.LayerNorm(32) for _ in range(2))
+
+    def forward(self, ids, mask=None):
+        x = self.norms[0](self.words(ids))
+        query, key, value = (linear(x).view(1, -1, 4, 8) for linear in self.linears[:3])
+        if mask is None:
+            mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (query, key, value)))
+        else:
+            scores = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) / 8**0.5
+            mixed = (scores + (1.0 - mask[:, None, None].float()) * -1e4).softmax(-1) @ value.transpose(1, 2)
+        return self.norms[1](self.linears[3](mixed.transpose(1, 2).flatten(2)) + x)
+
+
+@pytest.mark.parametrize(("is_masked", "through_a_file"), [(False, False), (True, False), (True, True)])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_optimiser_for_transformers_finds_attention(is_masked, through_a_file, path, tmp_path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model, example = Layer().eval(), (torch.randint(50, (1, 9)), (torch.arange(9)[None] < 7).long())[: 1 + is_masked]
+    if through_a_file:  # in which a layer norm is nine operators
+        torch.onnx.export(model, example, tmp_path / "source.onnx", dynamo=False, opset_version=14)
+    stillgraph.export(tmp_path / "source.onnx" if through_a_file else model, example, path)
+    assert sum(node.op_type == "LayerNormalization" for node in onnx.load(path).graph.node) == 2
+    fused = optimize_model(str(path), num_heads=4, hidden_size=32, opt_level=0).get_fused_operator_statistics()
+    assert (fused["Attention"], fused["SkipLayerNormalization"]) == (1, 1)
+
+
 @pytest.mark.parametrize("queries", [1, 30])
 def test_attention_over_no_keys_or_with_nan(queries, path):
     def model(query, keys):

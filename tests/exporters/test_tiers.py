@@ -82,7 +82,7 @@ def test_the_manifest_tells_where_a_larger_tier_goes_on(state, path, runs, monke
 def test_a_cut_at_a_tensor_that_is_not_there(path):
     stillgraph.export(Heads().eval(), with_rows(5), path, capacity={"mask": (2, 20)})
     with_manifest(path, lambda stored: stored["cuts"][0]["tensors"][0].update(source="gone"))
-    with pytest.raises(stillgraph.UsageError, match="damaged: its cuts name 'gone'"):
+    with pytest.raises(stillgraph.StillgraphError, match="damaged: its cuts name 'gone'"):
         stillgraph.load(path)
 
 

@@ -11,7 +11,7 @@ from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, at
 from stillgraph.rewrites.ir.probes import probe
 from stillgraph.rewrites.ir.program import Program
-from stillgraph.rewrites.legalize.checks import any_holds, with_failures
+from stillgraph.rewrites.legalize.checks.reporting import any_holds, with_failures
 
 _MESSAGE = "a value that is ranked is NaN, which onnxruntime orders in its own way"
 

@@ -18,7 +18,7 @@ from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, at, make, remake
 from stillgraph.rewrites.ir.primitives.record import Trait
-from stillgraph.rewrites.legalize.checks import any_holds, with_check
+from stillgraph.rewrites.legalize.checks.reporting import any_holds, with_check
 from stillgraph.rewrites.legalize.precision.border import Border, Layer
 from stillgraph.rewrites.legalize.precision.conversion import Conversion, Converted, Keep
 from stillgraph.rewrites.legalize.precision.measuring import Samples, Span, measured, noise_shares

@@ -89,7 +89,7 @@ def _recurrent(p: Padder, node: Node) -> Node:
     within = ops.minimum(ops.maximum(fit(p[lengths], [batch]), 1), steps)
     states = [fit(p[state], (state.extents[0], batch, state.extents[2])) for state in rest[3:]]
     cell = {name: value for name, value in node.attrs.items() if name != "result"}
-    return ops.recurrent(data, within, weights, states, **cell)[node.attrs["result"]]
+    return ops.recurrent(data, within, weights, states, **cell)[int(node.attrs["result"])]
 
 
 def _window_input(p: Padder, node: Node, fill: float, reach: list[int]) -> Node:

@@ -15,7 +15,7 @@ from stillgraph._onnx.restrictions import target_faults
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import compute, order
-from stillgraph.rewrites.legalize import check_tie_order
+from stillgraph.rewrites.legalize.checks import check_tie_order
 from stillgraph.rewrites.passes import Context, find_pass
 from stillgraph.rewrites.planning.limits import Planner
 

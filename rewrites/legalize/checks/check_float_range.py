@@ -17,7 +17,7 @@ from stillgraph.rewrites.ir.graph import Node, at, order
 from stillgraph.rewrites.ir.probes import is_probe
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import any_holds, reaches, rounds_to_float16, with_failures
+from stillgraph.rewrites.legalize.checks.reporting import any_holds, reaches, rounds_to_float16, with_failures
 from stillgraph.rewrites.passes import Context, graph_pass
 
 _MESSAGE = "a value is beyond the range of float16, in which the runtime computes"

@@ -20,7 +20,7 @@ from stillgraph.rewrites.ir.bounds import fits_int32
 from stillgraph.rewrites.ir.graph import Node, at, make, order, scalar
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import bit_from_data, reaches, rounds_to_float16, with_check
+from stillgraph.rewrites.legalize.checks.reporting import bit_from_data, reaches, rounds_to_float16, with_check
 from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import PlannedLimit
 

@@ -13,7 +13,7 @@ from stillgraph.rewrites.ir.graph import Node, at, remake
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.sort_keys import in_narrow_range, keyed_values
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import any_holds, with_failures
+from stillgraph.rewrites.legalize.checks.reporting import any_holds, with_failures
 from stillgraph.rewrites.passes import Context, graph_pass
 
 _MESSAGE = "a value that is ranked is NaN, or too large for a runtime that computes in float16"

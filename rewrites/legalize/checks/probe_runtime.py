@@ -12,7 +12,7 @@ from stillgraph.rewrites.analysis.arithmetic import need_of_float32
 from stillgraph.rewrites.ir.graph import at, users
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks import bit_from_data, rounds_to_float16, with_check
+from stillgraph.rewrites.legalize.checks.reporting import bit_from_data, rounds_to_float16, with_check
 from stillgraph.rewrites.passes import Context, graph_pass
 from stillgraph.rewrites.planning.limits import PlannedLimit
 

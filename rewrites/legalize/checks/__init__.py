@@ -1,0 +1,1 @@
+"""Passes that change no result, and clear `exact` where a runtime cannot be trusted."""
