@@ -34,9 +34,8 @@ ADVISED_SAMPLES = 32
 _FEWEST_TO_HOLD_OUT, _HELD_OUT_EVERY = 16, 4
 _SAMPLES_FOR_RANKING = 3
 _REMEMBERED_CASES = 32
-_MOST_KEPT = (
-    0.5  # of the weights, and of the MACs; with more in float32, the file is not of the precision that was asked for
-)
+_MOST_KEPT = 0.5  # of the weights, and of the MACs; with more, the file is not of the precision that was asked for
+_CLOSE_ENOUGH = 0.25  # of the kept layers; to save fewer is not worth another trial
 _KEPT_AS = {Keep.ARITHMETIC: "int8 weights, float32 arithmetic", Keep.ALL: "float32"}
 
 
@@ -54,6 +53,17 @@ class Approximated:
     path: Path
     report: Report | None = None
     seconds: float | None = None
+
+
+@dataclass
+class _Trial:
+    """One conversion, and how it was judged."""
+
+    converted: Converted
+    assembled: Assembled
+    report: Report
+    agrees: bool
+    seconds: float | None
 
 
 class Approximation:
@@ -81,34 +91,51 @@ class Approximation:
         self._remembered: list[Case] = []
 
     def written(self, files: Staged) -> Approximated:
-        job, best = self._job, None
-        for kept in self._attempts():
-            job.on_stage(f"convert to {job.options.precision}" + (f", but for {len(kept)} layers" if kept else ""))
-            converted, assembled = self._assembled(kept)
-            path = files.write(assembled.model, job.options.external_data)
-            if not job.options.verify:
-                return Approximated(assembled, path)
-            checker = Checker(path, job.providers, Criteria(), held_out=self._held_out)
-            report = checker.check_all(self._cases())
-            is_low = report.agreement is not None and report.agreement < job.options.min_agreement
-            is_faulty = checker.conversion_fault or any(sample.status == "fail" for sample in report.samples)
-            if is_faulty:
-                raise VerificationError(f"The export failed its check in {job.options.precision}.\n\n{report}", report)
-            if not is_low:
-                cases = itertools.islice(self._cases(), _SAMPLES_FOR_RANKING)
-                require_exact_decisions(self._border, converted, assembled, path, cases, self._assemble_float32)
-                return Approximated(
-                    self._with_agreement(assembled, report),
-                    files.write(assembled.model, job.options.external_data),
-                    report,
-                    checker.seconds,
-                )
-            best = report if best is None or (report.agreement or 0) > (best.agreement or 0) else best
-        assert best is not None
+        job, plans = self._job, self._plans()
+        if not job.options.verify:
+            _, assembled = self._assembled(next(plans))
+            return Approximated(assembled, files.write(assembled.model, job.options.external_data))
+        found = self._fewest_kept(plans, files)
+        assembled = self._with_agreement(found.assembled, found.report)
+        path, cases = files.write(assembled.model, job.options.external_data), self._cases()
+        first_cases = itertools.islice(cases, _SAMPLES_FOR_RANKING)
+        require_exact_decisions(self._border, found.converted, assembled, path, first_cases, self._assemble_float32)
+        return Approximated(assembled, path, found.report, found.seconds)
+
+    def _fewest_kept(self, plans: Iterator[dict[Layer, Keep]], files: Staged) -> _Trial:
+        """Doubles the steps until the agreement is reached, then takes back those that it can do without."""
+        drawn, too_few, failed = [next(plans)], -1, list[Report]()
+        while not (found := self._tried(drawn[-1], files)).agrees:
+            too_few, failed = len(drawn) - 1, [*failed, found.report]
+            drawn += itertools.islice(plans, max(too_few, 1))
+            if len(drawn) - 1 == too_few:
+                raise self._too_low(max(failed, key=lambda report: report.agreement or 0))
+        enough = len(drawn) - 1
+        while enough - too_few > max(_CLOSE_ENOUGH * enough, 1):
+            middle = (too_few + enough) // 2
+            if (trial := self._tried(drawn[middle], files)).agrees:
+                found, enough = trial, middle
+            else:
+                too_few = middle
+        return found
+
+    def _tried(self, kept: Mapping[Layer, Keep], files: Staged) -> _Trial:
+        job = self._job
+        converted, assembled = self._assembled(kept)
+        path = files.write(assembled.model, job.options.external_data)
+        checker = Checker(path, job.providers, Criteria(), held_out=self._held_out)
+        report = checker.check_all(self._cases())
+        if checker.conversion_fault or any(sample.status == "fail" for sample in report.samples):
+            raise VerificationError(f"The export failed its check in {job.options.precision}.\n\n{report}", report)
+        agrees = report.agreement is None or report.agreement >= job.options.min_agreement
+        return _Trial(converted, assembled, report, agrees, checker.seconds if agrees else None)
+
+    def _too_low(self, best: Report) -> VerificationError:
+        job = self._job
         other = ", give more samples, or use float16" if job.options.precision == "int8" else ""
         if min(best.agreements, key=lambda found: found.value).kind == EXPLAINED:
             other += ". The errors are large beside what tells the samples apart, so see that those differ enough"
-        raise VerificationError(
+        return VerificationError(
             f"In {job.options.precision} the agreement reaches {best.agreement:.3f} with up to half of the weights "
             f"and of the arithmetic in float32, and min_agreement is {job.options.min_agreement:g}. "
             f"Lower that{other}.\n\n{best}",
@@ -123,8 +150,8 @@ class Approximation:
                 self._remembered.append(case)
             yield case
 
-    def _attempts(self) -> Iterator[dict[Layer, Keep]]:
-        """Each keeps twice as much as the one before, of what takes the most noise out of a layer."""
+    def _plans(self) -> Iterator[dict[Layer, Keep]]:
+        """What to keep in higher precision. Each has one step more, which takes the most noise out of a layer."""
         kept = dict(self._conversion.out_of_range)
         if too_much := self._undelivered(kept):
             first = _described(next(iter(kept)), Keep.ALL, self._job.options.precision)
@@ -137,15 +164,10 @@ class Approximation:
         yield dict(kept)
         self._job.on_stage("find the layers that lose most")
         gains = self._conversion.gains(self._samples[:_SAMPLES_FOR_RANKING])
-        steps = tried = 0
         for layer, keep in sorted((step for step in gains if gains[step] > 0), key=lambda step: -gains[step]):
             if keep > kept.get(layer, Keep.NOTHING) and not self._undelivered(kept | {layer: keep}):
-                kept[layer], steps = keep, steps + 1
-                if steps >= 2 * tried:
-                    tried = steps
-                    yield dict(kept)
-        if steps > tried:
-            yield kept
+                kept[layer] = keep
+                yield dict(kept)
 
     def _undelivered(self, kept: Mapping[Layer, Keep]) -> str | None:
         """What is too much, if those layers are kept."""
@@ -158,6 +180,7 @@ class Approximation:
 
     def _assembled(self, kept: Mapping[Layer, Keep]) -> tuple[Converted, Assembled]:
         job, border = self._job, self._border
+        job.on_stage(f"convert to {job.options.precision}" + (f", but for {len(kept)} layers" if kept else ""))
         planner = Planner({}, [], {limit.site: limit for limit in self._limits})
         converted = self._conversion.convert(kept, planner)
         if job.verifies_passes:

@@ -1,6 +1,6 @@
 """A product of rows with a matrix of weights in int8, in the one form for which onnxruntime has an integer kernel.
 
-Before: `x @ w`, on [batch, tokens, width].
+Before: `x @ w + bias`, on [batch, tokens, width].
 After:  `dq(q((rows - centres) / spreads)) @ dq(w8) + dq(bias32)`, on a matrix.
 
 In a transformer a few channels are far larger than the rest, and would take all 256 levels. So they are moved and
@@ -44,9 +44,11 @@ class Evening:
         return cls(channels.low + reach, spreads, grid) if _WORTHWHILE * grid.scale <= plain.scale else None
 
 
-def product_in_int8(x: Node, weights: Tensor, grid: Grid, channels: Channels, may_even: bool, top: int) -> Node:
+def product_in_int8(
+    x: Node, weights: Tensor, bias: Tensor | float, grid: Grid, channels: Channels, may_even: bool, top: int
+) -> Node:
     rows = ops.reshape(x, (math.prod(x.dims[:-1]), x.dims[-1]))
-    mean, bias = channels.mean, channels.mean @ weights
+    mean, mean_result = channels.mean, channels.mean @ weights + bias
     if evening := Evening.of(channels, grid) if may_even else None:
         rows = ops.mul(ops.sub(rows, constant(evening.centres)), constant(1 / evening.spreads))
         mean, weights, grid = (
@@ -56,7 +58,5 @@ def product_in_int8(x: Node, weights: Tensor, grid: Grid, channels: Channels, ma
         )
     levels, scales = grids.weights_by_channel(weights, 1, top)
     product = ops.matmul(grid.through(rows), grids.dequantized(levels, constant(scales)))
-    bias = bias - mean @ (levels.value * scales)
-    return ops.reshape(
-        ops.add(product, grids.bias_on_grid(constant(bias), scales * grid.scale)), (*x.dims[:-1], len(bias))
-    )
+    shift = grids.bias_on_grid(constant(mean_result - mean @ (levels.value * scales)), scales * grid.scale)
+    return ops.reshape(ops.add(product, shift), (*x.dims[:-1], weights.shape[1]))

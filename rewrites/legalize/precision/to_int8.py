@@ -6,7 +6,7 @@ Before: `relu(conv(x, w))`. After: `dq(q(relu(conv(dq(q(x)), dq(w8)))))`, with a
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 
@@ -83,6 +83,22 @@ class ToInt8(Conversion):
             return constant(levels.value[0]), scale.view(())
         return grids.weights_by_channel(layer.weights.value, axis, top)
 
+    def _takes_rows(self, call: Node) -> bool:
+        return call.op is prims.MATMUL and _is_fused(call) and call.inputs[0] in self._channels
+
+    def _on_rows(self, call: Node, x: Node, bias: torch.Tensor | float) -> Node:
+        layer, given = self._border.layer_of[call], call.inputs[0]
+        may_even, top = len(layer.calls) == 1 and not self._own, self._form.largest_weight
+        return product_in_int8(x, layer.weights.value, bias, self._grid(given), self._channels[given], may_even, top)
+
+    def _is_bias(self, node: Node, in_int8: Container[Node]) -> bool:
+        """Whether it adds a constant vector to a product in int8 that nothing else reads."""
+        if node.op is not prims.ADD or node in self._border.decisions:
+            return False
+        call, bias = node.inputs
+        is_alone = call in in_int8 and self._takes_rows(call) and self._border.users[call] == [node]
+        return is_alone and bias.is_constant and bias.shape == call.shape[-1:]
+
     def _call(self, call: Node, inputs: list[Node], keep: Keep) -> Node:
         layer = self._border.layer_of[call]
         place = call.inputs.index(layer.weights)
@@ -90,12 +106,10 @@ class ToInt8(Conversion):
             return remake(call, inputs, call.shape)
         in_int8 = keep is Keep.NOTHING and call in self._ends
         top = self._form.largest_weight if keep is Keep.NOTHING and any(x in self._ends for x in layer.calls) else 127
-        if in_int8 and call.op is prims.MATMUL and _is_fused(call) and (channels := self._channels.get(call.inputs[0])):
-            grid, may_even = self._grid(call.inputs[0]), len(layer.calls) == 1 and not self._own
-            return product_in_int8(inputs[0], layer.weights.value, grid, channels, may_even, top)
-        is_stack = (
-            in_int8 and call.op is prims.MATMUL and layer.weights.rank > 2
-        )  # onnxruntime's kernel takes one scale
+        if in_int8 and self._takes_rows(call):
+            return self._on_rows(call, inputs[0], 0.0)
+        # onnxruntime's kernel takes one scale for a stack of matrices.
+        is_stack = in_int8 and call.op is prims.MATMUL and layer.weights.rank > 2
         levels, scales = self._levels(layer, None if is_stack else _channel_axis(call, place), top)
         if call.op is prims.GATHER:
             rows, factors = (ops.gather(x, inputs[1], 0) for x in (levels, constant(scales)))
@@ -110,7 +124,7 @@ class ToInt8(Conversion):
 
     def convert(self, kept: Mapping[Layer, Keep], planner: Planner) -> Converted:
         border = self._border
-        in_int8 = [call for call in self._ends if border.layer_of[call] not in kept]
+        in_int8 = {call for call in self._ends if border.layer_of[call] not in kept}
         ends = {self._ends[call] for call in in_int8}
         # What a convolution reads, a skip connection reads from the same 8 bits, so that its sum is fused too.
         shared = {x.inputs[0] for x in in_int8 if x.op is prims.CONV} & border.network.keys() - self._own.keys()
@@ -121,6 +135,9 @@ class ToInt8(Conversion):
                     made = self._call(
                         node, [new[x] for x in node.inputs], kept.get(border.layer_of[node], Keep.NOTHING)
                     )
+                elif self._is_bias(node, in_int8):
+                    call, bias = node.inputs
+                    made = self._on_rows(call, new[call.inputs[0]], bias.value)
                 elif node in self._own and node not in border.decisions:
                     made = self._own[node].through(new[self._own[node].x])
                 else:
