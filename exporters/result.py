@@ -81,7 +81,7 @@ class ExportResult:
             f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {_unit(c)}. "
             f"Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."
             for c in self.capacities
-            if c.macs > _COSTLY_SHARE * self.macs
+            if c.macs > _COSTLY_SHARE * self.macs and all(x.site != c.site for x in self.cost.spare)
         ]
         if self.report is not None:
             tables += [

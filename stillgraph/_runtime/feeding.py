@@ -56,19 +56,21 @@ class Feeder:
         is_within = all(given <= room for shapes in state for given, room in zip(*shapes, strict=True))
         return is_within and all(size <= self.capacities[count] for count, size in self.sizes(feed).items())
 
-    def require_room(self, feed: Feed) -> None:
-        for count, size in self.sizes(feed).items():
+    def require_room(self, feed: Feed) -> dict[str, int]:
+        """Gives its sizes."""
+        sizes = self.sizes(feed)
+        for count, size in sizes.items():
             if size > self.capacities[count]:
                 site = count.rstrip("_")
                 raise UsageError(
                     f"The axis {site} has {size} entries, and the file's capacity is {self.capacities[count]}. "
                     f"Export with capacity={{{site!r}: {size}}} or more (--capacity {site}={size})."
                 )
+        return sizes
 
     def completed(self, feed: Feed, with_junk: bool = False) -> dict[str, Array]:
         """All inputs of the file, in its order. Noise that is not fed is verification's. No state is a reset."""
-        self.require_room(feed)
-        given = {**feed, **{count: np.array([size], np.int64) for count, size in self.sizes(feed).items()}}
+        given = {**feed, **{count: np.array([size], np.int64) for count, size in self.require_room(feed).items()}}
         for noise, shape in self.noise.items():
             drawn = given[noise.name] if noise.name in given else fixed_noise(noise.draw, noise.distribution, shape)
             given[noise.name] = np.asarray(drawn[tuple(map(slice, shape))])

@@ -48,6 +48,7 @@ _CHAINS: dict[str, list[Any]] = {
 _GPU_BUILD = "pip install --force-reinstall --no-deps onnxruntime-gpu"
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _DTYPES = {"float": "float32", "double": "float64"}
+_name_of = functools.cache(str)  # NumPy takes long to name a dtype, beside a small model's call
 
 
 @functools.cache
@@ -308,7 +309,7 @@ class Session:
 
     def accepts(self, name: str, array: Array) -> bool:
         dtype, shape = self._type_of(name)
-        if str(array.dtype) != dtype or (shape and len(shape) != array.ndim):
+        if _name_of(array.dtype) != dtype or (shape and len(shape) != array.ndim):
             return False
         return all(size == given for size, given in zip(shape, array.shape, strict=False) if isinstance(size, int))
 
