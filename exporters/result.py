@@ -78,10 +78,7 @@ class ExportResult:
         ]
         tables = [formats.Table("Capacities", ["site", "capacity", "seen", "chosen as", "source"], rows)]
         tail = str(self.cost).splitlines() + [
-            f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {_unit(c)}. "
-            f"Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."
-            for c in self.capacities
-            if c.macs > _COSTLY_SHARE * self.macs and all(x.site != c.site for x in self.cost.spare)
+            self._price(c) for c in self.capacities if c.macs > _COSTLY_SHARE * self.macs
         ]
         if self.report is not None:
             tables += [
@@ -95,3 +92,10 @@ class ExportResult:
         tail += [] if self.report is None else [self.report.headline]
         parts = ["\n".join(head), *(table.as_text() for table in tables if table.rows), "\n".join(tail)]
         return printable("\n\n".join(filter(None, parts)))
+
+    def _price(self, c: Capacity) -> str:
+        """What a site's slots cost, and how to lower it unless the cost's own lines say that."""
+        price = f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {_unit(c)}."
+        if any(spare.site == c.site for spare in self.cost.spare):
+            return price
+        return f"{price} Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."
