@@ -78,14 +78,14 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
     real = [evaluator for evaluator, given in zip(fitted.evaluators, job.inputs, strict=True) if not given.is_noise]
     requested = dict(job.capacity)
     while True:
-        job.on_stage("rewrite")
+        job.progress.enter("rewrite")
         known = {limit.site: dataclasses.replace(limit) for limit in fitted.limits}
         context = Context(Planner(requested, real, known), job.target)
         steps = run_passes(fitted.program, _passes(job), context, job.verifies_passes, observe)
         static, limits = steps[-1].program, list(context.planner.limits.values())
         for site in requested.keys() - job.capacity.keys():
             context.planner.limits[site].origin = "samples"
-        job.on_stage("translate and simplify" if job.options.simplify else "translate")
+        job.progress.enter("translate and simplify" if job.options.simplify else "translate")
         assembled = assemble(static, limits, fitted.input_names, fitted.output_names, fitted.file_options)
         path, warnings = files.write(assembled.model, job.options.external_data), assembled.warnings
         manifest, lines = assembled.manifest, assembled.lines
@@ -122,15 +122,15 @@ def _cases(job: Job, example: Case) -> Iterator[Case]:
 
 def _verify(path: Path, example: Case, evidence: Evidence) -> tuple[Report, float | None]:
     job = evidence.fitted.job
-    job.on_stage("verify")
+    job.progress.enter("verify")
     try:
         checker = Checker(path, job.providers if job.options.precision == "float32" else ["cpu"], job.criteria)
         checker.reference_name = job.source.name
-        report = checker.check_all(_cases(job, example))
+        report = checker.check_all(_cases(job, example), lambda *checked: job.progress.check())
     except LoadError as error:
         raise _not_loadable(error) from None
     if report.verdict == "fail":
-        job.on_stage("find the cause")
+        job.progress.tell_of("find the cause")
         raise VerificationError(f"The export failed its check. {diagnose(evidence, report, path)}\n\n{report}", report)
     return report, checker.seconds if job.options.precision == "float32" else None
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from stillgraph._base import interrupts, scoped
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import RUNTIME_SITE
+from stillgraph._base.progress import Progress
 from stillgraph._base.refusals import LimitKind, Unsupported
 from stillgraph._heap import iterators
 from stillgraph._heap.differences import listed
@@ -62,7 +63,7 @@ def _collecting_less_often() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _isolated() -> Iterator[None]:
+def _isolated(progress: Progress) -> Iterator[None]:
     """A fresh start, also for an export that runs inside another."""
     with (
         _ONE_AT_A_TIME,
@@ -70,8 +71,9 @@ def _isolated() -> Iterator[None]:
         unwatched(),
         private.without_modes(),
         scoped.providing({}, alone=True),
-        workspace(),
+        workspace() as space,
     ):
+        space.check_time = progress.check
         yield
 
 
@@ -80,11 +82,12 @@ def run(job: Job) -> ExportResult:
         with (
             interrupts.between_steps(),
             staged(job.path) as files,
-            _isolated(),
+            job.progress.telling(),
+            _isolated(job.progress),
             export_flag(job.options.in_onnx_export),
         ):
             result = _export(job, files)
-            job.on_stage("save")
+            job.progress.tell_of("save")
             files.publish()
             return result
     except Unsupported as error:
@@ -98,15 +101,15 @@ def _export(job: Job, files: Staged) -> ExportResult:
     require_samples(job)
     if job.source.is_torch:
         versions.require_known()
-    job.on_stage("run eager")
+    job.progress.enter("run eager")
     session, state = CaptureSession(job), CarriedState()
     example = _example(session, state)
     if job.dump:
         job.dump.clear()
 
-    job.on_stage("capture")
+    job.progress.enter("capture")
     captured, fired = session.capture(job.source, session.samples, job.options.max_paths, example.entered)
-    if not example.outputs and not captured.written:
+    if not captured.output_names:
         raise UsageError("The model returns no tensor, so there is nothing to export.")
     fitted = session.fitted(job, captured, list(fired))
     if state.shown and session.carrier and not fitted.ports.is_stream:

@@ -25,7 +25,7 @@ def as_refusal(error: Unsupported) -> RefusalError:
         way_out = "Write that part of the file with other operators, or export the model that the file came from."
     if way_out.endswith("hook."):
         called = None if error.way_out else _called(error.called, line)
-        target = next(filter(_can_be_hooked, [called or "", *_functions_around(line)]), None)
+        target = next(filter(_can_be_hooked, [error.target, called or "", *_functions_around(line)]), None)
         way_out = f"{way_out[:-1]}: @stillgraph.hook({target!r})." if target else f"{way_out} {_WITHOUT_A_NAME}"
     return RefusalError("\n".join(filter(None, [error.problem, _shown(line), way_out])))
 

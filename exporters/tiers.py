@@ -24,7 +24,7 @@ def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Cas
     rounds = {x.site: x.capacity for x in written.limits if x.kind == LimitKind.ROUNDS and x.origin == "samples"}
     for_example = None
     for tier in job.tiers:
-        job.on_stage(f"the tier {', '.join(f'{site}={size}' for site, size in tier.items())}")
+        job.progress.enter(f"the tier {', '.join(f'{site}={size}' for site, size in tier.items())}")
         own, own_capture = _job_for(job, {**rounds, **tier}), captured
         if any(asked_for(tier, loop.site, loop.line) or EVERY_SITE in tier for loop in captured.loops):
             own_capture, _ = session.capture(

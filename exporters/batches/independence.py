@@ -42,7 +42,7 @@ def shared_decisions(fitted: Fitted, entered: Entered) -> dict[SourceLine, Trend
     first, second = trial.two_items(fitted.job)
     if not trial.takes_batch(fitted.job, first):
         return {}
-    fitted.job.on_stage("capture a batch")
+    fitted.job.progress.enter("capture a batch")
     pair, found = _Pair.of(fitted, first, entered), dict[SourceLine, set[Trend]]()
     sides: dict[SourceLine, dict[Node, bool]] = defaultdict(dict)  # that a batch of equal items takes at first
     for other in (first, second):

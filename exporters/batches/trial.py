@@ -6,6 +6,7 @@ The graph of a batch shows which items an output rests on, and this shows that i
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -114,6 +115,10 @@ def _last_case(job: Job, source: Source, call: Call) -> Case:
 def _splits(outputs: Sequence[Array], cases: Sequence[Case]) -> Iterator[list[list[Array]]]:
     """The ways in which a batch's outputs may hold those of each item."""
     items, each = len(cases), len(cases[0].outputs)
+    if len({len(case.outputs) for case in cases}) > 1:  # some items give None
+        ends = list(itertools.accumulate((len(case.outputs) for case in cases), initial=0))
+        yield from [[list(outputs[a:b]) for a, b in itertools.pairwise(ends)]] if ends[-1] == len(outputs) else []
+        return
     if len(outputs) == each:
         columns = [_pieces(x, [case.outputs[at] for case in cases]) for at, x in enumerate(outputs)]
         yield [list(row) for row in zip(*columns, strict=True)]

@@ -135,7 +135,18 @@ class _Diagnosis:
             padded, got = got, [np.asarray(x[tuple(map(slice, end))]) for x, end in zip(got, ends, strict=True)]
             if list(map(np.count_nonzero, padded)) != list(map(np.count_nonzero, got)):
                 return False
-        return not self._is_wrong(got)
+        return not self._is_wrong(self._as_returned(got))
+
+    def _as_returned(self, got: list[Array]) -> list[Array]:
+        """Those outputs that are present, in eager's dtypes."""
+        returned = self._evidence.fitted.returned
+        if not any(x.flag is not None or x.other_dtypes for x in returned):
+            return got
+        present = [
+            y for x, y in zip(returned, got, strict=False) if x.flag is None or got[len(returned) + x.flag].item()
+        ]
+        pairs = zip(present, self._case.outputs, strict=False)
+        return [array.astype(want.dtype) for array, want in pairs] + present[len(self._case.outputs) :]
 
     def _first_departure(self, program: Program, held: Mapping[Node, Array]) -> tuple[str, list[Node]]:
         """The first captured node whose holder in `program` has other real entries, and the near ties before it.

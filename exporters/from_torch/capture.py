@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -25,6 +26,7 @@ from stillgraph.exporters.from_torch.dispatch.awareness import ExportAwareness
 from stillgraph.exporters.from_torch.dispatch.clock import Clock
 from stillgraph.exporters.from_torch.dispatch.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.dispatch.draws import Draws
+from stillgraph.exporters.from_torch.dispatch.kernels import Kernels
 from stillgraph.exporters.from_torch.dispatch.subclasses import require_plain_behaviour
 from stillgraph.exporters.from_torch.explore.cursor import Guide, Unrepeatable
 from stillgraph.exporters.from_torch.explore.explorer import Explorer, JoinedTooMuch, Joins
@@ -53,15 +55,18 @@ def capture(
     capacities: Mapping[str, int],
     entered: Entered,
     hooks: Mapping[str, Any],
-    on_run: Callable[[], None],
     journal: Journal,
 ) -> Captured:
     """`entered` is the code that an eager run entered. Rewriting it at once spares a run."""
     # Work on weights alone is done now, and stored. Inside a compiled part, torch would compile our own code too.
     with in_eval_mode(subject.model), without_tf32(), torch.compiler.set_stance("force_eager"):
         heap = Heap({**subject.call.roots(subject.model), **hooks}, is_eager=False)
-        with putting_back(heap), redirect.redirecting(builtins.REWRITES, heap) as redirector:
-            runner = _Runner(subject, heap, redirector, on_run)
+        with (
+            putting_back(heap),
+            redirect.redirecting(builtins.REWRITES, heap) as redirector,
+            contextlib.ExitStack() as undo,
+        ):
+            runner = _Runner(subject, heap, redirector, Kernels(undo))
             runner.prepare(entered)
             return _Attempts(runner, samples, max_paths, LoopLimits(capacities), journal).until_done()
 
@@ -133,10 +138,8 @@ class _Attempts:
 class _Runner:
     """Makes the runs of one capture, each from the state at export."""
 
-    def __init__(
-        self, subject: Subject, heap: Heap, redirector: redirect.Redirector, on_run: Callable[[], None]
-    ) -> None:
-        self.subject, self.heap, self._redirector, self._on_run = subject, heap, redirector, on_run
+    def __init__(self, subject: Subject, heap: Heap, redirector: redirect.Redirector, kernels: Kernels) -> None:
+        self.subject, self.heap, self._redirector = subject, heap, redirector
         self._watcher, self._draws, self._clock, self.resuming = Watcher(heap), Draws(heap), Clock(), ResumingAtStops()
         self._awareness, self._unfinished = ExportAwareness(self._watcher), UnfinishedPaths(heap)
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
@@ -144,7 +147,7 @@ class _Runner:
         has_state_in_objects = bool(subject.carrier and subject.carrier.includes_arguments)
         self._arguments = Arguments(subject.model, subject.call, has_state_in_objects)
         shared = self._watcher, redirector, self._draws, self._clock, ComplexMemory(), self._arguments, self.resuming
-        self._instruments = Instruments(*shared)
+        self._instruments = Instruments(*shared, kernels)
 
     def prepare(self, entered: Entered) -> None:
         for code, variables in entered:
@@ -171,7 +174,6 @@ class _Runner:
             self._watcher.on_entry[id(frame.f_code)] = self._redirector.note
 
     def run(self, merging: Merging, guide: Guide) -> End:
-        self._on_run()
         self._restore()
         self._clock.begin_run()
         run = Run(self.subject, guide, self._instruments, merging)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,13 +22,15 @@ from stillgraph._python.editing import is_at_fused_test, with_tests_apart
 from stillgraph._python.exits import Continuation, side_taken
 from stillgraph._python.origins import current_line
 from stillgraph._sources.trees import Call, Outline
-from stillgraph.exporters.from_torch.control import entries, redirect
+from stillgraph.exporters.from_torch.control import caches, entries, redirect
 from stillgraph.exporters.from_torch.control.restarts import Restart, Topic
 from stillgraph.exporters.from_torch.control.turns import OutOfTurns
-from stillgraph.exporters.from_torch.dispatch import blame
+from stillgraph.exporters.from_torch.dispatch import blame, cached_calls
 from stillgraph.exporters.from_torch.dispatch.clock import Clock
 from stillgraph.exporters.from_torch.dispatch.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.dispatch.draws import Draws
+from stillgraph.exporters.from_torch.dispatch.gradients import Gradients
+from stillgraph.exporters.from_torch.dispatch.kernels import Kernels
 from stillgraph.exporters.from_torch.dispatch.tracer import Tracer
 from stillgraph.exporters.from_torch.explore import budget, points
 from stillgraph.exporters.from_torch.explore.choices import Outcome, failure
@@ -47,6 +49,17 @@ from stillgraph.exporters.lowering.composing import TensorReader
 from stillgraph.exporters.lowering.oracle import Oracle
 from stillgraph.rewrites.ir.graph import Node, at, current
 from stillgraph.rewrites.planning.ports import Ports
+
+_NEEDING_PLAIN_NUMBERS = (
+    "__index__",
+    "__len__",
+    "__hash__",
+    "__int__",
+    "__float__",
+    "__array__",
+    "__repr__",
+    "__format__",
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,9 @@ class Instruments:
     complex_memory: ComplexMemory
     arguments: Arguments
     resuming: Resuming
+    kernels: Kernels
+    gradients: Gradients = field(default_factory=Gradients)
+    needed_caches: cached_calls.NeededCaches = field(default_factory=cached_calls.NeededCaches)
 
 
 class Run:
@@ -80,7 +96,7 @@ class Run:
     def __init__(self, subject: Subject, guide: Guide, shared: Instruments, merging: Merging) -> None:
         self._subject, self._guide, self._watcher = subject, guide, shared.watcher
         self._draws, self._clock, self._arguments = shared.draws, shared.clock, shared.arguments
-        self._tracer = tracer = Tracer(shared.watcher.heap, shared.complex_memory)
+        self._tracer = tracer = Tracer(shared.watcher.heap, shared.complex_memory, shared.gradients)
         tracer.on_unseen_change = shared.watcher.note_unseen_change
         answers = Oracle(self._choose, guide.loops.note_question, self._assumed, line=current_line)
         answers.is_building = False
@@ -93,7 +109,8 @@ class Run:
         self._cursor.on_open_side = self._resumer.note_open_side
         self._provided: dict[type, Any] = {
             **{type(x): x for x in (answers, self._entries, tracer, tracer.real, guide.loops, shared.clock)},
-            redirect.Redirector: shared.redirector,
+            **{type(x): x for x in (shared.redirector, shared.watcher, shared.kernels, shared.needed_caches)},
+            caches.Bypass: caches.Bypass(cached_calls.call),
             Resumer: self._resumer,
             IdentityGuard: merging.guard,
             TensorReader: TensorReader(tracer.argument, tracer.depends_on_data),
@@ -207,6 +224,8 @@ class Run:
             except HiddenState as unknown:
                 obstacle = str(unknown)
         if entry:
+            if entry.questions and entry.call[0].__name__ in _NEEDING_PLAIN_NUMBERS:
+                obstacle = "Python needs a plain number there, which takes a path for each value"
             entry.questions += 1
         cursor.count_question(stack)
         fork = cursor.known.target if cursor.known else Fork(condition, line, stack, obstacle)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from stillgraph._base.errors import wants_debug
 from stillgraph._base.options import Options
+from stillgraph._base.progress import Progress
 from stillgraph._base.targets import Target
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._sources.samples import Input
@@ -36,10 +37,10 @@ class Job:
     target: Target
     dump: Dump | None
     image: ImageSpec | None
+    progress: Progress
     is_smaller_tier: bool = False
     drops_surplus_names: bool = False  # as torch's exporter does
     debug: bool = field(default_factory=wants_debug)
-    on_stage: Callable[[str], None] = lambda stage: None
 
     @property
     def verifies_passes(self) -> bool:

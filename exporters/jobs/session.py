@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.lines import SourceLine
+from stillgraph._base.progress import OutOfTime
 from stillgraph._base.refusals import LimitKind
 from stillgraph._sources.onnx_file import OnnxFile
 from stillgraph._sources.samples import Input
@@ -37,9 +37,8 @@ from stillgraph.rewrites.ir.graph import Node, current
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning import boundary
 from stillgraph.rewrites.planning.limits import EVERY_SITE, PlannedLimit
-from stillgraph.rewrites.planning.ports import Axis, Port, Ports, WrittenArgument
+from stillgraph.rewrites.planning.ports import Axis, Port, Ports, Returned, WrittenArgument
 
-_QUIET_SECONDS = 5.0
 _REMEMBERED_SAMPLES = 8  # the values of later ones are computed anew for each question
 
 
@@ -75,19 +74,6 @@ class CaptureSession:
             not given.is_noise,
         )
 
-    def _progress(self) -> Callable[[], None]:
-        """To be called before each run."""
-        runs, told = 0, time.monotonic()
-
-        def on_run() -> None:
-            nonlocal runs, told
-            if time.monotonic() - told >= _QUIET_SECONDS:
-                self.job.on_stage(f"capture: {runs} runs of the model so far")
-                told = time.monotonic()
-            runs += 1
-
-        return on_run
-
     def capture(
         self,
         source: Source,
@@ -116,9 +102,10 @@ class CaptureSession:
         replacements = {f"the hook {entry.name}": entry.replacement for entry in hooks}
         with patching.applied(hooks, lambda: oracle.is_capturing() and current() is space) as fired:
             try:
-                return capture(
-                    subject, samples, max_paths, capacity, entered, replacements, self._progress(), self.journal
-                ), fired
+                self.job.progress.detail = self.journal.so_far
+                return capture(subject, samples, max_paths, capacity, entered, replacements, self.journal), fired
+            except OutOfTime as late:
+                raise self.journal.explained(late) from None
             finally:
                 if self.job.dump:
                     self.job.dump.write_runs(self.journal)
@@ -148,8 +135,8 @@ class CaptureSession:
             written=tuple(x.path for x in captured.written),
         )
         job = dataclasses.replace(job, variation=variation)
-        names = [*captured.names, *(f"{x.name}_written" for x in captured.written)]
-        return Fitted(self, job, program, own, [*limits, *captured.loops], names, fired, captured.written)
+        limits, names = [*limits, *captured.loops], captured.output_names
+        return Fitted(self, job, program, own, limits, names, fired, captured.written, captured.returned)
 
 
 def _has_padding_read(job: Job, dtype: torch.dtype) -> bool:
@@ -171,6 +158,7 @@ class Fitted:
     output_names: list[str]
     fired: list[str]  # the hooks
     written: Sequence[WrittenArgument] = ()  # the last of the outputs
+    returned: Sequence[Returned] = ()
 
     def __post_init__(self) -> None:
         self._states: list[Sequence[torch.Tensor]] = [()]  # before each sample
@@ -181,7 +169,9 @@ class Fitted:
 
     @property
     def file_options(self) -> FileOptions:
-        return dataclasses.replace(self.job.file_options, ports=self.ports, written=self.written)
+        return dataclasses.replace(
+            self.job.file_options, ports=self.ports, written=self.written, returned=self.returned
+        )
 
     @property
     def evaluators(self) -> list[Callable[[], Evaluator]]:

@@ -4,6 +4,7 @@ A lowering serves fixed and data-dependent sizes alike. It adds a check wherever
 """
 
 from stillgraph.exporters.lowering import (
+    backward,
     complex_numbers,
     creation,
     grouped,
@@ -14,6 +15,7 @@ from stillgraph.exporters.lowering import (
     matrices,
     ordering,
     pointwise,
+    quantised_layers,
     quantising,
     recurrent,
     reductions,
@@ -29,6 +31,7 @@ from stillgraph.exporters.lowering import (
 from stillgraph.exporters.lowering.registry import rules_for
 
 __all__ = [
+    "backward",
     "complex_numbers",
     "creation",
     "grouped",
@@ -39,6 +42,7 @@ __all__ = [
     "matrices",
     "ordering",
     "pointwise",
+    "quantised_layers",
     "quantising",
     "recurrent",
     "reductions",

@@ -24,27 +24,41 @@ def _longest_window(given: Size, made: Size, radius: int) -> int:
     return max(((isinstance(window, Node) and range_of(window)) or (0, sizes.high(window)))[1], 1)
 
 
-def filtered(x: Node, given: Size, made: Size, places: Node, radius: int, weigh: Callable[[Node, Node], Node]) -> Node:
-    """Resizes the last axis but one from `given` pixels to `made`, and gives those at `places`, zero if outside.
+class Bands:
+    """The old pixels that each band of new ones reads, for a resize of one axis from `given` pixels to `made`.
 
-    `weigh` gets the places of old and new pixels. It is zero where those are over `radius` of the larger pixels apart.
+    `old` and `new` are their places, as [bands, new pixels, old pixels] once broadcast.
     """
-    bands, window = -(-places.dims[0] // _BAND), _longest_window(given, made, radius)
-    new = ops.reshape(ops.pad(places, [0], [bands * _BAND], -1), (bands, _BAND, 1))
-    old_size, new_size = sizes.node(given), sizes.node(sizes.maximum(made, 1))
-    first = ops.sub(
-        ops.mul(ops.narrow(new, 1, 0, 1), old_size), sizes.node(sizes.mul(sizes.maximum(given, made), radius))
-    )
-    old = ops.add(ops.div(ops.maximum(first, 0), new_size), ops.iota(window))
-    is_real = ops.both(ops.lt(old, old_size), ops.both(ops.le(0, new), ops.lt(new, new_size)))
-    weights = ops.where(is_real, weigh(old, new), 0)
-    total = ops.reduce(weights, "sum", [2], keep=True)
-    weights = ops.div(weights, ops.where(ops.eq(total, 0), 1, total))
-    read = ops.minimum(ops.squeeze(old, 1), sizes.node(sizes.maximum(sizes.sub(given, 1), 0)))
-    rows = ops.gather(x, read, x.rank - 2)
-    result = ops.matmul(weights, ops.cast(rows, weights.dtype))
-    result = ops.reshape(result, (*x.shape[:-2], bands * _BAND, x.shape[-1]))
-    return ops.narrow(result, x.rank - 2, 0, places.dims[0])
+
+    def __init__(self, given: Size, made: Size, places: Node, radius: int | None) -> None:
+        """Gives the new pixels at `places`. A filter reaches `radius` of the larger pixels; with None, all."""
+        self._given, self._count = given, places.dims[0]
+        bands = -(-self._count // _BAND)
+        window = max(sizes.high(given), 1) if radius is None else _longest_window(given, made, radius)
+        self.new = new = ops.reshape(ops.pad(places, [0], [bands * _BAND], -1), (bands, _BAND, 1))
+        old_size, new_size = sizes.node(given), sizes.node(sizes.maximum(made, 1))
+        reach = sizes.node(sizes.mul(sizes.maximum(given, made), radius or 0))
+        first = ops.sub(ops.mul(ops.narrow(new, 1, 0, 1), 0 if radius is None else old_size), reach)
+        self.old = ops.add(ops.div(ops.maximum(first, 0), new_size), ops.iota(window))
+        self._is_real = ops.both(ops.lt(self.old, old_size), ops.both(ops.le(0, new), ops.lt(new, new_size)))
+
+    def weights(self, weigh: Callable[[Node, Node], Node]) -> Node:
+        """`weigh` gets the places of old and new pixels. Each new pixel's weights add up to 1, or to 0 outside."""
+        weights = ops.where(self._is_real, weigh(self.old, self.new), 0)
+        total = ops.reduce(weights, "sum", [2], keep=True)
+        return ops.div(weights, ops.where(ops.eq(total, 0), 1, total))
+
+    def applied(self, weights: Node, x: Node) -> Node:
+        """To the last axis but one."""
+        read = ops.minimum(ops.squeeze(self.old, 1), sizes.node(sizes.maximum(sizes.sub(self._given, 1), 0)))
+        result = ops.matmul(weights, ops.cast(ops.gather(x, read, x.rank - 2), weights.dtype))
+        result = ops.reshape(result, (*x.shape[:-2], self.new.dims[0] * _BAND, x.shape[-1]))
+        return ops.narrow(result, x.rank - 2, 0, self._count)
+
+
+def filtered(x: Node, given: Size, made: Size, places: Node, radius: int, weigh: Callable[[Node, Node], Node]) -> Node:
+    bands = Bands(given, made, places, radius)
+    return bands.applied(bands.weights(weigh), x)
 
 
 def _fitted_sizes(photo: Node, spec: ImageSpec) -> list[Size]:

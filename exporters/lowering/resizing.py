@@ -27,6 +27,8 @@ Scales = Sequence[float | None]
 _BILINEAR, _NEAREST = 0, 1  # torch's numbers for the modes of `grid_sample`
 _ZEROS, _REFLECTION = 0, 2
 _WELL_OUTSIDE, _FARTHEST_REFLECTED = 8.0, 1e4
+_WEIGHT_BITS, _MOST_BITS = 15, 22  # of the largest weight for uint8, and of their sum
+_LOW_UNIT = 128
 
 
 def _real(size: Size, dtype: torch.dtype) -> Node:
@@ -97,25 +99,45 @@ def _times(x: Node, axis: int, matrix: Node) -> Node:
     return ops.move_axis(ops.matmul(ops.move_axis(x, axis, x.rank - 1), matrix), x.rank - 1, axis)
 
 
+def _step(given: Size, made: Size, scale: float | None, align_corners: bool, dtype: torch.dtype) -> Node:
+    """Between two new pixels, in old ones."""
+    if align_corners:
+        step = _ratio(sizes.sub(given, 1), sizes.maximum(sizes.sub(made, 1), 1), None, dtype)
+        step = ops.where(sizes.equal(made, 1), 0, step)
+    else:
+        step = _ratio(given, made, scale, dtype)
+    return ops.where(sizes.equal(given, made), 1, step)  # torch leaves such an axis as it is
+
+
+def _widened_filter(step: Node, mode: str, *places: Node) -> Node:
+    """With antialias, the weight of an old pixel for a new one."""
+    old, new = (ops.add(ops.cast(place, step.dtype), 0.5) for place in places)
+    distance = ops.div(ops.pointwise(prims.ABS, ops.sub(old, ops.mul(new, step))), ops.maximum(step, 1))
+    if mode == "bilinear":
+        return ops.maximum(ops.sub(1, distance), 0)
+    near, far = (cubic_weight(distance, is_near, a=-0.5) for is_near in (True, False))
+    return ops.where(ops.lt(distance, 1), near, ops.where(ops.lt(distance, 2), far, 0))
+
+
+def _nearest_taps(step: Node, mode: str, align_corners: bool, given: Size, old: Node, new: Node) -> Node:
+    """Likewise without antialias. A tap beyond the edge reads the last pixel."""
+    pixels, is_cubic = ops.cast(new, step.dtype), mode == "bicubic"
+    source = ops.mul(pixels, step) if align_corners else ops.sub(ops.mul(ops.add(pixels, 0.5), step), 0.5)
+    source = source if is_cubic else ops.maximum(source, 0)
+    base, terms = ops.pointwise(prims.FLOOR, source), []
+    for offset in (-1, 0, 1, 2) if is_cubic else (0, 1):
+        distance = ops.pointwise(prims.ABS, ops.sub(ops.sub(source, base), offset))
+        weight = cubic_weight(distance, offset in (0, 1)) if is_cubic else ops.sub(1, distance)
+        place = ops.maximum(ops.add(ops.cast(base, torch.int64), offset), 0)
+        terms.append(ops.where(ops.eq(ops.minimum(place, sizes.node(sizes.sub(given, 1))), old), weight, 0))
+    return functools.reduce(ops.add, terms)
+
+
 def _antialiased(x: Node, axis: int, made: Size, scale: float | None, mode: str, align_corners: bool) -> Node:
     given = x.shape[axis]
     if isinstance(given, int) and isinstance(made, int):
         return _times(x, axis, constant(_weights(given, made, scale, mode, align_corners, True, x.dtype)))
-    if align_corners:
-        step = _ratio(sizes.sub(given, 1), sizes.maximum(sizes.sub(made, 1), 1), None, x.dtype)
-        step = ops.where(sizes.equal(made, 1), 0, step)
-    else:
-        step = _ratio(given, made, scale, x.dtype)
-    step = ops.where(sizes.equal(given, made), 1, step)  # torch leaves such an axis as it is
-
-    def weigh(*places: Node) -> Node:
-        old, new = (ops.add(ops.cast(place, x.dtype), 0.5) for place in places)
-        distance = ops.div(ops.pointwise(prims.ABS, ops.sub(old, ops.mul(new, step))), ops.maximum(step, 1))
-        if mode == "bilinear":
-            return ops.maximum(ops.sub(1, distance), 0)
-        near, far = (cubic_weight(distance, is_near, a=-0.5) for is_near in (True, False))
-        return ops.where(ops.lt(distance, 1), near, ops.where(ops.lt(distance, 2), far, 0))
-
+    weigh = functools.partial(_widened_filter, _step(given, made, scale, align_corners, x.dtype), mode)
     if not align_corners and not scale and sizes.high(made) <= CHEAP_SLOTS and sizes.high(given) < EXACT_IN_FLOAT:
         rows, places = ops.move_axis(x, axis, x.rank - 2), ops.iota(sizes.high(made))
         result = banded.filtered(rows, given, made, places, 1 if mode == "bilinear" else 2, weigh)
@@ -131,7 +153,7 @@ def _resized_levels(
     """torch resizes uint8 one axis at a time, with weights of 16 bits, and rounds after each."""
     given = x.shape[axis]
     if not isinstance(given, int) or not isinstance(made, int):
-        raise Unsupported("This resizes uint8 from or to a size that depends on the data.", "Resize floats instead.")
+        return _levels_of_any_size(x, axis, made, scale, mode, align_corners, antialias)
     if given == made:
         return x
     weights = _weights(given, made, scale, mode, align_corners, antialias, torch.float64)
@@ -142,6 +164,41 @@ def _resized_levels(
     return ops.cast(
         ops.pointwise(prims.CLIP, ops.pointwise(prims.FLOOR, ops.mul(total, 2.0**-bits)), low=0.0, high=255.0), x.dtype
     )
+
+
+def _levels_of_any_size(
+    x: Node, axis: int, made: Size, scale: float | None, mode: str, align_corners: bool, antialias: bool
+) -> Node:
+    """The same with weights that the graph computes. It takes their low bits apart, so that float32 sums exactly."""
+    given = x.shape[axis]
+    if max(sizes.high(made), sizes.high(given)) > CHEAP_SLOTS:
+        raise Unsupported(
+            "This resizes uint8 from or to a size that has no bound.",
+            "Give that size one, as min(height, 1333) does, or resize floats.",
+        )
+    step, radius = _step(given, made, scale, align_corners, torch.float64), 1 if mode == "bilinear" else 2
+    bands = banded.Bands(given, made, ops.iota(sizes.high(made)), None if align_corners or scale else radius)
+    weights = bands.weights(
+        functools.partial(_widened_filter, step, mode)
+        if antialias
+        else functools.partial(_nearest_taps, step, mode, align_corners, given)
+    )
+    units = constant(2.0 ** torch.arange(_WEIGHT_BITS - 1, _MOST_BITS + 1, dtype=torch.float64))
+    fits = ops.lt(ops.add(ops.mul(ops.reduce(weights, "max", [0, 1, 2]), units), 0.5), 2**_WEIGHT_BITS)
+    unit = ops.reduce(ops.where(fits, units, 1), "max", [0])
+    size = ops.pointwise(prims.FLOOR, ops.add(ops.mul(ops.pointwise(prims.ABS, weights), unit), 0.5))
+    whole = ops.cast(ops.where(ops.lt(weights, 0), ops.sub(0, size), size), torch.float32)
+    high = ops.pointwise(prims.ROUND, ops.mul(whole, 1 / _LOW_UNIT))
+    low = ops.sub(whole, ops.mul(high, _LOW_UNIT))
+    most = ops.reduce(ops.reduce(ops.pointwise(prims.ABS, low), "sum", [2]), "max", [0, 1])
+    require(ops.lt(most, EXACT_IN_FLOAT / 256), "uint8 is shrunk more than 500 times", "range")
+    rows, unit = ops.move_axis(x, axis, x.rank - 2), ops.cast(ops.div(unit, _LOW_UNIT), torch.float32)
+    carry = ops.pointwise(prims.FLOOR, ops.mul(bands.applied(low, rows), 1 / _LOW_UNIT))
+    total = ops.add(ops.add(bands.applied(high, rows), carry), ops.mul(unit, 0.5))
+    levels = ops.pointwise(
+        prims.CLIP, ops.pointwise(prims.FLOOR, ops.mul(total, ops.div(1, unit))), low=0.0, high=255.0
+    )
+    return ops.move_axis(ops.narrow(ops.cast(levels, x.dtype), x.rank - 2, 0, made), x.rank - 2, axis)
 
 
 def _as_one_operator(x: Node, shape: tuple[Size, ...], scales: Scales, mode: str, align_corners: bool) -> Node:

@@ -82,7 +82,7 @@ class Approximation:
                 f"The model has no convolution, product or embedding with learned float32 weights (32 different "
                 f"values or more), so nothing can be computed in {job.options.precision}. Leave out the precision."
             )
-        job.on_stage(f"calibrate on {len(self._samples)} samples")
+        job.progress.enter(f"calibrate on {len(self._samples)} samples")
         self._conversion: Conversion = (
             ToInt8(self._border, self._samples, job.target)
             if job.options.precision == "int8"
@@ -162,7 +162,7 @@ class Approximation:
                 f"{first.source or 'an unknown line'}. Check the samples and their scale, or leave out the precision."
             )
         yield dict(kept)
-        self._job.on_stage("find the layers that lose most")
+        self._job.progress.enter("find the layers that lose most")
         gains = self._conversion.gains(self._samples[:_SAMPLES_FOR_RANKING])
         for layer, keep in sorted((step for step in gains if gains[step] > 0), key=lambda step: -gains[step]):
             if keep > kept.get(layer, Keep.NOTHING) and not self._undelivered(kept | {layer: keep}):
@@ -180,16 +180,17 @@ class Approximation:
 
     def _assembled(self, kept: Mapping[Layer, Keep]) -> tuple[Converted, Assembled]:
         job, border = self._job, self._border
-        job.on_stage(f"convert to {job.options.precision}" + (f", but for {len(kept)} layers" if kept else ""))
+        job.progress.enter(f"convert to {job.options.precision}" + (f", but for {len(kept)} layers" if kept else ""))
         planner = Planner({}, [], {limit.site: limit for limit in self._limits})
         converted = self._conversion.convert(kept, planner)
         if job.verifies_passes:
             verify(converted.program, Stage.LEGAL, job.target, f"the conversion to {job.options.precision}")
+        results = border.program.outputs[: len(self._fitted.returned) or None]
         precision = Precision(
             job.options.precision,
             job.options.min_agreement,
             calibrated_on=len(self._samples),
-            logits=[place for place, output in enumerate(border.program.outputs) if border.gives_logits(output)],
+            logits=[place for place, output in enumerate(results) if border.gives_logits(output)],
             kept=[_described(layer, kept[layer], job.options.precision) for layer in border.layers if layer in kept],
         )
         options = dataclasses.replace(self._fitted.file_options, precision=precision, float32_program=border.program)

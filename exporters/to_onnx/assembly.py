@@ -24,7 +24,7 @@ from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, order
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit
-from stillgraph.rewrites.planning.ports import Port, Ports, WrittenArgument
+from stillgraph.rewrites.planning.ports import Port, Ports, Returned, WrittenArgument
 
 _MOST_NODES_TO_SIMPLIFY = 20_000  # beyond, onnx-simplifier takes minutes and gigabytes for a few percent of the nodes
 
@@ -43,6 +43,7 @@ class FileOptions:
     ports: Ports | None = None  # None if all inputs are the call's own
     is_batched: bool = False
     renews_arguments: bool = False
+    returned: Sequence[Returned] = ()  # the first of the outputs, which their flags follow
     written: Sequence[WrittenArgument] = ()  # the last of the outputs
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of the file that it was made from
 
@@ -64,8 +65,32 @@ def _overridden(names: Sequence[str], given: Sequence[str], kind: str, drops_sur
     return [*given, *unique_names(names, given)[len(given) :]]
 
 
+def _result_names(names: Sequence[str], options: FileOptions) -> list[str]:
+    """The user's names go to the tensors that the example shows, unless there are more names."""
+    given, shown = options.given.output_names, [at for at, x in enumerate(options.returned) if x.is_in_example]
+    if len(shown) == len(options.returned) or len(given) > len(shown):
+        return _overridden(names, given, "output", options.drops_surplus_names)
+    named = dict(zip(shown, _overridden(given, given, "output", options.drops_surplus_names), strict=False))
+    return [named.get(at, name) for at, name in enumerate(unique_names(names, given))]
+
+
+def _described_results(outputs: Sequence[Output], returned: Sequence[Returned], flags: Sequence[str]) -> list[Output]:
+    if not any(x.flag is not None or x.other_dtypes for x in returned):
+        return list(outputs)
+    return [
+        dataclasses.replace(
+            output,
+            present=None if x.flag is None else flags[x.flag],
+            place=x.place,
+            dtypes=[str(dtype).removeprefix("torch.") for dtype in x.other_dtypes],
+        )
+        for output, x in zip(outputs, returned, strict=True)
+    ]
+
+
 def _has_few_bits(x: Node) -> bool:
-    quantises = x.op is prims.QUANTIZE or (x.op is prims.LAYER and "Quantize" in str(x.attrs["call"]))
+    layer = str(x.attrs["call"]) if x.op is prims.LAYER else ""
+    quantises = x.op is prims.QUANTIZE or "Quantize" in layer or layer == "integer_product"
     return quantises or (x.is_float and x.dtype.itemsize == 2)
 
 
@@ -101,8 +126,9 @@ def assemble(
     status = program.status
     assert status is not None
     ports = options.ports or Ports(tuple(Port(place, x.dtype, x.dims) for place, x in enumerate(program.inputs)))
-    returned = len(outputs) - len(options.written)
-    named_by_user = _overridden(outputs[:returned], options.given.output_names, "output", options.drops_surplus_names)
+    first_written = len(outputs) - len(options.written)
+    returned = len(options.returned) or first_written
+    named_by_user = _result_names(outputs[:returned], options)
     outputs = [*named_by_user, *unique_names(outputs[returned:], named_by_user)]
     counts = unique_names(["count"] * len(status.counts), outputs)
     exact, needed, sides = unique_names(["exact", "needed", "/sides_taken"], outputs)
@@ -124,7 +150,10 @@ def assemble(
         for name, counted in zip(outputs, status.axes, strict=False)
     ]
     manifest = Manifest(
-        [*described[:returned], *_written_outputs(described[returned:], options.written, tensors)],
+        [
+            *_described_results(described[:returned], options.returned, outputs[returned:first_written]),
+            *_written_outputs(described[first_written:], options.written, tensors),
+        ],
         [
             Limit(x.site, x.capacity, x.kind, x.line.short if x.line.number else "", x.origin, x.message, x.macs)
             for x in limits

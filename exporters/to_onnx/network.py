@@ -120,6 +120,11 @@ def _instance_norm(g: Builder, node: Node) -> ir.Value:
     return g.op("InstanceNormalization", g[node.inputs[0]], ones, zeros, epsilon=float(node.attrs["eps"]))
 
 
+@translates_layer("integer_product")
+def _integer_product(g: Builder, node: Node) -> ir.Value:
+    return g.op("MatMulInteger", *(g[x] for x in node.inputs))
+
+
 @translates_layer("resize")
 def _resize(g: Builder, node: Node) -> ir.Value:
     if node.attrs["mode"] == "nearest":

@@ -40,6 +40,7 @@ class Workspace:
     constant_bytes: int = 0
     is_at_most: dict[tuple[Size, Size], bool] = field(default_factory=dict)  # what `sizes.at_most` has found
     analysed: Memo = field(default_factory=Memo)  # what analyses have found of nodes
+    check_time: Callable[[], None] = lambda: None  # all long work asks for nodes, so it can be stopped there
 
 
 _CURRENT: ContextVar[Workspace] = scoped.variable("workspace")  # so that builders need no argument for it
@@ -85,6 +86,7 @@ def as_size(size: Size) -> Size:
 def make(op: Primitive, inputs: Sequence[Node], shape: Iterable[Size], dtype: torch.dtype, **attrs: Any) -> Node:
     """The node with these parts, or a constant where its value is known."""
     space = current()
+    space.check_time()
     inputs, shape = tuple(inputs), tuple([as_size(size) for size in shape])
     key = (op, inputs, shape, dtype, tuple(attrs.items()))
     node = space.nodes.get(key)

@@ -78,6 +78,16 @@ class Carried:
 
 
 @dataclass(frozen=True)
+class Returned:
+    """A tensor in a model's result."""
+
+    place: str  # as in `[0].boxes`
+    flag: int | None  # if only some paths give it, the number of the flag that tells when
+    other_dtypes: tuple[torch.dtype, ...]  # that some paths give it
+    is_in_example: bool
+
+
+@dataclass(frozen=True)
 class WrittenArgument:
     """A tensor in the arguments whose value after the call is an output."""
 

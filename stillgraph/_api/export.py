@@ -12,6 +12,7 @@ from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file
 from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
 from stillgraph._base.options import USUAL_OPSET, Options, is_positive
+from stillgraph._base.progress import Progress
 from stillgraph._base.staging import require_distinct
 from stillgraph._onnx.files import PathLike
 from stillgraph._runtime.images import ImageSpec
@@ -52,6 +53,7 @@ def export(
     boxes: str | Sequence[str] = Options.boxes,
     stateful: bool | None = Options.stateful,
     max_paths: int = Options.max_paths,
+    max_seconds: float = Options.max_seconds,
     input_names: Sequence[str] = Options.input_names,
     output_names: Sequence[str] = Options.output_names,
     external_data: bool = Options.external_data,
@@ -80,6 +82,7 @@ def export(
         stateful: By default, what a call leaves in the model and a later one reads is carried. False starts each call
             from the state at export. True also carries what objects among the arguments keep.
         max_paths: How often the model may be run to capture its branches.
+        max_seconds: The budget of time. After ten silent seconds, the export tells on stderr how far it is.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
         in_onnx_export: Make `torch.onnx.is_in_onnx_export()` true for the model, in the file and in its reference.
         dump: A folder that gets the graph as text after each pass that changed it, the times, and the runs.
@@ -105,6 +108,7 @@ def export(
         boxes=boxes,
         stateful=stateful,
         max_paths=max_paths,
+        max_seconds=max_seconds,
         input_names=input_names,
         output_names=output_names,
         external_data=external_data,
@@ -149,6 +153,5 @@ def make_job(
     inputs = items_of(example, call, variation)
     inputs += sample_inputs(source, call, options.samples, options.kwargs, image.fit if image else None, variation)
     dump = Dump(Path(options.dump)) if options.dump else None
-    return Job(
-        source, inputs, Path(path), options, capacity, tiers, variation, opset, providers, criteria, target, dump, image
-    )
+    settled = capacity, tiers, variation, opset, providers, criteria, target, dump, image
+    return Job(source, inputs, Path(path), options, *settled, Progress(options.max_seconds))

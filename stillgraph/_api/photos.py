@@ -28,12 +28,12 @@ def spec_with_boxes(source: Source, example: Call, options: Options, given: Imag
     names = [*options.output_names, *case.output_names[len(options.output_names) :]][: len(case.outputs)]
     for name in wanted:
         if name not in names:
-            raise UsageError(f"boxes names {name!r}, and the outputs are {', '.join(names)}.")
+            raise UsageError(f"boxes names {name!r}, and the example's outputs are {', '.join(names) or 'none'}.")
         boxes = case.outputs[names.index(name)]
         if boxes.dtype.kind != "f" or boxes.shape[-1:] < (4,):
             got = f"The output {name} is {boxes.dtype}{list(boxes.shape)}"
             raise UsageError(f"{got}. Boxes are floats whose last axis starts with x1, y1, x2, y2.")
-    return dataclasses.replace(spec, boxes=sorted({names.index(name) for name in wanted}))
+    return dataclasses.replace(spec, boxes=sorted({case.places[names.index(name)] for name in wanted}))
 
 
 def with_varying_photo(options: Options, name: str) -> Options:

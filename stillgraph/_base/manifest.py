@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from stillgraph._base.refusals import LimitKind
 
 KEY = "stillgraph"
 BATCH = "batch"  # the name of the axis that a file may leave open
-FORMAT = 2  # the latest; a file has the lowest that describes it
+FORMAT = 3  # the latest; a file has the lowest that describes it
 
 Array = NDArray[Any]
 T = TypeVar("T")
@@ -104,6 +104,13 @@ def _larger_capacities(limits: Sequence[Limit], demands: Mapping[str, int]) -> d
 class Output:
     name: str
     counts: list[str | None]
+    _: KW_ONLY
+    present: str | None = None  # the output that tells whether the result has this tensor
+    dtypes: list[str] = field(default_factory=list)  # others that eager gives it on some paths
+    place: str | None = None  # in the result, as in `[0].boxes`; only where some output has one of the above
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key == "counts" or value not in (None, [])}
 
 
 @dataclass(frozen=True)
@@ -214,16 +221,22 @@ class Manifest:
     def written(self) -> list[WrittenOutput]:
         return [output for output in self.outputs if isinstance(output, WrittenOutput)]
 
+    @property
+    def flags(self) -> list[str]:
+        """The outputs that tell whether others are present."""
+        return list(dict.fromkeys(output.present for output in self.outputs if output.present))
+
     def to_json(self) -> str:
         is_plain = not (self.noise or self.state or self.batch or any(any(x.counts) for x in self.inputs))
         unused = [key for key in _ONLY_IF_USED if not getattr(self, key)] + (["inputs"] if is_plain else [])
         unused += ["cuts"] if self.cuts is None else []
-        stored = {key: value for key, value in asdict(self).items() if key not in unused}
+        entries = {"outputs": [x.stored() for x in self.outputs], "inputs": [x.stored() for x in self.inputs]}
+        stored = {key: value for key, value in (asdict(self) | entries).items() if key not in unused}
         for output in stored["outputs"]:
             output["counts"] = [None] * (output["name"] in self.batch_added) + output["counts"]
         if written := len(self.written):
             stored |= {"outputs": stored["outputs"][:-written], "written": stored["outputs"][-written:]}
-        return json.dumps({"format": 1 if is_plain else 2, **stored})
+        return json.dumps({"format": 3 if self.flags else 1 if is_plain else 2, **stored})
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:
@@ -248,6 +261,11 @@ class Manifest:
 
     def trim(self, raw: Mapping[str, Array]) -> list[Array]:
         return [np.asarray(raw[output.name][self.real_part(output, raw)]) for output in self.outputs]
+
+    def results(self, raw: Mapping[str, Array]) -> list[Array | None]:
+        """Trimmed, and None for those that are not present."""
+        pairs = zip(self.outputs, self.trim(raw), strict=True)
+        return [array if not output.present or raw[output.present].item() else None for output, array in pairs]
 
     def demands(self, raw: Mapping[str, Array]) -> dict[str, int]:
         return {limit.site: int(needed) for limit, needed in zip(self.limits, raw[self.needed], strict=True)}

@@ -38,6 +38,7 @@ class Options:
     boxes: str | Sequence[str] = ()
     stateful: bool | None = None
     max_paths: int = 512
+    max_seconds: float = 600
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     external_data: bool = False
@@ -47,6 +48,12 @@ class Options:
     def __post_init__(self) -> None:
         if not is_positive(self.max_paths):
             raise UsageError(f"max_paths is a whole number above 0; got {self.max_paths!r}.")
+        if (
+            isinstance(self.max_seconds, bool)
+            or not isinstance(self.max_seconds, numbers.Real)
+            or not self.max_seconds > 0
+        ):
+            raise UsageError(f"max_seconds is a number above 0; got {self.max_seconds!r}.")
         if self.precision not in ("float32", "float16", "int8"):
             raise UsageError(f"The precision is float32, float16 or int8; got {self.precision!r}.")
         if not isinstance(self.min_agreement, numbers.Real) or not 0 <= float(self.min_agreement) <= 1:

@@ -47,6 +47,7 @@ class Unsupported(BaseException):
         super().__init__(problem)
         self.problem, self.way_out, self.line = problem, way_out, line
         self.called: object = None  # the function of torch's that the model was calling
+        self.target = ""  # for a hook, where that is known
 
 
 class Refused(Unsupported):

@@ -1,8 +1,6 @@
 """`stillgraph export`."""
 
 import re
-import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +8,7 @@ from typer import Argument, Option
 
 from stillgraph._base.errors import UsageError, wants_debug
 from stillgraph._base.options import Options
+from stillgraph._base.progress import Progress
 from stillgraph._base.staging import require_distinct
 from stillgraph._cli import options
 
@@ -84,6 +83,7 @@ def export(
     max_paths: Annotated[
         int, Option(help="How often the model may be run to capture its branches.")
     ] = Options.max_paths,
+    max_seconds: Annotated[float, Option(help="The export's budget of time.")] = Options.max_seconds,
     simplify: Annotated[bool, Option(help="Run onnx-simplifier.")] = Options.simplify,
     verify: Annotated[bool, Option(help="Check the file against eager.")] = Options.verify,
     external_data: Annotated[bool, Option("--external-data", help="Put the weights in a second file.")] = False,
@@ -94,21 +94,19 @@ def export(
     debug: options.Debug = False,
 ) -> None:
     """Export a model as a static ONNX graph, checked against eager PyTorch."""
-    started, capacities, fit = time.monotonic(), _capacities(capacity or []), options.checked_fit(fit)
+    capacities, fit = _capacities(capacity or []), options.checked_fit(fit)
     axes = _dynamic_axes(dynamic_axes or [])
     if not inputs and not samples and not size and not options.is_file_name(model):
         raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
     read = [*(inputs or []), *(hooks or []), weights, model, model.rpartition(":")[0]]
     require_distinct([output], read)
 
-    def on_stage(stage: str) -> None:
-        print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
-
+    progress = Progress(Options(max_seconds=max_seconds).max_seconds, tells_each_stage=True)
     from stillgraph._sources import sample_files
 
     files = [file for source in samples or [] for file in sample_files.files_in(source)]
     require_distinct([output], files)
-    on_stage("build the model")
+    progress.tell_of("build the model")
     from stillgraph._api.export import make_job
     from stillgraph._cli import file_inputs, models
     from stillgraph._cli import inputs as example
@@ -144,6 +142,7 @@ def export(
         precision=precision,
         min_agreement=min_agreement,
         max_paths=max_paths,
+        max_seconds=max_seconds,
         simplify=simplify,
         verify=verify,
         external_data=external_data,
@@ -151,5 +150,5 @@ def export(
         dump=dump,
     )
     job = make_job(built, args, output, given, image, "the example" + (f" ({Path(inputs[0]).name})" if inputs else ""))
-    job.debug, job.on_stage = debug or wants_debug(), on_stage
+    job.debug, job.progress = debug or wants_debug(), progress
     print(pipeline.run(job))

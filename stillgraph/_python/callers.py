@@ -21,10 +21,16 @@ from stillgraph._python.frames import Frame, are_readable
 from stillgraph._python.origins import outward
 
 # They keep nothing but their operands while they call back.
-_STATELESS = (bool, int, float, len, range, getattr, operator.index, operator.truth, operator.not_)
+_STATELESS = (bool, int, float, len, range, getattr, setattr, hasattr, operator.index, operator.truth, operator.not_)
 _STEPPING = (next, any, all)
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
-_ON_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_ON_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
+# Instructions that hand their operands to one method, and do nothing after it.
+_METHODS = {
+    **dict.fromkeys(("BINARY_SUBSCR", "BINARY_SLICE", "BINARY_OP"), "__getitem__"),
+    **dict.fromkeys(("STORE_SUBSCR", "STORE_SLICE"), "__setitem__"),
+    **{"DELETE_SUBSCR": "__delitem__", "GET_ITER": "__iter__", "UNARY_NEGATIVE": "__neg__"},
+}
 _FORWARDING = weakref.WeakValueDictionary[int, types.CodeType]()
 
 
@@ -106,8 +112,12 @@ def _operands_in_use(frame: Frame, inner: types.FrameType) -> list[Any] | None:
         return _of_call(frame, inner)
     if name == "CONTAINS_OP":
         return [] if _is_python(type(frame.operands()[1]), "__contains__") else None
-    is_direct = name in _ON_ATTRIBUTES or (name in ("BINARY_SUBSCR", "BINARY_OP") and method == "__getitem__")
-    return [] if is_direct else None
+    if name in _ON_ATTRIBUTES or method == _METHODS.get(name):
+        return []
+    if name in ("BINARY_OP", "COMPARE_OP"):  # the other operand may be asked next
+        methods = (getattr(type(operand), method, None) for operand in frame.operands())
+        return frame.operands() if any(getattr(x, "__code__", None) is inner.f_code for x in methods) else None
+    return None
 
 
 def _steps_plainly(iterator: Any) -> bool:

@@ -56,8 +56,13 @@ def _encodable(at: InstrLocation | None) -> InstrLocation | None:
     return InstrLocation(at.lineno, at.lineno, None, None) if at and is_too_wide else at
 
 
-def with_last_argument_filtered(code: CodeType, call: int, function: Callable[[Any], Any]) -> CodeType:
-    start, extra = call - PYTHON.has_precall, Filter(function).instructions
+def with_callee_filtered(code: CodeType, call: int, function: Callable[[Any], Any]) -> CodeType:
+    """In a method's call, `function` may get the object instead."""
+    flow, start = flow_of(code), call - PYTHON.has_precall * (flow_of(code).instructions[call].opname == "CALL")
+    start -= flow.instructions[start - 1].opname == "KW_NAMES"
+    depth = flow.depths[start] - flow.depths[call + 1] + PYTHON.null_follows_callee
+    swap = [("SWAP", depth)] * (depth > 1)
+    extra = [*swap, *Filter(function).instructions, *swap]
     return edited(code, lambda index, instruction: [*extra, instruction] if index == start else [instruction]).to_code()
 
 

@@ -56,9 +56,9 @@ class Frame:
         return self.instruction.opname in CALLS
 
     @property
-    def is_calling_plainly(self) -> bool:
-        """Without `*` or `**`."""
-        return self.instruction.opname == "CALL"
+    def is_testing_truth(self) -> bool:
+        is_test = self.instruction.opname.startswith((*_TESTS, "TO_BOOL", "UNARY_NOT"))
+        return is_test or (self.is_calling and self.callee() is bool)
 
     @property
     def is_iterating(self) -> bool:
@@ -195,6 +195,11 @@ def _after_call(function: Any, caller: FrameType) -> dis.Instruction | None:
     if frame is None or not frame.is_calling or getattr(frame.callee(), "__func__", frame.callee()) is not function:
         return None
     return flow_of(caller.f_code).instructions[frame.index + 1]
+
+
+def is_called_by(function: Any, caller: FrameType) -> bool:
+    """Whether `caller` itself calls `function`, so that no C code looks at the result."""
+    return _after_call(function, caller) is not None
 
 
 def is_looped_over(function: Any, caller: FrameType) -> bool:

@@ -30,7 +30,7 @@ class ImageSpec:
     channels: str = "RGB"
     range: tuple[float, float] = (0.0, 1.0)
     any_photo: list[int] = field(default_factory=list)  # the largest height and width, if the file does this itself
-    boxes: list[int] = field(default_factory=list)  # the places of the outputs that it gives in the photo's pixels
+    boxes: list[str] = field(default_factory=list)  # the places in the result that it gives in the photo's pixels
 
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value != []}

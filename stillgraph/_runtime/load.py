@@ -25,10 +25,13 @@ OnInexact = Literal["raise", "warn", "return"]
 
 
 class Outputs(Sequence[Array]):
-    """The model's outputs without padding. Unpack them, or index by position or name."""
+    """The model's outputs without padding. Unpack them, or index by position or name.
+
+    One that eager's result lacks on this input is None.
+    """
 
     def __init__(
-        self, arrays: Mapping[str, Array], exact: bool, needed: Mapping[str, int], written: Mapping[str, Array]
+        self, arrays: Mapping[str, Any], exact: bool, needed: Mapping[str, int], written: Mapping[str, Any]
     ) -> None:
         self._arrays = dict(arrays)
         self.names = list(arrays)
@@ -50,7 +53,8 @@ class Outputs(Sequence[Array]):
         return len(self._arrays)
 
     def __repr__(self) -> str:
-        shapes = ", ".join(f"{name}={array.dtype}{list(array.shape)}" for name, array in self._arrays.items())
+        shown = {name: None if x is None else f"{x.dtype}{list(x.shape)}" for name, x in self._arrays.items()}
+        shapes = ", ".join(f"{name}={text}" for name, text in shown.items())
         return f"Outputs({shapes}, exact={self.exact})"
 
 
@@ -155,7 +159,7 @@ class LoadedModel:
 
     def _outputs(self, answer: Answered) -> Outputs:
         manifest = answer.manifest
-        arrays = dict(zip((output.name for output in manifest.outputs), manifest.trim(answer.raw), strict=True))
+        arrays = dict(zip((output.name for output in manifest.outputs), manifest.results(answer.raw), strict=True))
         # A test of the runtime asks nothing of the input, so it is listed only when it fails.
         needed = {site: n for site, n in manifest.demands(answer.raw).items() if n or site in self.capacities}
         written = {output.argument: arrays.pop(output.name) for output in manifest.written}

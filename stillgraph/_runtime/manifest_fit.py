@@ -99,7 +99,10 @@ def _output_misfits(manifest: Manifest, outputs: _Tensors) -> Iterator[str]:
     yield from outputs.counted_misfits("outputs", manifest.outputs)
     for name in manifest.narrowed:
         yield from outputs.misfits("narrowed", name, dtypes=[onnx.TensorProto.INT32])
-    named = [*(x.name for x in manifest.outputs), *_counts(manifest.outputs), manifest.exact, manifest.needed]
+    for flag in manifest.flags:
+        yield from outputs.misfits("present", flag, [1], _TRUTH)
+    named = [*(x.name for x in manifest.outputs), *_counts(manifest.outputs), *manifest.flags]
+    named += [manifest.exact, manifest.needed]
     yield from _repeated("it", [*named, *(pair.output for pair in manifest.state)])
     # An output that someone has added, to look inside the graph, stands after ours.
     own = list(outputs.types)[: list(outputs.types).index(manifest.exact)]

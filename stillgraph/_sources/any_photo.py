@@ -16,7 +16,7 @@ from stillgraph._runtime.images import ImageSpec
 from stillgraph._sources import sample_files
 from stillgraph._sources.samples import device_of, takes_image_list
 from stillgraph._sources.source import Signature, Source
-from stillgraph._sources.trees import Call, describe
+from stillgraph._sources.trees import Call, describe, tensor_paths
 
 PHOTO = "photo"
 AXES = {0: "height", 1: "width"}
@@ -49,7 +49,10 @@ class _BehindFit:
         if not self.spec.boxes:
             return result
         found = Call.of((result,))
-        mapped = [_in_photo(x, photo, placement) if at in self.spec.boxes else x for at, x in enumerate(found.tensors)]
+        tensors = zip(map("".join, tensor_paths(result)), found.tensors, strict=True)
+        mapped = [
+            _in_photo(x, photo, placement) if at in self.spec.boxes and x.shape[-1:] != (0,) else x for at, x in tensors
+        ]
         return found.with_tensors(mapped)[0][0]
 
     def _fitted(self, argument: Any) -> tuple[torch.Tensor, Any, torch.Tensor]:

@@ -34,6 +34,7 @@ class Case:
     outputs: list[Array] = field(default_factory=list)
     output_names: list[str] = field(default_factory=list)
     tables: list[int] = field(default_factory=list)  # outputs with one number share a container
+    places: list[str] = field(default_factory=list)  # of the outputs in the result, as in `[0].boxes`
     seconds: float = 0.0  # that eager took, as it was watched
     raised: str | None = None
     error: Exception | None = None

@@ -204,10 +204,8 @@ def named_tensors(result: Any, default: str = "output") -> list[tuple[str, torch
     return [(leaf.name, leaf.value) for leaf in leaves_of(result, default) if isinstance(leaf.value, torch.Tensor)]
 
 
-def containers(result: Any) -> list[int]:
-    """For each tensor, a number that those in the same container share."""
-    paths = [leaf.path[:-1] for leaf in leaves_of(result) if isinstance(leaf.value, torch.Tensor)]
-    return [paths.index(path) for path in paths]
+def tensor_paths(result: Any) -> list[tuple[str, ...]]:
+    return [leaf.path for leaf in leaves_of(result) if isinstance(leaf.value, torch.Tensor)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,7 +214,7 @@ class Outline:
 
     names: list[str]
     tensor_paths: list[tuple[str, ...]]
-    others: dict[str, str]  # by path
+    others: dict[tuple[str, ...], str]  # by path
     containers: str
     has_data_numbers: bool
 
@@ -226,7 +224,7 @@ class Outline:
         tree = _Tree.of(result, "output", (), (), opens_all=True)
         leaves = list(tree.leaves())
         tensors = [leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
-        others = {path_text(leaf): leaf.value for leaf in leaves if not isinstance(leaf.value, torch.Tensor)}
+        others = {leaf.path: leaf.value for leaf in leaves if not isinstance(leaf.value, torch.Tensor)}
         outline = cls(
             [leaf.name for leaf in tensors],
             [leaf.path for leaf in tensors],
@@ -236,12 +234,21 @@ class Outline:
         )
         return outline, [leaf.value for leaf in leaves]
 
+    def value_in_place_of(self, other: Outline) -> str | None:
+        """Tells of a number or a text that stands where the other has tensors."""
+        for path, shown in self.others.items():
+            if shown != "None" and any(own[: len(path)] == path for own in other.tensor_paths):
+                return f"result{''.join(path)} is {shown[:60]}"
+        return None
+
     def other_difference(self, other: Outline) -> str | None:
+        """Where their tensors differ too, a None or a container comes and goes with those."""
+        has_same_tensors = self.tensor_paths == other.tensor_paths
         for path in {**self.others, **other.others}:
             ours, theirs = (outline.others.get(path, "nothing") for outline in (self, other))
-            if ours != theirs:
-                return f"result{path} is {ours[:60]} or {theirs[:60]}"
-        return None if self.containers == other.containers else "the result has other containers"
+            if ours != theirs and (has_same_tensors or {ours, theirs} != {"None", "nothing"}):
+                return f"result{''.join(path)} is {ours[:60]} or {theirs[:60]}"
+        return "the result has other containers" if has_same_tensors and self.containers != other.containers else None
 
 
 def _shown(value: Any) -> str:

@@ -105,6 +105,7 @@ def _manifest_lines(manifest: Manifest) -> list[str]:
     return [
         "",
         f"Manifest: {'trim ' + '; '.join(counted) if counted else 'no output is padded'}",
+        *(f"Optional: {o.name} is None unless {o.present} is true" for o in manifest.outputs if o.present),
         *([f"Image: {manifest.image}"] if manifest.image else []),
         *([f"Batch: any size, on the axis {manifest.batch!r}; MACs are for one item"] if manifest.batch else []),
         *([f"State: {', '.join(pair.input for pair in manifest.state)}"] if manifest.state else []),

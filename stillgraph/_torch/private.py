@@ -24,6 +24,7 @@ ASSERTIONS = (torch._assert, torch._check)
 TensorMeta: Any = _C._TensorMeta
 OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 READ_SCALAR: Any = torch.ops.aten._local_scalar_dense.default
+SCRIPT_MODULE: Any = _C.ScriptModule
 CONVERT: Any = torch.ops.aten._to_copy.default
 
 # Of torchvision.
@@ -47,6 +48,19 @@ def whole_operators() -> Iterator[None]:
     """Skips autograd's layers, so that `linear` or `reshape` reach a dispatch mode undecomposed."""
     keys = DispatchKeySet(DispatchKey.ADInplaceOrView)
     with _C._AutoDispatchBelowAutograd(), _C._ExcludeDispatchKeyGuard(keys):
+        yield
+
+
+@contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Lifts `whole_operators`. A write to a view is then recorded by its operators, and not by a stand-in's strides."""
+    keys = DispatchKeySet(DispatchKey.ADInplaceOrView)
+    for key in (DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.AutogradNestedTensor):
+        keys |= DispatchKeySet(key)
+    with (
+        _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set() - keys),
+        torch.autograd._force_original_view_tracking(True),
+    ):
         yield
 
 
@@ -94,6 +108,27 @@ def adopt_sizes(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def schema(operator: Operator) -> Any:
     return operator._schema
+
+
+def schema_of_node(node: Any) -> Any:
+    """Of the operator that a node of TorchScript calls, or None."""
+    return None if node.schema() == "(no schema)" else _C.parse_schema(node.schema())
+
+
+def registrations(operator: Operator) -> str:
+    """A line for each of its kernels, with the file that registered it."""
+    return str(_C._dispatch_dump(operator.name()))
+
+
+def intercept(
+    operator: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]], undo: contextlib.ExitStack
+) -> None:
+    """Wraps what Python calls for one overload or for a family of them, whichever name a caller has for it."""
+    family = getattr(operator, "overloadpacket", operator)
+    overloads = [getattr(family, name) for name in family.overloads()]
+    for each in [family, *overloads] if operator is family or len(overloads) == 1 else [operator]:
+        undo.callback(setattr, each, "_op", each._op)
+        each._op = wrap(each._op)
 
 
 def named_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

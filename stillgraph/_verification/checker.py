@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Array, Manifest, causes
+from stillgraph._base.manifest import Array, Manifest, Output, causes
 from stillgraph._onnx.files import PathLike
 from stillgraph._onnx.low_precision import delivery_fault
 from stillgraph._runtime.providers import Session
@@ -24,6 +24,7 @@ from stillgraph._sources.cases import Case
 from stillgraph._verification.compare import agreement
 from stillgraph._verification.compare.comparison import Comparison, compare
 from stillgraph._verification.compare.measures import Measure, by_group, pooled
+from stillgraph._verification.compare.presence import LinedUp, lined_up
 from stillgraph._verification.compare.tolerance import FLOAT16_RUNTIME
 from stillgraph._verification.driving import Driver
 from stillgraph._verification.reports.report import Agreement, Report, SampleResult
@@ -127,18 +128,23 @@ class Checker:
             result.status, result.problems = "fail", [f"the file faults: {first_line(error)}"]
             return []
         if manifest is None:
-            got = list(raw.values())
+            both = LinedUp(case, list(raw.values()), [])
         else:
             if faults := _contract_faults(manifest, raw):
                 result.status, result.problems = "fail", faults
                 return []
-            got, result.needed = manifest.trim(raw), manifest.demands(raw)
+            result.needed = manifest.demands(raw)
             if case.raised or not raw[manifest.exact]:
                 _judge_flag(manifest, bool(raw[manifest.exact]), case, result)
-                return got
-            if len(case.outputs) == len(got) - len(manifest.written):  # a reference that was saved without the writes
-                got = got[: len(case.outputs)]
-        found = self._agreement(case, got, result) if self._precision else self._compared(session, case, got)
+                return manifest.trim(raw)
+            results = manifest.results(raw)
+            if not manifest.flags and len(case.outputs) == len(results) - len(manifest.written):
+                results = results[: len(case.outputs)]  # of a reference that was saved without the writes
+            both = lined_up(case, results, manifest.outputs)
+        if self._precision:
+            found = self._agreement(both, result)
+        else:
+            found = Comparison("fail", [both.problem]) if both.problem else self._compared(session, both.case, both.got)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -146,25 +152,32 @@ class Checker:
             found.outputs,
         )
         if result.status == "pass":
-            self._saw_content |= _has_content(manifest, got)
+            self._saw_content |= _has_content(both.outputs, both.got)
             if manifest and manifest.sides_taken and session in self._sessions:
                 told = raw if manifest.sides_taken in raw else self._on_the_cpu.run(feed)
                 self._sides |= told.get(manifest.sides_taken, False)
-        return got
+        return both.got
 
     @functools.cached_property
     def _on_the_cpu(self) -> Session:
         """A toolchain does not tell which sides were taken."""
         return Session(self._sessions[0].path, with_sides=True)
 
-    def _agreement(self, case: Case, got: Sequence[Array], result: SampleResult) -> Comparison:
+    def _agreement(self, both: LinedUp, result: SampleResult) -> Comparison:
         """A sample passes if it can be measured. The verdict is on all together, without the derived ones."""
         assert self.manifest
+        assert self._precision
+        case, got = both.case, both.got
         kinds = [[(x.dtype, x.ndim) for x in arrays] for arrays in (case.outputs, got)]
         if kinds[0] != kinds[1]:
             return Comparison("fail", ["the file's outputs differ from eager's in number, dtype or rank"])
-        measures = pooled(agreement.measures(case, got, self.manifest))
-        result.agreement = min(measure.value for measure in measures)
+        logits = {self.manifest.outputs[place].name for place in self._precision.logits}
+        precision = dataclasses.replace(
+            self._precision, logits=[at for at, x in enumerate(both.outputs) if x.name in logits]
+        )
+        manifest = dataclasses.replace(self.manifest, outputs=both.outputs, precision=precision)
+        measures = pooled(agreement.measures(case, got, manifest))
+        result.agreement = min((measure.value for measure in measures), default=1.0)
         if not case.derived:
             which = "held out" if self._place in self._held_out else "calibration" if self._held_out else "all"
             group = which if len(self._sessions) == 1 else f"{which}, on {result.provider}"
@@ -252,11 +265,9 @@ class Checker:
         ]
 
 
-def _has_content(manifest: Manifest | None, got: Sequence[Array]) -> bool:
+def _has_content(outputs: Sequence[Output], got: Sequence[Array]) -> bool:
     """Where a model has lists among its outputs, those are what must not be empty."""
-    lists = (
-        [array for output, array in zip(manifest.outputs, got, strict=False) if any(output.counts)] if manifest else []
-    )
+    lists = [array for output, array in zip(outputs, got, strict=False) if any(output.counts)]
     if not lists and any(array.size == 0 for array in got):
         return any(array.size > 1 for array in got)
     return any(array.size for array in lists or got)
@@ -289,7 +300,7 @@ def _contract_faults(manifest: Manifest, raw: Mapping[str, Array]) -> list[str]:
     named = {
         manifest.exact,
         manifest.needed,
-        *(n for o in manifest.outputs for n in (o.name, *o.counts) if n),
+        *(n for o in manifest.outputs for n in (o.name, o.present, *o.counts) if n),
     }
     if absent := sorted(named - set(raw)):
         return [f"the manifest names the output {absent[0]}, which the file lacks"]
@@ -302,6 +313,8 @@ def _contract_faults(manifest: Manifest, raw: Mapping[str, Array]) -> list[str]:
             not 0 <= (s.stop or 0) <= n for s, n in zip(real, padded.shape, strict=True)
         ):
             faults.append(f"{output.name}: its count is outside its shape {list(padded.shape)}")
+        elif output.present and not raw[output.present].item() and padded.any():
+            faults.append(f"{output.name}: it is not present, and not zero")
         elif np.count_nonzero(padded) != np.count_nonzero(padded[real]):
             faults.append(f"{output.name}: its padding is not zero")
     if bool(raw[manifest.exact]) == bool(causes(manifest.limits, manifest.demands(raw))):

@@ -10,7 +10,7 @@ import types
 import pytest
 
 from stillgraph._python import looping_builtins
-from stillgraph._python.editing import Filter, with_inner, with_last_argument_filtered, with_tests_apart
+from stillgraph._python.editing import Filter, with_inner, with_tests_apart
 from stillgraph._python.flow import flow_of, while_loops
 from stillgraph._python.frames import Frame
 from stillgraph._python.jumps import Stop, can_have_stops, jump_from, stops_of, with_stops

@@ -106,7 +106,7 @@ class Exported:
         self.session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
         self.manifest = json.loads(self.session.get_modelmeta().custom_metadata_map["stillgraph"])
         self.inputs = {i.name: i for i in self.session.get_inputs()}
-        self.state = None
+        self.state, self.any_dtype = None, False
 
     def fault(self, model, args, stray_rows=0.0, may_flag=False):
         """How the file differs from the eager `model` on `args`, or None."""
@@ -172,6 +172,8 @@ class Exported:
         got = [real for output, real in outputs if not output.get("present") or raw[output["present"]].item()]
         if len(got) != len(want):
             return f"the file gives {len(got)} outputs, eager {len(want)}"
+        if self.any_dtype:
+            want = [w.astype(g.dtype) for w, g in zip(want, got, strict=True)]
         if self.manifest.get("batch"):  # a batch axis that eager's output lacks
             got = [g[0] if g.ndim > w.ndim else g for w, g in zip(want, got, strict=True)]
         return difference(want, got, stray_rows)

@@ -99,6 +99,7 @@ def fault(case, path, seconds):
     exported, model = judge.Exported(path), case.build()
     if isinstance(model, str | os.PathLike):
         model = judge.Original(model)
+    exported.any_dtype = getattr(case, "ANY_DTYPE", False)
     stray_rows, may_flag = getattr(case, "STRAY_ROWS", 0.0), getattr(case, "MAY_FLAG", ())
     for index, args in enumerate(samples):
         if problem := exported.fault(model, args, stray_rows, may_decline or index in may_flag):

@@ -29,8 +29,15 @@ _ORIGINALS = {id(own): plain for own, plain in looping_builtins.ORIGINALS.items(
 
 
 def _len(value: Any) -> Any:
-    length = value.length_from_data() if is_stand_in(value) else None
-    return len(value) if length is None else length
+    if is_stand_in(value):
+        return len(value) if (length := value.length_from_data()) is None else length
+    if type(getattr(type(value), "__len__", None)) is not types.FunctionType:
+        return len(value)
+    length = type(value).__len__(value)
+    length = length if type(length) is numbers.DataInt else operator.index(length)
+    if length < 0:
+        raise ValueError("__len__() should return >= 0")
+    return length
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,6 @@ from stillgraph._base.refusals import Unsupported
 from stillgraph._torch.private import Operator, active_modes, schema
 from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.dispatch import pieces
-from stillgraph.exporters.from_torch.dispatch.gradients import GRADIENT_FUNCTIONS, without_gradients
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
 from stillgraph.exporters.from_torch.values.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.values.stand_ins import is_data_list
@@ -63,7 +62,13 @@ class PythonMethods(TorchFunctionMode):
 
     @entry
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name, kwargs, tracer = getattr(func, "__name__", ""), kwargs or {}, self._tracer
+        gradients, kwargs = self._tracer.gradients, kwargs or {}
+        gradients.note_call(func)
+        with gradients.around(func):
+            return self._call(gradients.in_place_of(func, args, kwargs), args, kwargs)
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, tracer = getattr(func, "__name__", ""), self._tracer
         if name in ("__getitem__", "__setitem__"):
             args = (args[0], subscripts.as_key(args[1]), *args[2:])
         elif lists := [value for value in (*args, *kwargs.values()) if is_data_list(value)]:
@@ -97,8 +102,6 @@ class PythonMethods(TorchFunctionMode):
             with self:
                 if found := pieces.for_a_loop(func, args, kwargs):
                     return found
-        if func in GRADIENT_FUNCTIONS:
-            raise without_gradients()
         try:
             result = numbers.adopted(func(*args, **kwargs))
         except Unsupported as refusal:

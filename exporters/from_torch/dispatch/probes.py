@@ -28,7 +28,7 @@ from stillgraph.rewrites.ir.graph import Size
 _ANY_SIZE = 3  # in the place of a data-dependent one
 _MOST_ELEMENTS = 1 << 25
 _COSTLY = re.compile(r"conv|linear|matmul|mm$|pool|norm|upsample|softmax")  # contiguous in, contiguous out
-_ON_GOOD_VALUES = ("pack_padded", "pad_packed", "fused_moving", "grouped_mm", "embedding_bag")
+_ON_GOOD_VALUES = ("pack_padded", "pad_packed", "fused_moving", "grouped_mm", "embedding_bag", "quantized")
 _ABOUT_TYPES = re.compile(r"not implemented for '|dtype|scalar type|[bB]ool(ean)? tensor|without overflow")
 
 

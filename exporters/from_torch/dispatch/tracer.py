@@ -22,7 +22,8 @@ from stillgraph._torch.draws import generator_state
 from stillgraph._torch.private import Operator, pytree
 from stillgraph.exporters import lowering
 from stillgraph.exporters.from_torch.control import entries
-from stillgraph.exporters.from_torch.dispatch import complex_calls, noise, probes
+from stillgraph.exporters.from_torch.dispatch import complex_calls, kernels, noise, probes
+from stillgraph.exporters.from_torch.dispatch.gradients import Gradients
 from stillgraph.exporters.from_torch.dispatch.methods import TRUTH_TESTS, PythonMethods
 from stillgraph.exporters.from_torch.dispatch.writes import broadcast_views, in_place, pair_up, view_or_copy
 from stillgraph.exporters.from_torch.values import numbers, strides
@@ -64,10 +65,10 @@ def _leaves(values: Any) -> Iterator[Any]:
 class Tracer(private.TorchDispatchMode):
     """The dispatch mode under which one run of the model is made."""
 
-    def __init__(self, heap: Heap, complex_memory: complex_calls.ComplexMemory) -> None:
+    def __init__(self, heap: Heap, complex_memory: complex_calls.ComplexMemory, gradients: Gradients) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.real, self.heap, self.complex_memory = RealTensors(), heap, complex_memory
-        self.writes = 0
+        self.gradients, self.writes = gradients, 0
         self.overwritten_choices: list[Node] = []  # values from joins, in whose memory the model has written
         self.on_unseen_change: Callable[[], None] = lambda: None
         self.modes: list[Any] = [PythonMethods(self), self]
@@ -116,8 +117,12 @@ class Tracer(private.TorchDispatchMode):
         ]
         if self._is_for_real(func, leaves, written):
             return self._for_real(func, args, kwargs)
-        if name.startswith(_QUANTISED):
+        if name.startswith(_QUANTISED) and not lowering.rules_for(func):
             raise Unsupported(*QUANTISED)
+        if kernels.is_custom(func) and not private.decompositions(func):
+            scoped.get(kernels.Kernels).follow(func, args, kwargs)
+        if func is aten.view.default and self.gradients.are_taken:  # autograd makes one of each `reshape`
+            func = aten.reshape.default
         try:
             if complex_calls.is_involved(func, leaves):
                 return complex_calls.call(self, func, args, kwargs)

@@ -17,7 +17,6 @@ from stillgraph._base.errors import first_line
 from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.refusals import LimitKind, Reason, Refused, Unsupported
 from stillgraph._python.origins import current_line
-from stillgraph._sources.trees import Outline
 from stillgraph.exporters.from_torch.control.loops import Loops
 from stillgraph.exporters.from_torch.control.restarts import Rerun
 from stillgraph.exporters.from_torch.control.turns import LoopLimits
@@ -28,6 +27,7 @@ from stillgraph.exporters.from_torch.explore.cursor import Guide
 from stillgraph.exporters.from_torch.explore.journal import Journal
 from stillgraph.exporters.from_torch.explore.layers import Merging
 from stillgraph.exporters.from_torch.explore.points import Edge, End, Fork, JoinPoint, Point
+from stillgraph.exporters.from_torch.explore.results import Results
 from stillgraph.exporters.lowering.captured import Captured, Sample
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
@@ -68,7 +68,6 @@ class Explorer:
         self._open: list[tuple[int, int, Point]] = []
         self._serials = itertools.count()
         self._last_sides: dict[Hashable, bool] = {}
-        self._warnings: dict[str, None] = {}
         self.example_forks = 0
         self.missing_sides: set[SourceLine] = set()  # where paths that no run took to their end leave the graph
 
@@ -93,11 +92,14 @@ class Explorer:
             for sample in samples:
                 self._follow(sample)
         self._run_open_sides(self._budget)
-        result = self._folded(example)
+        ends = [point for point in points.following(self._start)[::-1] if isinstance(point, End) and point.outline]
+        results = Results(list(dict.fromkeys([example, *ends])), _last_branch)
+        result = self._folded(results)
         assert result.outputs is not None
         loops = self._loops.settled(result.turns)
         program = Program(inputs, result.outputs, result.failures, [(limit.site, asked) for limit, asked in loops])
-        return Captured(program, example.outline.names, list(self._warnings), [limit for limit, _ in loops])
+        limits = [limit for limit, _ in loops]
+        return Captured(program, results.names, results.warnings, limits, returned=results.described)
 
     def most_turns(self, samples: Sequence[Sample]) -> dict[SourceLine, int]:
         """That each loop takes on these samples."""
@@ -168,6 +170,8 @@ class Explorer:
             fork, side = edge.source, edge.side
             self._journal.note_start(_last_branch(fork), side if isinstance(fork, Fork) else None)
         self._is_on_known_paths = False
+        if isinstance(edge.target, JoinPoint) and (difference := self._merging.difference_at(edge.target)):
+            self._journal.note_difference(current_line(), difference)
         if isinstance(edge.target, Fork):
             self._journal.note("forks", edge.target.line, edge.target.obstacle)
         elif len(edge.target.arrivals) > 1:
@@ -193,56 +197,38 @@ class Explorer:
         known.append(JoinPoint(key))
         return known[-1]
 
-    def _folded(self, example: End) -> Outcome:
+    def _folded(self, returned: Results) -> Outcome:
         everything = points.following(self._start)
         choices, results = points.choices_among(everything), dict[Point, Outcome]()
-        obstacles = [point.obstacle for point in everything if isinstance(point, Fork) and point.obstacle]
 
         def after(point: Point, side: bool) -> Outcome:
             if edge := point.sides.get(side):
                 turns = {line: turn for line, turn in edge.turns.items() if line in self._loops}
                 return results[edge.target].after(edge.failures, turns)
             problem = f"its other side is not in the graph, for max_paths={self._budget} was used up"
-            cause = f" (paths cannot join, since {obstacles[-1]})" if obstacles else ""
+            line, why = self._journal.busiest_line(), self._journal.why_apart()
+            cause = f" (paths multiply at {line.short}" if line else ""
+            cause += "" if not line else f"; paths cannot join, since {why})" if why else ")"
             self.missing_sides.add(_last_branch(point))
             return failure(Reason(LimitKind.BRANCH, _last_branch(point), problem + cause))
 
         for point in everything:
-            if isinstance(point, End):
-                results[point] = self._accepted(point, example)
+            if isinstance(point, End) and point.outline:
+                results[point] = returned.outcome_at(point)
+            elif isinstance(point, End):
+                results[point] = point.outcome
+                self.missing_sides |= {why.line for why in point.outcome.failures if why.kind == LimitKind.BRANCH}
             elif isinstance(point, Fork):
                 results[point] = chosen_outcome(point.chooser(choices), after(point, True), after(point, False))
             else:
                 results[point] = after(point, True)
         return results[self._start]
 
-    def _accepted(self, end: End, example: End) -> Outcome:
-        if end.outline is None:
-            self.missing_sides |= {why.line for why in end.outcome.failures if why.kind == LimitKind.BRANCH}
-            return end.outcome
-        assert example.outline
-        if _signature(end, end.outline) != _signature(example, example.outline):
-            problem = "this path returns other outputs (in number, place, dtype or rank) than the example's"
-            return failure(Reason(LimitKind.BRANCH, _last_branch(end), problem))
-        if end.outline.has_data_numbers:
-            self._warnings["the model returns Python numbers that depend on the data; only tensors become outputs"] = (
-                None
-            )
-        if difference := example.outline.other_difference(end.outline):
-            self._warnings[
-                f"{difference}, as a branch decides; only tensors become outputs, so the file does not tell"
-            ] = None
-        return end.outcome
-
 
 def _how_it_ends(end: End) -> str:
     if end.cut:
         return "runs out of turns"
     return f"is left out: {end.error.problem}" if isinstance(end.error, Unsupported) else f"raises {end.error!r:.100}"
-
-
-def _signature(end: End, outline: Outline) -> list[object]:
-    return [outline.tensor_paths, [(x.dtype, x.rank) for x in end.outcome.outputs or ()]]
 
 
 def _last_branch(point: Point) -> SourceLine:

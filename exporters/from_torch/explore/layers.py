@@ -33,6 +33,10 @@ class Merging:
     ) -> None:
         """A run has come to a join point. Those of one `name` ought to be one. May raise `Restart`."""
 
+    def difference_at(self, point: JoinPoint) -> str:
+        """What has kept its state from equalling an earlier one of the same name, if that is known."""
+        return ""
+
 
 class Resumer:
     """Lets one run take the other side of its own forks."""

@@ -173,6 +173,8 @@ class _Description:
         if (stand_in := stand_in_class(value)) and (held := stand_in.describe_in(value, self)) is not None:
             return held
         if issubclass(kind, torch.Tensor):
+            if value.requires_grad and value.grad_fn is not None:
+                raise HiddenState("autograd holds the history of a tensor")
             self._tensors.append(value)
             return ("tensor", torch.Tensor if kind is Traced else kind, value.device, value.requires_grad, vars(value))
         found = traversal.parts_of(value)

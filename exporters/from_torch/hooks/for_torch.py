@@ -1,7 +1,9 @@
-"""Hooks for torch's own control flow, which the capture follows as plain Python, and for its transformer layers."""
+"""Hooks for torch's own control flow and TorchScript, which the capture follows as plain Python, and for its transformers."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +16,9 @@ from stillgraph._base.refusals import Unsupported
 from stillgraph._torch import private
 from stillgraph.exporters.from_torch.control import loops
 from stillgraph.exporters.from_torch.dispatch.tracer import Tracer
+from stillgraph.exporters.from_torch.hooks import torchscript
 from stillgraph.exporters.from_torch.hooks.registry import hook
+from stillgraph.exporters.lowering import oracle
 from stillgraph.exporters.lowering.sequences import is_left_aligned
 
 Function = Callable[..., Any]
@@ -34,6 +38,22 @@ def while_loop(original: Function, cond_fn: Function, body_fn: Function, carried
         loops.count_own_turn(is_first)
         carried_inputs, is_first = body_fn(*carried_inputs), False
     return tuple(carried_inputs)
+
+
+@hook("torch.jit.ScriptFunction.__call__")
+@hook("torch.ScriptMethod.__call__")
+def script(original: Function, called: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript's graph, run as Python."""
+    return _as_python(original, called, args, kwargs)()
+
+
+def _as_python(original: Function, called: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Function:
+    if scoped.get(Tracer).depends_on_data(private.pytree.tree_leaves((args, kwargs))):
+        with contextlib.suppress(torchscript.NotTranslatable):
+            arguments = torchscript.arguments_for(called, args, kwargs)
+            with oracle.building():
+                return functools.partial(torchscript.as_python(called), *arguments)
+    return functools.partial(original, called, *args, **kwargs)
 
 
 @hook("torch.nn.functional.scaled_dot_product_attention")

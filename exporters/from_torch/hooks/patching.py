@@ -13,6 +13,7 @@ from typing import Any
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._python.callers import mark_as_forwarding
+from stillgraph._torch import private
 from stillgraph.exporters.from_torch.hooks.registry import Hook
 
 
@@ -47,15 +48,21 @@ def _patch(entry: Hook, undo: contextlib.ExitStack, fired: Counter[str], is_acti
     target = getattr(found, "__func__", found)
     is_inherited = isinstance(owner, type) and name not in vars(owner)
     swaps_code = isinstance(target, types.FunctionType) and not is_inherited
-    original = _copy(target) if swaps_code else target
 
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        if not is_active():
-            return original(*args, **kwargs)
-        fired[entry.target] += 1
-        return entry.replacement(original, *args, **kwargs)
+    def around(original: Callable[..., Any]) -> Callable[..., Any]:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            if not is_active():
+                return original(*args, **kwargs)
+            fired[entry.target] += 1
+            return entry.replacement(original, *args, **kwargs)
 
-    mark_as_forwarding(dispatch.__code__)
+        mark_as_forwarding(dispatch.__code__)
+        return dispatch
+
+    if isinstance(found, private.OPERATOR_TYPES):
+        private.intercept(found, around, undo)
+        return
+    dispatch = around(original := _copy(target) if swaps_code else target)
     if swaps_code:  # reaches every alias that was imported before
         if "__signature__" not in vars(target):
             undo.callback(vars(target).pop, "__signature__", None)

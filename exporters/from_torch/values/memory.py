@@ -22,8 +22,8 @@ from stillgraph.rewrites.ir.graph import Node, constant
 Recipe = Callable[[], Traced]
 
 QUANTISED = (
-    "This layer has been converted to torch's own quantised kernels, which ONNX does not compute alike.",
-    "Export the model as it was before quantize_dynamic() or convert(); fake quantisation is followed.",
+    "This layer has been converted to one of torch's own quantised kernels that has no rule.",
+    "Export it as it was before convert(). Fake quantisation is followed, and so are the dynamic Linear, LSTM and GRU.",
 )
 
 

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from stillgraph._base import scoped
-from stillgraph.exporters.from_torch.control import caches, loops, redirect, text
+from stillgraph._python.frames import Frame
+from stillgraph.exporters.from_torch.control import caches, entries, loops, redirect, text
 from stillgraph.exporters.from_torch.control.entries import Entries, entry
 from stillgraph.exporters.from_torch.values.stand_ins import (
     ADOPTED,
@@ -204,8 +205,7 @@ class _DataNumber(StandIn):
     @entry
     def __hash__(self) -> int:
         """A dict or a set keeps the hash, so from now on no join may give this number another value."""
-        if self.plain is int:
-            caches.keep_out_of_caches(self)
+        caches.keep_out_of_caches(self)
         if self.node.pinned is None:
             number = plain(self)
             with oracle.building():
@@ -232,6 +232,8 @@ class _DataNumber(StandIn):
 
     @entry
     def __repr__(self) -> str:
+        if self.node.pinned is not None:
+            return repr(self.node.pinned)
         return text.PLACEHOLDER if text.is_only_logged() else repr(self._for_text())
 
     @entry
@@ -267,6 +269,9 @@ class _DataNumber(StandIn):
 class _DataWhole(_DataNumber):
     @entry
     def __index__(self) -> int:
+        frame = Frame.of(call.caller) if (call := entries.current()) else None
+        if frame and frame.is_testing_truth:  # it is what a container's `__len__` gave, and only its sign is read
+            return 1 if apply("gt", self, 0) else -1 if apply("lt", self, 0) else 0
         return int(plain(self))
 
 

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph._python.frames import is_looped_over
+from stillgraph._python.frames import is_called_by, is_looped_over
 from stillgraph._torch.private import NO_TORCH_FUNCTION, READ_SCALAR, TensorMeta, adopt_sizes, wrapper_tensor
-from stillgraph.exporters.from_torch.control import redirect, text
+from stillgraph.exporters.from_torch.control import entries, redirect, text
 from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
 from stillgraph.exporters.from_torch.values.stand_ins import Disguised, StandIn, StateBuilder, apparent_class
@@ -139,10 +139,12 @@ class Traced(torch.Tensor, StandIn, metaclass=TracedClass):  # type: ignore[meta
         subscripts.put(self, subscripts.as_key(key), value)
 
     @entry
-    def __len__(self) -> int:
+    def __len__(self) -> Any:
         if not self.stands_for.chain.shape:
             raise TypeError("len() of a 0-d tensor")
         if isinstance(self.stands_for.chain.shape[0], Node):
+            if (call := entries.current()) and is_called_by(Traced.__len__, call.caller):
+                return self.shape[0]
             redirect.request()
         return int(self.shape[0].__index__())
 

@@ -22,10 +22,10 @@ from stillgraph._sources.source import Source
 from stillgraph._sources.trees import (
     Call,
     Leaf,
-    containers,
     named_leaves,
     named_tensors,
     path_text,
+    tensor_paths,
     to_array,
     unique_names,
 )
@@ -46,6 +46,7 @@ from stillgraph._verification.references.evidence import (
 )
 
 Model = Callable[..., Any]
+_Result = tuple[list[tuple[str, Array]], list[tuple[str, ...]]]  # all outputs by name, and the paths of those returned
 
 _NO_MODE = contextlib.nullcontext()
 _NOISE_RUNS = 3
@@ -69,19 +70,17 @@ def _generators(call: Call) -> list[bytes]:
     return [draws.generator_state(device).numpy().tobytes() for device in devices]
 
 
-def _run(
-    model: Model, watcher: Watcher, call: Call, mode: Any = None, *, is_random: bool
-) -> tuple[list[tuple[str, Array]], list[int]]:
+def _run(model: Model, watcher: Watcher, call: Call, mode: Any = None, *, is_random: bool) -> _Result:
     if call.is_renewed:
         watcher.heap.restore_arguments()
     args, kwargs = call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
     before = _argument_tensors(model, call, args, kwargs)
     with mode or _NO_MODE, draws.FixedDraws() if is_random else _NO_MODE, watcher.watching():
         result = contextvars.copy_context().run(call_model, model, args, kwargs)
-    named, tables, after = named_tensors(result), containers(result), _argument_tensors(model, call, args, kwargs)
+    named, after = named_tensors(result), _argument_tensors(model, call, args, kwargs)
     written = [leaf for path in call.written if (leaf := after.get(path) or before.get(path))]
     named += [(f"{leaf.name}_written", leaf.value) for leaf in written]
-    return [(name, to_array(tensor)) for name, tensor in named], [*tables, *range(len(tables), len(named))]
+    return [(name, to_array(tensor)) for name, tensor in named], tensor_paths(result)
 
 
 def _argument_tensors(model: Model, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Leaf]:
@@ -132,7 +131,7 @@ def seconds_in_eager(source: Source, call: Call) -> float:
         return min(timed(), timed())
 
 
-def _arrays(result: tuple[list[tuple[str, Array]], list[int]]) -> list[Array]:
+def _arrays(result: _Result) -> list[Array]:
     return [array for _, array in result[0]]
 
 
@@ -141,8 +140,10 @@ def _having_raised(case: Case, error: Exception) -> Case:
     return case
 
 
-def _answered(case: Case, result: tuple[list[tuple[str, Array]], list[int]], replays: Any) -> Case:
-    named, case.tables = result
+def _answered(case: Case, result: _Result, replays: Any) -> Case:
+    named, paths = result
+    containers, case.places = [path[:-1] for path in paths], list(map("".join, paths))
+    case.tables = [*map(containers.index, containers), *range(len(paths), len(named))]
     case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
     case.replays, case.float16_replays = replays, functools.partial(replays, in_float16=True)
     case.probes = functools.partial(replays, probes_only=True)

@@ -25,7 +25,7 @@ from stillgraph._verification.compare import tolerance
 
 FORMAT = 1
 _INDEX = "reference.json"
-_PLAIN_FIELDS = ("name", "input_names", "derived", "output_names", "tables", "raised")
+_PLAIN_FIELDS = ("name", "input_names", "derived", "output_names", "tables", "places", "raised")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError, OSError)
 
 
@@ -46,7 +46,10 @@ def _store(archive: zipfile.ZipFile, case: Case) -> dict[str, Any]:
             np.array_equal(a, b) or (replay.margin > 0 and tolerance.agree(a, b, tolerance.FULL / 100))
             for a, b in zip(case.outputs, replay.outputs, strict=False)
         ]
-        if len(replay.outputs) == len(case.outputs) and not all(same):
+        if len(replay.outputs) != len(case.outputs):
+            names = [_put(archive, array) for array in replay.outputs]
+            entry["replays"].append({"outputs": names, "margin": replay.margin, "flipped": replay.flipped})
+        elif not all(same):
             names = [
                 n if kept else _put(archive, a)
                 for n, a, kept in zip(entry["outputs"], replay.outputs, same, strict=True)

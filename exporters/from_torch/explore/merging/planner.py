@@ -11,7 +11,13 @@ from stillgraph.exporters.from_torch.explore.layers import Merging
 from stillgraph.exporters.from_torch.explore.merging import forms
 from stillgraph.exporters.from_torch.explore.merging.forms import Form
 from stillgraph.exporters.from_torch.explore.merging.replacing import GUARD, follow_plan
-from stillgraph.exporters.from_torch.explore.merging.sketches import Plan, Sketch, differences, sketch_of
+from stillgraph.exporters.from_torch.explore.merging.sketches import (
+    Plan,
+    Sketch,
+    difference_in_words,
+    differences,
+    sketch_of,
+)
 from stillgraph.exporters.from_torch.explore.points import JoinPoint, Point
 from stillgraph.exporters.from_torch.explore.survey import Pattern, Survey
 
@@ -33,6 +39,10 @@ class MergePlanner(Merging):
         self._misses, self._is_sketching = 0, False  # only once two paths have failed to join
         self._alike: dict[Hashable, list[JoinPoint]] = defaultdict(list)
         self._sketches: dict[JoinPoint, Sketch] = {}
+        self._differences: dict[JoinPoint, str] = {}
+
+    def difference_at(self, point: JoinPoint) -> str:
+        return self._differences.get(point, "")
 
     def before_join(self, survey: Callable[[], Survey]) -> None:
         if self.plan:
@@ -49,7 +59,9 @@ class MergePlanner(Merging):
             self._sketches[point] = sketch_of(survey())
         if rivals:
             others = points.not_behind(rivals[-_RIVALS:], source)
-            self._compare(self._sketches[point], [self._sketches[x] for x in others if x in self._sketches])
+            sketches = [self._sketches[x] for x in others if x in self._sketches]
+            self._differences[point] = difference_in_words(self._sketches[point], sketches[-1]) if sketches else ""
+            self._compare(self._sketches[point], sketches)
 
     def _compare(self, sketch: Sketch, others: Collection[Sketch]) -> None:
         plans = [plan for other in others if (plan := differences(sketch, other)) is not None]

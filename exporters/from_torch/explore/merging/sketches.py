@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from stillgraph._heap import parts
+from stillgraph._heap.differences import listed
 from stillgraph.exporters.from_torch.explore.merging import forms, sets
 from stillgraph.exporters.from_torch.explore.merging.copies import Copied
 from stillgraph.exporters.from_torch.explore.merging.forms import Form
@@ -31,13 +32,13 @@ class Sketch:
     inside: tuple[Sketch, ...] = ()
     item_forms: tuple[Form | None, ...] | None = None  # of a list
     entries: tuple[tuple[Pattern | None, Sketch], ...] = ()  # of a state: what it has set in older objects
+    variables: tuple[Pattern | None, ...] = ()  # of a state: those that hold what is `inside`
 
 
 def sketch_of(survey: Survey) -> Sketch:
     roots = tuple(_sketch(survey, root, _DEEPEST) for root in survey.roots)
-    return Sketch(
-        "state", inside=roots, entries=tuple((x.pattern, _sketch(survey, x, _DEEPEST)) for x in survey.entries)
-    )
+    entries = tuple((x.pattern, _sketch(survey, x, _DEEPEST)) for x in survey.entries)
+    return Sketch("state", inside=roots, entries=entries, variables=tuple(root.pattern for root in survey.roots))
 
 
 def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
@@ -115,3 +116,15 @@ def _differences_of_entries(a: dict[Pattern | None, Sketch], b: dict[Pattern | N
         elif pattern and sketch.kind in (int, float, bool):
             plan[pattern] = None
     return plan
+
+
+def difference_in_words(a: Sketch, b: Sketch) -> str:
+    """Names the variables and attributes in which two states differ, first those that no stand-in can hide."""
+    ours, theirs = ({**dict(zip(x.variables, x.inside, strict=True)), **dict(x.entries)} for x in (a, b))
+    plans = {
+        str(pattern[1]): differences(ours[pattern], theirs[pattern]) if pattern in theirs else None
+        for pattern in ours
+        if pattern and isinstance(pattern[1], str)
+    }
+    names = [name for name, plan in plans.items() if plan is None] or [name for name, plan in plans.items() if plan]
+    return f"they differ in {listed(f'`{name}`' for name in names)}" if names else ""
