@@ -126,6 +126,7 @@ def _verify(path: Path, example: Case, evidence: Evidence) -> tuple[Report, floa
     try:
         checker = Checker(path, job.providers if job.options.precision == "float32" else ["cpu"], job.criteria)
         checker.reference_name = job.source.name
+        checker.tries_neighbours &= not job.is_smaller_tier
         report = checker.check_all(_cases(job, example), lambda *checked: job.progress.check())
     except LoadError as error:
         raise _not_loadable(error) from None

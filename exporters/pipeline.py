@@ -12,7 +12,7 @@ from stillgraph._base import interrupts, scoped
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import RUNTIME_SITE
 from stillgraph._base.progress import Progress
-from stillgraph._base.refusals import LimitKind, Unsupported
+from stillgraph._base.refusals import LimitKind, Refused, Unsupported
 from stillgraph._heap import iterators
 from stillgraph._heap.differences import listed
 from stillgraph._heap.watch import unwatched
@@ -32,6 +32,7 @@ from stillgraph.exporters.graphs import Written, write_graph
 from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import CaptureSession, Fitted
 from stillgraph.exporters.lowering.captured import Captured
+from stillgraph.exporters.obstacles import further_obstacles
 from stillgraph.exporters.precision.approximation import ADVISED_SAMPLES, require_samples
 from stillgraph.exporters.refusal import as_refusal
 from stillgraph.exporters.result import Capacity, ExportResult
@@ -108,7 +109,12 @@ def _export(job: Job, files: Staged) -> ExportResult:
         job.dump.clear()
 
     job.progress.enter("capture")
-    captured, fired = session.capture(job.source, session.samples, job.options.max_paths, example.entered)
+    try:
+        captured, fired = session.capture(job.source, session.samples, job.options.max_paths, example.entered)
+    except Unsupported as first:
+        if not isinstance(first, Refused):
+            first.further = further_obstacles(session, first, example.entered)
+        raise
     if not captured.output_names:
         raise UsageError("The model returns no tensor, so there is nothing to export.")
     fitted = session.fitted(job, captured, list(fired))

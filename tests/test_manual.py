@@ -142,4 +142,4 @@ def test_installed_outside_the_checkout(source, tmp_path):
     where = "python -c 'import stillgraph.rewrites.nms.expand_nms as m; print(m.__file__)'"
     printed = run(f"{command} && {where}", tmp_path, scripts=tmp_path / "env" / "bin")
     assert "ssdlite.onnx: static" in printed and str(packages) in printed
-    assert "# ssd.py:" in (tmp_path / "passes" / "06-pad_sizes.txt").read_text(encoding="utf-8")
+    assert "# ssd.py:" in next((tmp_path / "passes").glob("*-pad_sizes.txt")).read_text(encoding="utf-8")

@@ -40,6 +40,7 @@ class Job:
     progress: Progress
     is_smaller_tier: bool = False
     drops_surplus_names: bool = False  # as torch's exporter does
+    may_raise_opset: bool = False
     debug: bool = field(default_factory=wants_debug)
 
     @property
@@ -54,6 +55,7 @@ class Job:
             self.target,
             self.image,
             self.drops_surplus_names,
+            self.may_raise_opset,
             is_batched=self.variation.is_batched,
             renews_arguments=self.variation.is_stateful and self.variation.renews_arguments,
             metadata=self.source.metadata,

@@ -17,6 +17,7 @@ from stillgraph._runtime.images import ImageSpec
 from stillgraph._sources.trees import unique_names
 from stillgraph._torch.functions import BoundFunction
 from stillgraph.exporters.to_onnx import model as onnx_model
+from stillgraph.exporters.to_onnx.builder import OpsetTooLow
 from stillgraph.exporters.to_onnx.simplifying import simplified
 from stillgraph.rewrites.batching.over_batch import over_batch
 from stillgraph.rewrites.ir import ops
@@ -38,6 +39,7 @@ class FileOptions:
     target: Target
     image: ImageSpec | None
     drops_surplus_names: bool = False
+    may_raise_opset: bool = False  # a script asked for it, for the dynamic file that it used to write
     precision: Precision | None = None
     float32_program: Program | None = None  # before it got that precision
     ports: Ports | None = None  # None if all inputs are the call's own
@@ -187,8 +189,14 @@ def assemble(
         batched = over_batch(fed, results, {*padded, needed, sides})
         fed, results = batched.inputs, batched.results
         manifest = dataclasses.replace(manifest, batch=BATCH, batch_added=batched.added)
-    model, tensor_names, lines = onnx_model.translate(fed, results, options.opset, options.target)
     warnings = []
+    try:
+        model, tensor_names, lines = onnx_model.translate(fed, results, options.opset, options.target)
+    except OpsetTooLow as need:
+        if not options.may_raise_opset:
+            raise
+        model, tensor_names, lines = onnx_model.translate(fed, results, need.lowest, options.target)
+        warnings.append(f"{need.problem} The file has opset {need.lowest}; say so with opset_version={need.lowest}")
     needs_folding = any(
         isinstance(x.attrs.get("call"), BoundFunction) and x.attrs["name"] == "foreign" for x in tensor_names
     )

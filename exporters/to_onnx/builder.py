@@ -36,6 +36,12 @@ def translates_layer(name: str) -> Callable[[Translation], Translation]:
     return lambda function: LAYERS.setdefault(name, function)
 
 
+class OpsetTooLow(Unsupported):
+    def __init__(self, problem: str, lowest: int, line: SourceLine) -> None:
+        super().__init__(problem, f"The lowest opset for this model is {lowest}.", line)
+        self.lowest = lowest
+
+
 class Builder:
     def __init__(self, opset: int, target: Target) -> None:
         self.opset, self.target = opset, target
@@ -135,9 +141,7 @@ class Builder:
         if self.unmet:
             lowest, what, node = max(self.unmet, key=lambda need: need[0])
             line = node.line if node else NOWHERE
-            raise Unsupported(
-                f"{what} is not in opset {self.opset}.", f"The lowest opset for this model is {lowest}.", line
-            )
+            raise OpsetTooLow(f"{what} is not in opset {self.opset}.", lowest, line)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -18,14 +18,16 @@ from typing import Any, Protocol, TypeVar, overload
 import onnx_ir as ir
 import torch
 
-from stillgraph._api import export
+from stillgraph._api import export, script_sessions
 from stillgraph._api.capacities import capacities_and_tiers
 from stillgraph._api.torch_axes import DeclaredAxes
 from stillgraph._api.torch_call import TorchCall
 from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError
 from stillgraph._base.options import Options
+from stillgraph._onnx.files import read_model
 from stillgraph._python import origins
+from stillgraph._runtime.manifest_fit import manifest_of
 from stillgraph._sources import samples
 from stillgraph._sources.trees import Call
 from stillgraph.exporters import pipeline
@@ -91,9 +93,8 @@ class _SharedPatch:
     def held(self) -> Iterator[None]:
         with self._lock:
             if not self._holders:
-                self._undo.enter_context(
-                    patching.applied([registry.Hook("torch.onnx.export", _replacement)], _is_active)
-                )
+                hooks = {"torch.onnx.export": _replacement, script_sessions.TARGET: script_sessions.run}
+                self._undo.enter_context(patching.applied([registry.Hook(*x) for x in hooks.items()], _is_active))
             self._holders += 1
         try:
             yield
@@ -155,7 +156,7 @@ class _TorchExport:
             resized = [self._resized(s, size) if isinstance(s, Call) else s for s in listed]
             options["samples"] = [s.with_tensors(s.tensors)[0] if isinstance(s, Call) else s for s in resized]
         job = export.make_job(self._call.model, args, path, Options(kwargs, **options))
-        job.drops_surplus_names = True
+        job.drops_surplus_names, job.may_raise_opset = True, "opset" not in self._own
         unused = [] if "input_names" in self._own else self._call.names_of_numbers
         doubts = [f"the name {name!r} falls to a number, which is fixed at export and is no input" for name in unused]
         if "output_names" not in self._own:
@@ -164,7 +165,8 @@ class _TorchExport:
             job.options = dataclasses.replace(job.options, output_names=names)
             doubts += [f"the name {name!r} falls to a number, and only tensors are outputs" for name in unused]
         result = pipeline.run(job)
-        result.warnings.extend(doubts)
+        manifest = manifest_of(read_model(path), path)
+        result.warnings.extend(filter(None, [*doubts, manifest and script_sessions.advice(manifest, path.name)]))
         for warning in result.warnings:
             warnings.warn(f"stillgraph, {path.name}: {warning}", stacklevel=_depth_of_users_frame())
         if self._given.get("verbose"):

@@ -90,6 +90,8 @@ def run(
     in_onnx_export: bool = False,
     stateful: bool | None = None,
 ) -> Report:
+    checker.tries_neighbours &= derive
+
     def checked(cases: Iterable[Case]) -> Report:
         return checker.check_all(
             cases if save_reference is None else saved.saving(cases, Path(save_reference)), observe

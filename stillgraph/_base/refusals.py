@@ -48,6 +48,7 @@ class Unsupported(BaseException):
         self.problem, self.way_out, self.line = problem, way_out, line
         self.called: object = None  # the function of torch's that the model was calling
         self.target = ""  # for a hook, where that is known
+        self.further: list[Unsupported] = []  # that the export would meet once this one is mended
 
 
 class Refused(Unsupported):

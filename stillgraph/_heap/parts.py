@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 from stillgraph._heap.effects import is_trusted_package
-from stillgraph._torch.private import GUARD_TYPES, OPERATOR_TYPES
+from stillgraph._torch.private import GUARD_TYPES, OPERATOR_TYPES, is_packed_weight
 
 Parts = list[Any]
 T = TypeVar("T")
@@ -44,7 +44,15 @@ _INERT = (
     *(type(Ellipsis), type(NotImplemented), types.CodeType, types.GenericAlias, types.UnionType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *(torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.Generator, *OPERATOR_TYPES),
+    *(
+        torch.layout,
+        torch.memory_format,
+        torch.finfo,
+        torch.iinfo,
+        torch.Generator,
+        torch.jit.ScriptFunction,
+        *OPERATOR_TYPES,
+    ),
     *(np.dtype, np.ufunc, type(np.sum), re.Pattern, logging.Logger, logging.Handler),
     *(type(threading.Lock()), type(threading.RLock())),
     contextvars.ContextVar,  # its value is in the context, of which each run has its own
@@ -87,7 +95,7 @@ def _is_inert_class(kind: type) -> bool:
 
 def is_inert(value: Any) -> bool:
     kind = type(value)
-    if kind is object or _is_inert_class(kind):
+    if kind is object or _is_inert_class(kind) or is_packed_weight(value):
         return True
     if kind.__name__ == "cython_function_or_method":  # its calls cannot be seen, and it may keep anything
         return is_trusted_package(value.__module__)

@@ -66,6 +66,12 @@ def with_callee_filtered(code: CodeType, call: int, function: Callable[[Any], An
     return edited(code, lambda index, instruction: [*extra, instruction] if index == start else [instruction]).to_code()
 
 
+def with_operand_filtered(code: CodeType, index: int, function: Callable[[Any], Any]) -> CodeType:
+    """The last one of that instruction."""
+    extra = Filter(function).instructions
+    return edited(code, lambda at, instruction: [*extra, instruction] if at == index else [instruction]).to_code()
+
+
 def is_at_fused_test(frame: FrameType) -> bool:
     """Whether one instruction compares and tests. It might be comparing two lists entry by entry, out of sight."""
     flow = flow_of(frame.f_code)

@@ -65,6 +65,11 @@ class Frame:
         return self.instruction.opname == "FOR_ITER"
 
     @property
+    def is_searching(self) -> bool:
+        """With `in`."""
+        return self.instruction.opname == "CONTAINS_OP"
+
+    @property
     def is_comparing(self) -> bool:
         return self.instruction.opname == "COMPARE_OP"
 
@@ -200,6 +205,20 @@ def _after_call(function: Any, caller: FrameType) -> dis.Instruction | None:
 def is_called_by(function: Any, caller: FrameType) -> bool:
     """Whether `caller` itself calls `function`, so that no C code looks at the result."""
     return _after_call(function, caller) is not None
+
+
+def later_callees(function: Any, caller: FrameType) -> list[Any]:
+    """If `caller` is at `g(f(function(...)))`, then `f` and `g`."""
+    if not is_called_by(function, caller) or (frame := Frame.of(caller)) is None:
+        return []
+    stack, found = frame.waiting(), []
+    for instruction in flow_of(caller.f_code).instructions[frame.index + 1 :]:
+        if instruction.opname not in ("PRECALL", "CALL") or instruction.arg != 1:
+            break
+        if instruction.opname == "CALL":
+            pair, stack = stack[-2:], stack[:-2]
+            found.append(pair[1] if pair[0] is EMPTY else pair[0])
+    return found
 
 
 def is_looped_over(function: Any, caller: FrameType) -> bool:

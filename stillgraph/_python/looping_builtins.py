@@ -79,7 +79,16 @@ def _is_one_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not kwargs and builtins.len(args) == 1 and builtins.type(args[0]) in (GeneratorType, *ORIGINALS)
 
 
+class Collected:
+    """An argument of `list` that already holds what is to take the list's place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def _list(*args: Any, **kwargs: Any) -> Any:
+    if args and builtins.type(args[0]) is Collected:
+        return args[0].value
     return collected(args[0]) if _is_one_generator(args, kwargs) else builtins.list(*args, **kwargs)
 
 

@@ -26,6 +26,8 @@ _OURS = _folders("stillgraph", "stillgraph.exporters", "stillgraph.rewrites")  #
 _FRAMEWORK = (*_folders("torch"), *(os.path.join(folder, "ops", "") for folder in _folders("torchvision")))
 _NUMPY = _folders("numpy")
 
+TRANSLATED_LINES = "__translated_lines__"  # a global of generated code: the file and the line behind each of its own
+
 Owner = Literal["ours", "torch", "python", "package", "user"]
 
 
@@ -95,7 +97,10 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 def line_in(code: CodeType, variables: dict[str, Any], number: int) -> SourceLine:
     number = number or code.co_firstlineno  # the compiler gives some instructions no line
-    return SourceLine(code.co_filename, number, code.co_name, None, variables.get("__name__", ""), code.co_qualname)
+    file = code.co_filename
+    if TRANSLATED_LINES in variables:
+        file, number = variables[TRANSLATED_LINES][number - 1]
+    return SourceLine(file, number, code.co_name, None, variables.get("__name__", ""), code.co_qualname)
 
 
 def _line(places: Iterator[tuple[FrameType, int]]) -> SourceLine:

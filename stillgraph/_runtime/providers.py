@@ -137,13 +137,18 @@ class Tuning:
 UNTUNED = Tuning()
 
 
+def declared_types(session: Any) -> dict[str, tuple[str, list[Any]]]:
+    """Of the inputs of an `InferenceSession`."""
+    return {value.name: (_dtype(value.type), value.shape) for value in session.get_inputs()}
+
+
 class _InOnnxRuntime:
     def __init__(self, source: str | bytes, options: Any, provider: str) -> None:
         self._provider = provider
         self._session = self._open(source, options)
         if _NAMES[provider] not in self._session.get_providers():
             raise UsageError(f"The provider {provider} is installed but did not start. Check its driver and libraries.")
-        self.inputs = {value.name: (_dtype(value.type), value.shape) for value in self._session.get_inputs()}
+        self.inputs = declared_types(self._session)
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def _open(self, source: str | bytes, options: Any) -> Any:

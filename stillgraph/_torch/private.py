@@ -115,6 +115,12 @@ def schema_of_node(node: Any) -> Any:
     return None if node.schema() == "(no schema)" else _C.parse_schema(node.schema())
 
 
+def is_packed_weight(value: Any) -> bool:
+    """Of a quantised layer."""
+    is_native = type(value) is torch.ScriptObject
+    return is_native and value._type().qualified_name().endswith(("PackedParamsBase", "CellParamsBase"))
+
+
 def registrations(operator: Operator) -> str:
     """A line for each of its kernels, with the file that registered it."""
     return str(_C._dispatch_dump(operator.name()))

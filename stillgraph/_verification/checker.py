@@ -27,6 +27,7 @@ from stillgraph._verification.compare.measures import Measure, by_group, pooled
 from stillgraph._verification.compare.presence import LinedUp, lined_up
 from stillgraph._verification.compare.tolerance import FLOAT16_RUNTIME
 from stillgraph._verification.driving import Driver
+from stillgraph._verification.neighbours import may_turn_away, neighbours
 from stillgraph._verification.reports.report import Agreement, Report, SampleResult
 
 _QUICK_REPLAY = 0.01  # seconds
@@ -73,6 +74,8 @@ class Checker:
         )
         self._report.precision = manifest.precision.name if manifest and manifest.precision else "float32"
         self.reference_name = "eager"  # for the verdict
+        self.tries_neighbours = bool(manifest and any(map(may_turn_away, manifest.limits)))
+        self._turned_away: list[SampleResult] = []
         self._held_out, self._place = held_out, 0
         self._measures: dict[str, list[Measure]] = {}
 
@@ -106,7 +109,24 @@ class Checker:
                     observe(case, result, got)
             for driver in self._drivers[len(self._sessions) :]:
                 self._check_in_tier(driver, case)
+            if self.tries_neighbours and not case.derived and result.status == "pass":
+                self._try_neighbours(case)
+        self._report.samples += self._turned_away
         return self._conclude()
+
+    def _try_neighbours(self, case: Case) -> None:
+        """Of the first sample that passes, each as a first call."""
+        assert self.manifest
+        self.tries_neighbours, session = False, self._sessions[0]
+        session = self._on_the_cpu if session.provider in TOOLCHAINS else session
+        for near in neighbours(_feed(session, case), self.manifest):
+            demands = self.manifest.demands(session.run(near.feed))
+            if near.is_turned_away(self.manifest, demands):
+                problems = causes(self.manifest.limits, demands)
+                name = f"{case.name}, {near.change}"
+                self._turned_away.append(
+                    SampleResult(name, session.provider, "inexact", True, problems, needed=demands)
+                )
 
     def _check_in_tier(self, driver: Driver, case: Case) -> None:
         """Only what a smaller tier calls exact counts."""
@@ -249,6 +269,12 @@ class Checker:
                 else f"the file equals {self.reference_name}"
             )
             report.summary = f"{found} in {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
+            for near in self._turned_away[:1]:
+                report.verdict = "unknown"
+                report.summary = (
+                    f"{found} in {checks}, but inputs like the samples are flagged. "
+                    f"On {near.name}, exact is false: {report.why_inexact(near)}"
+                )
         return report
 
     def _gaps(self) -> list[str]:

@@ -125,11 +125,18 @@ def may_be_edited(code: CodeType) -> bool:
 
 def edit_running(code: CodeType, edit: Callable[[CodeType], CodeType], topic: Topic, purpose: str) -> None:
     """Starts the capture again with the edited code. Returns if that has stops, or the topic's budget is spent."""
+    edit_all([code], edit, topic, purpose)
+
+
+def edit_all(codes: list[CodeType], edit: Callable[[CodeType], CodeType], topic: Topic, purpose: str) -> None:
     apply_pending()
-    subject = (code.co_filename, code.co_firstlineno) if topic is Topic.CODE else None
-    if may_be_edited(code) and not stops_of(code) and may_learn(topic, subject):
-        scoped.get(Redirector).replace_running(code, edit(code))
-        raise Restart(topic, f"{code.co_qualname} has been edited, {purpose}", subject)
+    codes = [code for code in codes if may_be_edited(code) and not stops_of(code)]
+    subject = (codes[0].co_filename, codes[0].co_firstlineno) if codes and topic is Topic.CODE else None
+    if codes and may_learn(topic, subject):
+        for code in sorted(codes, key=lambda code: -len(with_inner(code))):  # an outer one holds its inner ones
+            scoped.get(Redirector).replace_running(code, edit(code))
+        names = ", ".join(code.co_qualname for code in codes)
+        raise Restart(topic, f"{names} {'have' if codes[1:] else 'has'} been edited, {purpose}", subject)
 
 
 def request(names: Collection[str] = ()) -> None:

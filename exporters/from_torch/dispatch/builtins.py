@@ -16,9 +16,9 @@ from stillgraph._base import scoped
 from stillgraph._heap.parts import is_stand_in
 from stillgraph._python import looping_builtins
 from stillgraph._python.editing import Filter
-from stillgraph._python.frames import is_looped_over
+from stillgraph._python.frames import is_looped_over, later_callees
 from stillgraph._python.rewriting import Rewrites
-from stillgraph.exporters.from_torch.control import entries, loops, text
+from stillgraph.exporters.from_torch.control import entries, loops, plain_calls, text
 from stillgraph.exporters.from_torch.dispatch import blame, clock
 from stillgraph.exporters.from_torch.values import numbers
 from stillgraph.exporters.from_torch.values.stand_ins import IdentityGuard, undisguised
@@ -80,16 +80,28 @@ def _extreme(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _range(*args: Any) -> Any:
-    """A `for` over it takes one turn after another. Any other use needs plain numbers."""
+    """A `for` over it takes one turn after another. Most other uses need plain numbers."""
     is_from_data = len(args) < 4 and any(map(is_stand_in, args)) and is_capturing()
-    if not is_from_data or not is_looped_over(_range, sys._getframe(1)):
+    if not is_from_data:
         return range(*args)
+    if not is_looped_over(_range, sys._getframe(1)):
+        return _as_tensor(args, later_callees(_range, sys._getframe(1))) or range(*args)
     given = list(map(_whole_number, args))
     start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
     step = operator.index(step)
     if not step:
         return range(0, 0, step)  # raises
     return _stepping(start, step, (stop - start + step - (1 if step > 0 else -1)) // step)
+
+
+def _as_tensor(args: tuple[Any, ...], callees: list[Any]) -> looping_builtins.Collected | None:
+    """For `torch.tensor(list(range(n)))`."""
+    is_listed = len(args) == 1 and len(callees) > 1 and callees[0] is looping_builtins.REPLACEMENTS[list]
+    if not is_listed or (dtype := plain_calls.dtype_made_by(callees[1])) is None:
+        return None
+    length = _whole_number(args[0])
+    is_empty = not isinstance(callees[1], type) and length <= 0  # which makes floats
+    return looping_builtins.Collected([] if is_empty else torch.arange(numbers.apply("max", length, 0)).to(dtype))
 
 
 def _enumerate(*args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from stillgraph.exporters.from_torch.dispatch import pieces
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
 from stillgraph.exporters.from_torch.values.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.values.stand_ins import is_data_list
-from stillgraph.exporters.from_torch.values.tensor import Traced
+from stillgraph.exporters.from_torch.values.tensor import Traced, is_subclass_stand_in
 from stillgraph.exporters.from_torch.values.views import View
 from stillgraph.exporters.lowering import oracle
 from stillgraph.rewrites.ir.graph import Shape
@@ -62,6 +62,8 @@ class PythonMethods(TorchFunctionMode):
 
     @entry
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if any(map(is_subclass_stand_in, types)):
+            return NotImplemented  # the class comes first, and its own call of `func` leads here again
         gradients, kwargs = self._tracer.gradients, kwargs or {}
         gradients.note_call(func)
         with gradients.around(func):

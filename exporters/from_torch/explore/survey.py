@@ -175,7 +175,7 @@ class Survey:
     def can_copy(self, tensor: torch.Tensor) -> bool:
         """Whether only the tensors of this survey reach its memory, and it is nothing but a value."""
         kind = type(tensor)
-        is_plain = kind is torch.Tensor or issubclass(kind, Traced)
+        is_plain = kind is torch.Tensor or (issubclass(kind, Traced) and kind.plain is torch.Tensor)
         if (
             not is_plain
             or tensor in self._heap

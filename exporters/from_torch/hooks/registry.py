@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
@@ -54,7 +56,8 @@ def hook(target: str) -> Callable[[F], F]:
 
 @functools.cache
 def _load_packaged() -> None:
-    from stillgraph.exporters.from_torch.hooks import for_photos, for_random, for_torch, for_torchvision  # noqa: F401  (they register)
+    for name in ("photos", "random", "torch", "torchvision", "transformers"):
+        importlib.import_module(f"{__package__}.for_{name}")  # they register
 
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:
@@ -66,7 +69,15 @@ def _load_packaged() -> None:
             ) from error
 
 
+def _is_in_use(entry: Hook) -> bool:
+    """transformers is no dependency, and its private methods come and go."""
+    if not (entry.is_built_in and entry.target.startswith("transformers.")):
+        return True
+    module, owner, method = entry.target.rsplit(".", 2)
+    return hasattr(getattr(sys.modules.get(module), owner, None), method)
+
+
 def registered() -> list[Hook]:
     """Ours first, so that a user's hook on the same function wraps it."""
     _load_packaged()
-    return sorted(_REGISTRY.values(), key=lambda entry: not entry.is_built_in)
+    return sorted(filter(_is_in_use, _REGISTRY.values()), key=lambda entry: not entry.is_built_in)

@@ -6,7 +6,6 @@ The graph is what eager runs, so this also serves a module that was loaded from 
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
 import re
@@ -15,6 +14,7 @@ from typing import Any
 
 import torch
 
+from stillgraph._python.origins import TRANSLATED_LINES, owner
 from stillgraph._torch import private
 
 _NO_END = 2**63 - 1  # the number of turns of a `while`
@@ -78,7 +78,7 @@ def as_python(script: Any) -> Callable[..., Any]:
         raise NotTranslatable
     writer = _Writer(script)
     module, _, name = getattr(script, "qualified_name", "").removeprefix("__torch__.").rpartition(".")
-    function = _compiled("\n".join(writer.text), tuple(writer.lines), writer.file, module, name or script.name)
+    function = _compiled("\n".join(writer.text), tuple(writer.lines), module, name or script.name)
     return functools.partial(function, tuple(writer.stored))
 
 
@@ -112,16 +112,9 @@ def _converted(value: Any, kind: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)  # each run of a capture must enter the same function
-def _compiled(text: str, lines: tuple[int, ...], file: str, module: str, name: str) -> Callable[..., Any]:
-    """Each statement gets the line that its node came from."""
-    tree = ast.parse(text)
-    for part in ast.walk(tree):
-        if hasattr(part, "lineno"):
-            vars(part).update(
-                dict.fromkeys(("lineno", "end_lineno"), lines[part.lineno - 1]), col_offset=0, end_col_offset=0
-            )
-    variables = {"__name__": module, "torch": torch, "math": math, "dtype_of": dtype_of}
-    exec(compile(tree, file, "exec"), variables)
+def _compiled(text: str, lines: tuple[tuple[str, int], ...], module: str, name: str) -> Callable[..., Any]:
+    variables = {"__name__": module, "torch": torch, "math": math, "dtype_of": dtype_of, TRANSLATED_LINES: lines}
+    exec(compile(text, "<TorchScript>", "exec"), variables)
     function: Any = variables["script"]
     function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
     return function
@@ -132,11 +125,10 @@ class _Writer:
 
     def __init__(self, script: Any) -> None:
         self.text: list[str] = []
-        self.lines: list[int] = []
+        self.lines: list[tuple[str, int]] = []  # from which each line of the text comes
         self.stored: list[Any] = []  # the tensors and other objects that the text refers to by number
         graph = script.inlined_graph
-        found = _SOURCE.search("".join(node.sourceRange() for node in graph.nodes()))
-        self.file, self._line = (found[1], int(found[2])) if found else ("<TorchScript>", 1)
+        self._line = "<TorchScript>", 1
         self._names: dict[int, str] = {}
         inputs = list(graph.inputs())
         self._modules = {inputs.pop(0).unique(): script.owner} if hasattr(script, "owner") else {}
@@ -165,7 +157,7 @@ class _Writer:
     def _block(self, block: Any, depth: int) -> None:
         for node in block.nodes():
             found = _SOURCE.search(node.sourceRange())
-            self._line = int(found[2]) if found and found[1] == self.file else self._line
+            self._line = (found[1], int(found[2])) if found and owner(found[1]) != "torch" else self._line
             self._node(node, depth)
 
     def _node(self, node: Any, depth: int) -> None:

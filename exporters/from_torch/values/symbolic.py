@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_torch.control import text
+from stillgraph.exporters.from_torch.control import plain_calls, text
 from stillgraph.exporters.lowering import arithmetic, oracle
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.graph import Node, scalar
@@ -56,6 +57,8 @@ class SymbolicNode:
         return self
 
     def guard_int(self, *_: object) -> int:
+        if not self.value.is_constant:
+            plain_calls.avoid_plain_number(sys._getframe(1))
         with oracle.building():
             return oracle.concrete(self.value)
 
@@ -66,6 +69,7 @@ class SymbolicNode:
     def guard_float(self, *_: object) -> float:
         if self.value.is_constant:
             return float(self.value.value)
+        plain_calls.avoid_plain_number(sys._getframe(1))
         raise Unsupported(
             "Python needs a plain float here, but the number depends on the data.",
             "Keep it a tensor and use torch's functions on it, or replace the function with a hook.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from stillgraph._torch.private import NO_TORCH_FUNCTION, READ_SCALAR, TensorMeta
 from stillgraph.exporters.from_torch.control import entries, redirect, text
 from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
-from stillgraph.exporters.from_torch.values.stand_ins import Disguised, StandIn, StateBuilder, apparent_class
+from stillgraph.exporters.from_torch.values.stand_ins import Disguised, StandIn, StateBuilder, apparent_class, undisguised
 from stillgraph.exporters.from_torch.values.views import Layout, Storage, View
 from stillgraph.exporters.lowering import oracle
 from stillgraph.rewrites.ir import ops, sizes
@@ -198,6 +199,11 @@ class Traced(torch.Tensor, StandIn, metaclass=TracedClass):  # type: ignore[meta
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return self.numpy().astype(dtype or self.numpy().dtype, copy=bool(copy))
 
+    def as_subclass(self, cls: Any) -> Any:
+        with oracle.building():
+            view = self.stands_for
+            return Traced.over(view.memory, view.chain, self.device, _stand_in_class(undisguised(cls)))
+
     def __copy__(self) -> Any:
         return self.detach()
 
@@ -227,6 +233,28 @@ class Traced(torch.Tensor, StandIn, metaclass=TracedClass):  # type: ignore[meta
 
 
 Traced.__module__, Traced.__qualname__ = torch.Tensor.__module__, torch.Tensor.__qualname__
+
+
+@functools.cache
+def _stand_in_class(kind: Any) -> type[Traced]:
+    """For the model's own subclass of `Tensor`. Its methods and its `__torch_function__` run as in eager."""
+    if kind is torch.Tensor:
+        return Traced
+    if any("__torch_dispatch__" in vars(base) for base in kind.__mro__ if base not in torch.Tensor.__mro__):
+        raise Unsupported(f"The class {kind.__name__} has its own `__torch_dispatch__`, which is not followed.")
+
+    def handle(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return kind.__torch_function__(function, tuple(map(undisguised, types)), args, kwargs)
+
+    own = {name: getattr(kind, name) for name in ("__getitem__", "__setitem__", "contiguous")}
+    if kind.__torch_function__ is not NO_TORCH_FUNCTION:
+        own["__torch_function__"] = classmethod(handle)
+    made: Any = TracedClass(kind.__name__, (kind, Traced), {**own, "plain": kind, "__module__": kind.__module__})
+    return made
+
+
+def is_subclass_stand_in(kind: type) -> bool:
+    return issubclass(kind, Traced) and kind.plain is not torch.Tensor
 
 
 def _rows(tensor: Traced) -> Iterator[Any]:

@@ -33,7 +33,7 @@ PIECES = [
     out.append(rows[rows[:, 0] > 0].sort(dim=0).values[:{k}])""",
     """boxes = torch.cat([table[:{n}, :2] * 8, table[:{n}, :2] * 8 + 5], 1)
     out.append(torchvision.ops.nms(boxes, scores[:{n}], 0.41)[: {k} * 20])""",
-    """boxes = torch.cat([table[:600, :2] * 8, table[:600, :2] * 8 + 5], 1) + 32
+    """boxes = torch.cat([table[:600, :2] * 8, table[:600, :2] * 8 + 5], 1).add(32).clamp(0, 64)
     out.append(torchvision.ops.batched_nms(boxes, scores[:600], torch.arange(600) // {k}00, 0.37))""",
     """corners = table[:12, :2].abs() * 6
     boxes = torch.cat([corners, corners + table[:12, 2:].abs() * 12], 1)[scores[:12] > 0.2].clamp(0, 32)

@@ -33,7 +33,7 @@ def _is_asked_by_us() -> bool:
 
 
 class ContainerClass(Disguised):
-    """The metaclass of the stand-ins for lists and sets."""
+    """The metaclass of the stand-ins for lists, sets and dicts."""
 
     def __eq__(cls, other: object) -> bool:
         return cls is other or (other is cls.plain and not _is_asked_by_us())

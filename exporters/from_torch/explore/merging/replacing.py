@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stillgraph.exporters.from_torch.control.entries import entry
-from stillgraph.exporters.from_torch.explore.merging import forms, sets
+from stillgraph.exporters.from_torch.explore.merging import forms, tables
 from stillgraph.exporters.from_torch.explore.merging.copies import Copied, copied, refuse_identity
 from stillgraph.exporters.from_torch.explore.merging.forms import Form, GroupForm
 from stillgraph.exporters.from_torch.explore.merging.lists import ContainerClass, DataList
@@ -22,7 +22,7 @@ from stillgraph.exporters.from_torch.values.stand_ins import IdentityGuard
 def follow_plan(plan: Plan, surveyed: Callable[[], Survey]) -> None:
     """An object stays as it is unless all that hold it can be given its stand-in."""
     survey = surveyed()
-    while any(_merge_set(survey, held, plan) or _merge_list(survey, held, plan) for held in survey.references):
+    while any(_merge_table(survey, held, plan) or _merge_list(survey, held, plan) for held in survey.references):
         survey = surveyed()
     done = set()
     for reference in survey.references:
@@ -60,12 +60,12 @@ def _containers(item: Any, form: Form) -> Iterator[Any]:
             yield from _containers(member, own)
 
 
-def _merge_set(survey: Survey, reference: Reference, plan: Plan) -> bool:
+def _merge_table(survey: Survey, reference: Reference, plan: Plan) -> bool:
     """Tells whether it changed anything."""
     value = reference.value
-    if reference.pattern not in plan or not sets.can_stand_in_for(value) or not survey.can_replace(value):
+    if reference.pattern not in plan or tables.contents(value) is None or not survey.can_replace(value):
         return False
-    _put_for_all(survey, value, sets.DataSet(value))
+    _put_for_all(survey, value, tables.stand_in_for(value))
     return True
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from stillgraph._heap import parts
 from stillgraph._heap.differences import listed
-from stillgraph.exporters.from_torch.explore.merging import forms, sets
+from stillgraph.exporters.from_torch.explore.merging import forms, tables
 from stillgraph.exporters.from_torch.explore.merging.copies import Copied
 from stillgraph.exporters.from_torch.explore.merging.forms import Form
 from stillgraph.exporters.from_torch.explore.merging.lists import DataList
@@ -55,8 +56,10 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
         return Sketch(id(value))
     if issubclass(kind, torch.Tensor):
         return _replaceable((value.dtype, value.dim()), reference, _detail_of_tensor(survey, value))
-    if kind is sets.DataSet or sets.can_stand_in_for(value):
-        return _replaceable(set, reference, None if kind is sets.DataSet else frozenset(map(numbers.settled, value)))
+    if kind is tables.DataSet or kind is tables.DataDict:
+        return _replaceable(kind.plain, reference, None)
+    if (keys := tables.contents(value)) is not None:
+        return _replaceable(kind, reference, (keys, tuple(map(_plain_or_none, value.values() if kind is dict else ()))))
     if not depth:
         return Sketch(id(kind))
     named = members(value, reference.pattern)
@@ -67,8 +70,12 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
         if kind is DataList:
             item_forms.append(value.head.form)
         return Sketch("list", reference.pattern, id(kind), inside, tuple(item_forms))
-    keys = tuple(map(numbers.settled, value)) if issubclass(kind, dict) and named is not None else None
-    return Sketch((id(kind), keys), inside=inside)
+    names = tuple(map(numbers.settled, value)) if issubclass(kind, dict) and named is not None else None
+    return Sketch((id(kind), names), inside=inside)
+
+
+def _plain_or_none(number: Any) -> Hashable:
+    return None if numbers.is_symbolic(number) else number
 
 
 def _replaceable(kind: Hashable, reference: Reference, detail: Hashable) -> Sketch:

@@ -9,7 +9,7 @@ from types import CodeType
 from stillgraph._base import scoped
 from stillgraph._python.editing import with_tests_apart
 from stillgraph._python.jumps import Stop, can_have_stops, stops_of, with_stops
-from stillgraph.exporters.from_torch.control.redirect import edit_running, may_be_edited
+from stillgraph.exporters.from_torch.control.redirect import edit_all, may_be_edited
 from stillgraph.exporters.from_torch.control.restarts import Restart, Topic
 from stillgraph.exporters.from_torch.dispatch.tracer import Tracer
 from stillgraph.exporters.from_torch.explore.cursor import Cursor
@@ -35,6 +35,7 @@ class ResumePolicy:
     landmarks: set[Stop] = field(default_factory=set)  # bases at which all paths meet
     partings: Counter[int] = field(default_factory=Counter)  # sides that met and could not join, by the id of the code
     retracings_left: int = 0
+    _branching: dict[int, CodeType] = field(default_factory=dict)  # code without stops that has branched, by its id
 
     def begin_exploration(self, max_paths: int) -> None:
         self.partings.clear()
@@ -52,11 +53,18 @@ class ResumePolicy:
             return False
         if stops_of(code):
             return self.failures[id(code)] < _MOST_FAILURES
-        if self._is_worth_stops(cursor) and id(code) not in self.tried and may_be_edited(code):
-            self.tried[id(code)] = code
-            if can_have_stops(code):
-                edit_running(code, self._with_stops, Topic.STOPS, "so that one run can take both sides of its branches")
+        if id(code) not in self.tried and may_be_edited(code):
+            self._branching[id(code)] = code
+            if self._is_worth_stops(cursor):
+                self._give_stops()
         return False
+
+    def _give_stops(self) -> None:
+        """To all functions that have branched so far, since each restart repeats all runs."""
+        codes, self._branching = self._branching, {}
+        self.tried |= codes
+        purpose = "so that one run can take both sides of its branches"
+        edit_all(list(filter(can_have_stops, codes.values())), self._with_stops, Topic.STOPS, purpose)
 
     def _with_stops(self, code: CodeType) -> CodeType:
         return with_stops(with_tests_apart(code), self.stop_class)
