@@ -120,11 +120,9 @@ def test_tensorrt_rtx_builds_every_detector(name, path):
     assert "no rule is broken\nToolchain tensorrt-rtx: builds it whole" in inspected(path, "tensorrt-rtx")
 
 
-def test_a_file_with_no_target_is_flagged_where_openvino_orders_ties(path):
+def test_a_file_with_no_target_is_right_where_openvino_orders_ties(path):
     stillgraph.export(post_process, SCENES[0], path)
-    assert toolchains.outcomes("openvino", path, post_process, SCENES) == [*["right"] * 3, "flagged", "right"]
-    with pytest.raises(stillgraph.InexactError, match=r"tied scores in its own way.*such as openvino"):
-        stillgraph.load(path, provider="openvino")(*(x.numpy() for x in SCENES[3]))
+    assert toolchains.outcomes("openvino", path, post_process, SCENES) == ["right"] * 5
 
 
 @pytest.mark.parametrize("toolchain", ["qnn", "openvino"])

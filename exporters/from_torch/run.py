@@ -19,7 +19,7 @@ from stillgraph._heap.watch import Watcher, unwatched
 from stillgraph._python import origins
 from stillgraph._python.callers import HiddenState
 from stillgraph._python.editing import is_at_fused_test, with_tests_apart
-from stillgraph._python.exits import Continuation, side_taken
+from stillgraph._python.exits import Continuation, leads_to_raise, side_taken
 from stillgraph._python.origins import current_line
 from stillgraph._sources.trees import Call, Outline
 from stillgraph.exporters.from_torch.control import caches, entries, redirect
@@ -253,7 +253,9 @@ class Run:
         if taken.is_exit != other.is_exit:
             self._guide.loops.note_way_out(fork.stack, side == taken.is_exit)
         with oracle.building():
-            if self._guide.may_join and (not side) not in fork.sides:
+            if self._guide.raised.get(fork.stack, True) and leads_to_raise(entry.caller, not answer):
+                fork.raising_side = not side
+            elif self._guide.may_join and (not side) not in fork.sides:
                 with contextlib.suppress(HiddenState):
                     location = self._location_after(fork, entry, other)
                     arrival = self._joiner.add_exit(fork, not side, location) if other.is_exit else None

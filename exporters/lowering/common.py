@@ -177,7 +177,9 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
             known = result[axis]
             if size != 1 and (known == 1 or (isinstance(size, int) and isinstance(known, Node))):
                 result[axis] = size
-            elif isinstance(known, Node) and size not in (1, known):
+            elif isinstance(known, Node) and isinstance(size, Node) and known == sizes.minimum(size, 1):
+                result[axis] = size  # as in `x[-1:] * x`
+            elif isinstance(known, Node) and size not in (1, known, sizes.minimum(known, 1)):
                 result[axis] = sizes.choose(sizes.equal(known, 1), size, known)
     return tuple(result)
 

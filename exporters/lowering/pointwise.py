@@ -28,6 +28,7 @@ from stillgraph.exporters.lowering.oracle import decide, require
 from stillgraph.exporters.lowering.registry import lowers
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
+from stillgraph.rewrites.ir.bounds import EXACT_IN_FLOAT
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.primitives.record import Primitive, Trait
 from stillgraph.rewrites.ir.primitives.types import FLOAT
@@ -317,7 +318,20 @@ def masked_fill(x: Node, mask: Node, value: Value) -> Node:
 def to_copy(x: Node, dtype: torch.dtype | None = None) -> Node:
     if dtype is not None and dtype.is_complex:
         raise Unsupported("Complex numbers cannot be part of the graph.")
-    return ops.cast(x, dtype or x.dtype)
+    made = ops.cast(x, dtype or x.dtype)
+    return _with_clamps_of(x, made) if x.is_float and dtype in (torch.int32, torch.int64) and x.rank < 2 else made
+
+
+def _with_clamps_of(x: Node, whole: Node) -> Node:
+    """A clamped float's limits as bounds of its integer. A slice from one such corner to another is then bounded."""
+    while x.has(Trait.MOVING) or x.op in (prims.FLOOR, prims.CEIL, prims.ROUND):
+        x = x.inputs[0]
+    low, high = (x.attrs["low"], x.attrs["high"]) if x.op is prims.CLIP else (-math.inf, math.inf)
+    if x.op in (prims.MINIMUM, prims.MAXIMUM) and x.inputs[1].is_constant and not x.inputs[1].shape:
+        limit = float(x.inputs[1].value)
+        low, high = (low, limit) if x.op is prims.MINIMUM else (limit, high)
+    whole = ops.maximum(whole, math.floor(low)) if abs(low) < EXACT_IN_FLOAT else whole
+    return ops.minimum(whole, math.ceil(high)) if abs(high) < EXACT_IN_FLOAT else whole
 
 
 @lowers("copy")

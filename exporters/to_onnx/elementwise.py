@@ -14,11 +14,12 @@ from stillgraph.rewrites.ir.graph import Node
 _SAME_NAME = (
     *(prims.SUB, prims.MUL, prims.DIV, prims.MOD, prims.POW, prims.NEG, prims.ABS, prims.SIGN),
     *(prims.EXP, prims.LOG, prims.SQRT, prims.RECIPROCAL, prims.ERF, prims.SIGMOID),
-    *(prims.SIN, prims.COS, prims.ASIN, prims.ACOS, prims.ATAN),
+    *(prims.SIN, prims.COS),
     *(prims.SINH, prims.COSH, prims.TANH, prims.ASINH, prims.ACOSH, prims.ATANH),
     *(prims.FLOOR, prims.CEIL, prims.ROUND),
 )
 _RENAMED = {prims.LT: "Less", prims.EQ: "Equal"}
+_VERTICAL = 1e150  # a slope whose square is still finite
 _SPLITTER = 4097.0  # cuts the 24 bits of a float32 in two
 
 
@@ -31,6 +32,26 @@ def _computed(g: Builder, node: Node, op_type: str, **attrs: object) -> ir.Value
 @translates(*_SAME_NAME, *_RENAMED)
 def _plain(g: Builder, node: Node) -> ir.Value:
     return _computed(g, node, _RENAMED.get(node.op, named_alike(node)))
+
+
+@translates(prims.ASIN, prims.ACOS, prims.ATAN)
+def _angle(g: Builder, node: Node) -> ir.Value:
+    """onnxruntime has these in float32 only. The sine of what that misses brings it to float64."""
+    (x,), dtype = node.inputs, node.dtype
+    if dtype != torch.float64:
+        return _computed(g, node, named_alike(node))
+    rough = g.cast(g.op(named_alike(node), g.typed(x, torch.float32)), torch.float32, dtype)
+    one, far = g.literal(1.0, dtype), _VERTICAL
+    if node.op is prims.ATAN:
+        slope = g.op("Max", g.op("Min", g[x], g.literal(far, dtype)), g.literal(-far, dtype))
+        cosine = g.op("Div", one, g.op("Sqrt", g.op("Add", one, g.op("Mul", slope, slope))))
+        sine = g.op("Mul", slope, cosine)
+    else:
+        other = g.op("Sqrt", g.op("Mul", g.op("Sub", one, g[x]), g.op("Add", one, g[x])))
+        sine, cosine = (g[x], other) if node.op is prims.ASIN else (other, g[x])
+    missed = g.op("Sub", g.op("Mul", sine, g.op("Cos", rough)), g.op("Mul", cosine, g.op("Sin", rough)))
+    cubed = g.op("Mul", missed, g.op("Mul", missed, missed))
+    return g.op("Add", rough, g.op("Add", missed, g.op("Div", cubed, g.literal(6.0, dtype))))
 
 
 @translates(prims.AND, prims.OR, prims.XOR, prims.NOT)

@@ -15,7 +15,7 @@ from stillgraph.rewrites.ir.bounds import Range
 from stillgraph.rewrites.ir.graph import Node, compute, current, order
 from stillgraph.rewrites.ir.primitives.record import Trait
 
-_MOST_STEPS = 96
+_MOST_STEPS = 256
 _MOST_TRIALS = 1 << 26  # two sides of up to 8,192
 _TRIALS_AT_ONCE = 1 << 17
 

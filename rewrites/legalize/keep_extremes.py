@@ -7,12 +7,14 @@ In a network that would cost too much, and such values are not ordinary: there `
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.analysis.network import after_the_first_layers, is_weighted, up_to_the_last_layers
-from stillgraph.rewrites.ir import ops, probes
+from stillgraph.rewrites.ir import ops, probes, sizes
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, at, order, rebuilt, remake
 from stillgraph.rewrites.ir.primitives.record import Trait
@@ -29,11 +31,11 @@ _HUGE = 1e30  # many of these add up to an infinity
 def keep_extremes(program: Program, context: Context) -> Program:
     guards, behind = find_guards(program.roots), after_the_first_layers(program.roots)
     pools = {node: None for node in guards if _is_max_pool(node) and not _holds_integers(node.inputs[0])}
-    masked, is_narrow = _masked(list(guards)), context.target.computes_in_float16
+    masked, is_narrow = _masked(order(program.roots)), context.target.computes_in_float16
     found: dict[Reason, list[Node]] = {}
     for pool in [x for x in pools if is_narrow or (x in behind and x not in masked)]:
         with at(pool.line):
-            total = probes.probe(pool.inputs[0])
+            total = probes.probe(_pooled_values(pool))
             failed = ops.invert(ops.eq(total, total) if pool in masked else probes.is_sound(total))
             found.setdefault(Reason(LimitKind.RANGE, pool.line, _MESSAGE), []).append(
                 guarded(failed, list(guards[pool]))
@@ -62,14 +64,29 @@ def _holds_integers(x: Node) -> bool:
     return not x.is_float
 
 
-def _masked(nodes: list[Node]) -> set[Node]:
+def _pooled_values(pool: Node) -> Node:
+    """Without a border of -inf that fills no window, as a network's "same" padding is."""
+    x = pool.inputs[0]
+    if x.op is not prims.PAD or not x.inputs[1].is_constant or float(x.inputs[1].value) != -torch.inf:
+        return x
+    inner, a = x.inputs[0], pool.attrs
+    axes = zip(x.shape[2:], inner.shape[2:], x.attrs["before"][2:], a["kernel"], a["padding"], a["dilation"], strict=True)
+    is_thin = all(
+        max(before, sizes.high(sizes.sub(sizes.sub(whole, own), before))) + padding < kernel and spacing == 1
+        for whole, own, before, kernel, padding, spacing in axes
+    )
+    return inner if is_thin and x.shape[:2] == inner.shape[:2] and not a["ceil_mode"] else x
+
+
+def _masked(nodes: Sequence[Node]) -> set[Node]:
     """What may hold -inf by design: it comes from a logarithm or from a huge constant, with no layer since."""
     found: set[Node] = set()
     for node in nodes:
         if not node.is_float or is_weighted(node) or node.op is prims.SOFTMAX:
             continue
         is_huge = node.is_constant and node.value.numel() > 0 and not float(node.value.min()) > -_HUGE
-        if is_huge or node.op is prims.LOG or not found.isdisjoint(node.inputs):
+        read = [_pooled_values(node)] if _is_max_pool(node) else node.inputs
+        if is_huge or node.op is prims.LOG or not found.isdisjoint(read):
             found.add(node)
     return found
 

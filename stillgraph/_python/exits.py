@@ -21,7 +21,7 @@ class Continuation:
     """Where a frame goes on, and the loops that it leaves on the way."""
 
     index: int
-    iterators: tuple[int, ...] = ()  # the slots on the stack of those that it will not instruction again
+    iterators: tuple[int, ...] = ()  # the slots on the stack of those that it will not step again
     whiles: tuple[int, ...] = ()  # the numbers of the lines of the `while` loops
     last: int = 0  # the last index of all those loops
 
@@ -61,6 +61,26 @@ def side_of_test(code: CodeType, index: int, truth: bool) -> Continuation | None
 def side_taken(frame: FrameType, truth: bool) -> Continuation | None:
     """Where the frame goes on if the test that it waits in has that answer."""
     return side_of_test(frame.f_code, flow_of(frame.f_code).index_at(frame.f_lasti), truth)
+
+
+def leads_to_raise(frame: FrameType, truth: bool) -> bool:
+    """Whether that answer to its test leads to a `raise` with no other test, also by way of `return False`."""
+    return _leads_to_raise(frame, flow_of(frame.f_code).index_at(frame.f_lasti), truth)
+
+
+def _leads_to_raise(frame: FrameType, test: int, truth: bool) -> bool:
+    flow, side = flow_of(frame.f_code), side_of_test(frame.f_code, test, truth)
+    index = side.index if side else 0
+    while side and len(following := flow.following(index)) == 1 and following[0][0] > index:
+        index = following[0][0]
+    last = flow.instructions[index]
+    if not side or not last.opname.startswith("RETURN_") or not (caller := frame.f_back):
+        return bool(side) and last.opname == "RAISE_VARARGS"
+    returned = last if last.opname == "RETURN_CONST" else flow.instructions[index - 1]
+    if "CONST" not in returned.opname or returned.argrepr not in ("True", "False"):
+        return False
+    call = flow_of(caller.f_code).index_at(caller.f_lasti)
+    return _leads_to_raise(caller, call + 1, returned.argrepr == "True")
 
 
 def is_at_branch(frame: FrameType) -> bool:

@@ -96,6 +96,11 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def are_subclasses_asked() -> bool:
+    """False while a subclass's `__torch_function__` makes the call itself."""
+    return bool(_C._is_torch_function_enabled())
+
+
 def active_modes() -> list[Any]:
     functions = [_C._get_function_stack_at(place) for place in range(_C._len_torch_function_stack())]
     return [*functions, *(_C._get_dispatch_stack_at(place) for place in range(_C._len_torch_dispatch_stack()))]

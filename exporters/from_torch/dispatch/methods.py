@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph._torch.private import Operator, active_modes, schema
+from stillgraph._torch.private import Operator, active_modes, are_subclasses_asked, schema
 from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.dispatch import pieces
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
@@ -62,7 +62,7 @@ class PythonMethods(TorchFunctionMode):
 
     @entry
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if any(map(is_subclass_stand_in, types)):
+        if any(map(is_subclass_stand_in, types)) and are_subclasses_asked():
             return NotImplemented  # the class comes first, and its own call of `func` leads here again
         gradients, kwargs = self._tracer.gradients, kwargs or {}
         gradients.note_call(func)

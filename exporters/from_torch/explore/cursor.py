@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from stillgraph._base.lines import SourceLine
@@ -11,7 +11,7 @@ from stillgraph._base.refusals import Refused
 from stillgraph._heap.watch import Watcher
 from stillgraph._python.origins import current_line
 from stillgraph.exporters.from_torch.control.loops import Loops
-from stillgraph.exporters.from_torch.explore.points import Edge, Fork, JoinPoint, Point
+from stillgraph.exporters.from_torch.explore.points import Edge, End, Fork, JoinPoint, Point
 from stillgraph.exporters.lowering.oracle import Oracle
 from stillgraph.rewrites.ir.graph import Node, current
 
@@ -42,6 +42,7 @@ class Guide:
     loops: Loops
     may_resume: bool  # whether it may take both sides of a fork
     runs: int  # so far
+    raised: Mapping[Hashable, End | None]  # by the stack of a fork, the end of its raising side; None if it is caught
 
 
 class Cursor:

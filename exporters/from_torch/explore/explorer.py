@@ -68,6 +68,7 @@ class Explorer:
         self._open: list[tuple[int, int, Point]] = []
         self._serials = itertools.count()
         self._last_sides: dict[Hashable, bool] = {}
+        self._raised: dict[Hashable, End | None] = {}
         self.example_forks = 0
         self.missing_sides: set[SourceLine] = set()  # where paths that no run took to their end leave the graph
 
@@ -126,7 +127,19 @@ class Explorer:
 
     def _run_open_sides(self, budget: int) -> None:
         while self._runs < budget and (point := self._next_open()):
-            self._run(self._policy_toward(point), may_resume=self._may_join)
+            if isinstance(point, Fork) and point.raising_side not in (None, *point.sides):
+                self._end_raising_side(point)
+            else:
+                self._run(self._policy_toward(point), may_resume=self._may_join)
+
+    def _end_raising_side(self, fork: Fork) -> None:
+        """Only the first of a line gets a run. So a check inside a loop does not cost one for each turn."""
+        side = bool(fork.raising_side)
+        if known := self._raised.get(fork.stack):
+            self._add(Edge(fork, side, End(known.outcome, error=known.error), set(), []))
+        elif end := self._run(self._policy_toward(fork), may_resume=False):
+            has_raised = isinstance(end.error, Exception) and end.arrivals[0].source is fork
+            self._raised[fork.stack], fork.raising_side = end if has_raised else None, None
 
     def _policy_toward(self, point: Point) -> Callable[[Fork], bool]:
         """Past `point` it takes the sides that were taken last, and loops keep going."""
@@ -149,7 +162,8 @@ class Explorer:
             return side
 
         loops, joining = Loops(self._loops, self._staying), (self._may_join, self._joins_constants)
-        guide = Guide(self._start, choose, self._add, self._join_point_for, *joining, loops, may_resume, self._runs)
+        graph = self._start, choose, self._add, self._join_point_for
+        guide = Guide(*graph, *joining, loops, may_resume, self._runs, self._raised)
         self._journal.begin_run()
         self._is_on_known_paths, outcome = True, "is broken off"
         try:

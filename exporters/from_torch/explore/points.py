@@ -45,6 +45,7 @@ class Fork(Point):
     line: SourceLine
     stack: tuple[Hashable, ...]  # the code and the line of each frame
     obstacle: str = ""  # why no paths can join here
+    raising_side: bool | None = None  # the one whose code goes straight to a `raise`
 
     def chooser(self, choices: Choices) -> Chooser:
         """Of each value on the True side and its peer on the False side, it makes one."""

@@ -1,4 +1,4 @@
-"""`as_strided`, which addresses the memory behind a tensor and not its entries."""
+"""Strides and `as_strided`, which address the memory behind a tensor and not its entries."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from stillgraph._base.refusals import Unsupported
-from stillgraph.exporters.from_torch.values import views
+from stillgraph.exporters.from_torch.values import layouts, views
 from stillgraph.exporters.from_torch.values.views import View
 from stillgraph.exporters.lowering.common import as_extent
 from stillgraph.exporters.lowering.oracle import require
@@ -15,9 +15,29 @@ from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size
 
 
+def strides_of(view: View) -> list[Size] | None:
+    """Where its entries lie without gaps, in any order of the axes."""
+    shape, order = view.chain.shape, range(view.chain.rank - 1, -1, -1)
+    if views.is_plain(view.chain, view.memory):
+        return [sizes.product(sizes.maximum(size, 1) for size in shape[axis + 1 :]) for axis in order[::-1]]
+    if view.memory.layout == "unknown":
+        return None
+    shadow, known, total = layouts.shadow(view), dict[int, Size]({1: 1}), 1
+    for axis in sorted(order, key=lambda axis: shadow.stride(axis)):
+        if shadow.shape[axis] != 1:
+            if shadow.stride(axis) != total:
+                return None
+            known[total * shadow.shape[axis]] = sizes.mul(known[total], sizes.maximum(shape[axis], 1))
+            total *= shadow.shape[axis]
+    return [known[step] for step in shadow.stride()] if set(shadow.stride()) <= known.keys() else None
+
+
 def as_strided(view: View, size: Sequence[Size], stride: Sequence[Size], offset: Size | None = None) -> Node:
     """The chain of the new view, which starts at the same storage."""
     memory = view.memory
+    if offset is None and not view.chain.is_static and tuple(size) == view.chain.shape and (own := strides_of(view)):
+        if all(length == 1 or old == new for length, old, new in zip(size, own, stride, strict=True)):
+            return view.chain
     if memory.layout == "unknown" or not (memory.value.is_static and view.chain.is_static):
         raise Unsupported(
             "as_strided needs to know where eager has each entry in memory, and that may depend on the data here.",

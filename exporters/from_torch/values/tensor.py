@@ -17,7 +17,14 @@ from stillgraph._torch.private import NO_TORCH_FUNCTION, READ_SCALAR, TensorMeta
 from stillgraph.exporters.from_torch.control import entries, redirect, text
 from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
-from stillgraph.exporters.from_torch.values.stand_ins import Disguised, StandIn, StateBuilder, apparent_class, undisguised
+from stillgraph.exporters.from_torch.values.stand_ins import (
+    Disguised,
+    StandIn,
+    StateBuilder,
+    apparent_class,
+    undisguised,
+)
+from stillgraph.exporters.from_torch.values.strides import strides_of
 from stillgraph.exporters.from_torch.values.views import Layout, Storage, View
 from stillgraph.exporters.lowering import oracle
 from stillgraph.rewrites.ir import ops, sizes
@@ -121,9 +128,8 @@ class Traced(torch.Tensor, StandIn, metaclass=TracedClass):  # type: ignore[meta
             view = self.stands_for
             if view.chain.is_static and view.memory.value.is_static:
                 strides: tuple[Any, ...] = self._shadow().stride()
-            elif views.is_plain(view.chain, view.memory):
-                extents = [sizes.maximum(size, 1) for size in view.chain.shape]
-                strides = tuple(numbers.number_of(sizes.product(extents[axis + 1 :])) for axis in range(len(extents)))
+            elif (found := strides_of(view)) is not None:
+                strides = tuple(map(numbers.number_of, found))
             else:
                 raise Unsupported("The model asks for strides that depend on the data.", "Call contiguous() first.")
         return strides if dim is None else strides[dim]
