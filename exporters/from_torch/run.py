@@ -261,7 +261,7 @@ class Run:
                     arrival = self._joiner.add_exit(fork, not side, location) if other.is_exit else None
                     if is_new:
                         self._resumer.put_off(fork, location, arrival)
-            if taken.is_exit:
+            if taken.is_exit and fork.raising_side != side:
                 with contextlib.suppress(HiddenState):
                     self._joiner.join(self._location_after(fork, entry, taken))
 

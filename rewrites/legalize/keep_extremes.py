@@ -70,7 +70,9 @@ def _pooled_values(pool: Node) -> Node:
     if x.op is not prims.PAD or not x.inputs[1].is_constant or float(x.inputs[1].value) != -torch.inf:
         return x
     inner, a = x.inputs[0], pool.attrs
-    axes = zip(x.shape[2:], inner.shape[2:], x.attrs["before"][2:], a["kernel"], a["padding"], a["dilation"], strict=True)
+    axes = zip(
+        x.shape[2:], inner.shape[2:], x.attrs["before"][2:], a["kernel"], a["padding"], a["dilation"], strict=True
+    )
     is_thin = all(
         max(before, sizes.high(sizes.sub(sizes.sub(whole, own), before))) + padding < kernel and spacing == 1
         for whole, own, before, kernel, padding, spacing in axes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FrameType, MethodDescriptorType, ModuleType
 from typing import Any
 
@@ -51,7 +52,7 @@ def enters_unseen_state(frame: FrameType) -> bool:
     module, code = frame.f_globals.get("__name__"), frame.f_code
     if code_owner(code, frame.f_globals) == "torch":
         return code.co_name.startswith(_TORCHS_SETTERS) and not code.co_qualname.startswith("Module.")
-    return _is_stateful(module, code.co_name)
+    return _is_stateful(module, code.co_name) and code is not warnings.catch_warnings.__init__.__code__
 
 
 def changes_unseen_state(function: Any) -> bool:

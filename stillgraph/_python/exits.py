@@ -64,23 +64,34 @@ def side_taken(frame: FrameType, truth: bool) -> Continuation | None:
 
 
 def leads_to_raise(frame: FrameType, truth: bool) -> bool:
-    """Whether that answer to its test leads to a `raise` with no other test, also by way of `return False`."""
+    """Whether all ways from that answer to its test end in a `raise`, also by way of `return False`."""
     return _leads_to_raise(frame, flow_of(frame.f_code).index_at(frame.f_lasti), truth)
 
 
 def _leads_to_raise(frame: FrameType, test: int, truth: bool) -> bool:
-    flow, side = flow_of(frame.f_code), side_of_test(frame.f_code, test, truth)
-    index = side.index if side else 0
-    while side and len(following := flow.following(index)) == 1 and following[0][0] > index:
-        index = following[0][0]
-    last = flow.instructions[index]
-    if not side or not last.opname.startswith("RETURN_") or not (caller := frame.f_back):
-        return bool(side) and last.opname == "RAISE_VARARGS"
-    returned = last if last.opname == "RETURN_CONST" else flow.instructions[index - 1]
-    if "CONST" not in returned.opname or returned.argrepr not in ("True", "False"):
+    side, caller = side_of_test(frame.f_code, test, truth), frame.f_back
+    if side is None or (ends := _ends(frame.f_code, side.index)) == {"raise"}:
+        return side is not None
+    if ends not in ({"True"}, {"False"}) or caller is None:
         return False
-    call = flow_of(caller.f_code).index_at(caller.f_lasti)
-    return _leads_to_raise(caller, call + 1, returned.argrepr == "True")
+    return _leads_to_raise(caller, flow_of(caller.f_code).index_at(caller.f_lasti) + 1, ends == {"True"})
+
+
+@functools.lru_cache(maxsize=4096)
+def _ends(code: CodeType, start: int) -> set[str]:
+    """How the ways from there end: in "raise", in a "loop", or in the text of the constant that they return."""
+    flow, reached, found = flow_of(code), {start}, set[str]()
+    for index, instruction in enumerate(flow.instructions[start:], start):
+        following = [after for after, _ in flow.following(index)] if index in reached else None
+        if following:
+            reached.update(following)
+            found |= {"loop"} if min(following) <= index else set()
+        elif following is not None and instruction.opname.startswith("RETURN_"):
+            value = instruction if instruction.opname == "RETURN_CONST" else flow.instructions[index - 1]
+            found.add(value.argrepr if "CONST" in value.opname else "a value")
+        elif following is not None:
+            found.add("raise")
+    return found
 
 
 def is_at_branch(frame: FrameType) -> bool:

@@ -10,7 +10,7 @@ import types
 import pytest
 
 from stillgraph._python import looping_builtins
-from stillgraph._python.editing import Filter, with_inner, with_tests_apart
+from stillgraph._python.editing import Filter, with_callee_filtered, with_inner, with_operand_filtered, with_tests_apart
 from stillgraph._python.flow import flow_of, while_loops
 from stillgraph._python.frames import Frame
 from stillgraph._python.jumps import Stop, can_have_stops, jump_from, stops_of, with_stops
@@ -123,12 +123,22 @@ def test_a_whole_module_of_the_library_works_as_before(module, use):
     assert use(edited) == use(module) and log
 
 
-def test_an_argument_is_filtered():
-    def model(x):
-        return max(1, x)
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: max(1, x), lambda x: max([1, x], default=0), lambda x: max(*[1, x]), lambda x: max([1, x], **{})],
+)
+def test_a_callee_is_filtered(model):
+    instructions = flow_of(model.__code__).instructions
+    call = max(at for at, x in enumerate(instructions) if x.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
+    assert with_code(model, with_callee_filtered(model.__code__, call, {max: min}.get))(-5) == -5
 
-    call = next(at for at, x in enumerate(flow_of(model.__code__).instructions) if x.opname == "CALL")
-    assert with_code(model, with_last_argument_filtered(model.__code__, call, abs))(-5) == 5
+
+def test_an_operand_is_filtered():
+    def model(x):
+        return x in [x + 1]
+
+    index = next(at for at, x in enumerate(flow_of(model.__code__).instructions) if x.opname == "CONTAINS_OP")
+    assert with_code(model, with_operand_filtered(model.__code__, index, lambda items: [3]))(3)
 
 
 def test_a_frame_jumps_back_to_the_other_side():

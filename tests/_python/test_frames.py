@@ -8,7 +8,8 @@ import pytest
 from stillgraph._base.errors import UsageError
 from stillgraph._python import exits, origins, versions
 from stillgraph._python.callers import HiddenState, frame_states
-from stillgraph._python.frames import EMPTY, Frame, function_of, is_looped_over, is_only_looped_over
+from stillgraph._python.exits import leads_to_raise
+from stillgraph._python.frames import EMPTY, Frame, function_of, is_looped_over, is_only_looped_over, later_callees
 from stillgraph._python.texts import ends_in_a_log
 
 
@@ -57,7 +58,7 @@ def test_the_operand_stack():
 def test_the_call_in_progress():
     def look(entry):
         frame = caller(entry)
-        return frame.is_calling_plainly, frame.callee(), frame.may_pass_only(entry.f_locals["self"])
+        return frame.is_testing_truth, frame.callee(), frame.may_pass_only(entry.f_locals["self"])
 
     assert Probe(look).run(lambda p: bool(p)) == [(True, bool, True)]
 
@@ -217,3 +218,47 @@ def test_a_result_that_only_loops_read():
 
     found = []
     assert caller() == 1 and found == [True, True, False]
+
+
+def test_a_test_that_leads_to_a_raise():
+    def checked(p, kind=0):
+        if p:
+            if kind:
+                raise TypeError(kind)
+            raise ValueError(f"{kind}")
+
+    def is_valid(p):
+        for _ in range(1):
+            if p:
+                return False
+        return True
+
+    def by_a_helper(p):
+        if not is_valid(p):
+            raise ValueError
+
+    def sometimes(p, kind=0):
+        if p and kind:
+            raise ValueError
+
+    def look(entry):
+        return leads_to_raise(entry.f_back, True), leads_to_raise(entry.f_back, False)
+
+    class Untrue:
+        def __bool__(self):
+            found.append(look(sys._getframe()))
+            return False
+
+    found = []
+    for model in (checked, by_a_helper, sometimes):
+        model(Untrue())
+    assert found == [(True, False), (True, False), (False, False)]
+
+
+def test_the_callees_that_get_a_result():
+    def inner():
+        return found.extend(later_callees(inner, sys._getframe(1))) or ()
+
+    found = []
+    size = len(list(inner()))
+    assert (size, found) == (0, [list, len])

@@ -86,6 +86,8 @@ class File:
             padded = padded.astype(np.int64) if output["name"] in self.manifest.get("narrowed", ()) else padded
             outputs.append(np.asarray(padded[tuple(slice(c and raw[c].item()) for c in output["counts"])]))
             assert np.count_nonzero(padded) == np.count_nonzero(outputs[-1]), "padding is not zero"
+            if "present" in output and not raw[output["present"]].item():
+                assert not outputs.pop().any(), "an output that is not present is not zero"
         return outputs, bool(raw[self.manifest["exact"]])
 
     def outcome(self, model, args):

@@ -13,6 +13,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 
+from stillgraph._base import scoped
 from stillgraph._base.errors import first_line
 from stillgraph._base.lines import NOWHERE, SourceLine
 from stillgraph._base.refusals import LimitKind, Reason, Refused, Unsupported
@@ -25,12 +26,14 @@ from stillgraph.exporters.from_torch.explore import points
 from stillgraph.exporters.from_torch.explore.choices import Outcome, chosen_outcome, failure
 from stillgraph.exporters.from_torch.explore.cursor import Guide
 from stillgraph.exporters.from_torch.explore.journal import Journal
-from stillgraph.exporters.from_torch.explore.layers import Merging
+from stillgraph.exporters.from_torch.explore.layers import Merging, Resumer
 from stillgraph.exporters.from_torch.explore.points import Edge, End, Fork, JoinPoint, Point
 from stillgraph.exporters.from_torch.explore.results import Results
 from stillgraph.exporters.lowering.captured import Captured, Sample
 from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.program import Program
+
+_FORKS_AHEAD = 12  # so many a run goes on past a side that it leaves open, for that side to find a join point
 
 
 class Joins(enum.IntEnum):
@@ -62,6 +65,7 @@ class Explorer:
         self._run_model, self._budget, self._may_join = run, budget, joins > Joins.NONE
         self._joins_constants, self._merging, self._journal = joins >= Joins.BETWEEN_EQUAL_OBJECTS, merging, journal
         self._is_on_known_paths = True  # the present run
+        self._run_has_joined = False
         self._runs, self._has_joined, self._has_joined_constants = 0, False, False
         self._start = Point()
         self._joiner: dict[Hashable, list[JoinPoint]] = {}
@@ -127,7 +131,7 @@ class Explorer:
 
     def _run_open_sides(self, budget: int) -> None:
         while self._runs < budget and (point := self._next_open()):
-            if isinstance(point, Fork) and point.raising_side not in (None, *point.sides):
+            if isinstance(point, Fork) and _is_only_to_raise(point):
                 self._end_raising_side(point)
             else:
                 self._run(self._policy_toward(point), may_resume=self._may_join)
@@ -138,7 +142,7 @@ class Explorer:
         if known := self._raised.get(fork.stack):
             self._add(Edge(fork, side, End(known.outcome, error=known.error), set(), []))
         elif end := self._run(self._policy_toward(fork), may_resume=False):
-            has_raised = isinstance(end.error, Exception) and end.arrivals[0].source is fork
+            has_raised = isinstance(end.error, Exception) and _last_fork(end) is fork
             self._raised[fork.stack], fork.raising_side = end if has_raised else None, None
 
     def _policy_toward(self, point: Point) -> Callable[[Fork], bool]:
@@ -150,14 +154,22 @@ class Explorer:
 
     def _next_open(self) -> Point | None:
         while self._open:
-            point = self._open[0][2]
-            if point.arrivals and len(point.sides) < (2 if isinstance(point, Fork) else 1):
+            if _is_open(point := self._open[0][2]):
                 return point
             heapq.heappop(self._open)
         return None
 
     def _run(self, policy: Callable[[Fork], bool], may_resume: bool) -> End | None:
+        landmark: Fork | None = None
+        new_forks, self._run_has_joined = itertools.count(), False
+
         def choose(fork: Fork) -> bool:
+            nonlocal landmark
+            if may_resume and self._run_has_joined and not fork.sides and not next(new_forks) % _FORKS_AHEAD:
+                if landmark and self._has_open_side_before(landmark):
+                    self._runs += 1
+                    raise Rerun("it has paused, since an earlier side may yet join and change all that follows")
+                landmark = fork
             side = self._last_sides[fork.stack] = policy(fork)
             return side
 
@@ -179,6 +191,11 @@ class Explorer:
             raise JoinedTooMuch(first_line(end.error))
         return end
 
+    def _has_open_side_before(self, fork: Fork) -> bool:
+        """That needs a run of its own."""
+        earlier = filter(_is_open, points.leading_to(fork)[1:])
+        return any(not _is_only_to_raise(point) and not scoped.get(Resumer).will_resume(point) for point in earlier)
+
     def _note(self, edge: Edge) -> None:
         if self._is_on_known_paths and edge.source is not self._start:
             fork, side = edge.source, edge.side
@@ -196,7 +213,8 @@ class Explorer:
         self._note(edge)
         target, reopened = edge.target, [edge.target]
         if isinstance(target, JoinPoint) and len(target.arrivals) > 1:
-            self._has_joined, reopened = True, list(points.drop_future(target))
+            self._has_joined = self._run_has_joined = True
+            reopened = list(points.drop_future(target))
             pairs = zip(target.arrivals[0].values, edge.values, strict=True)
             self._has_joined_constants |= any(a is not b and (a.is_constant or b.is_constant) for a, b in pairs)
         for point in reopened:
@@ -245,7 +263,19 @@ def _how_it_ends(end: End) -> str:
     return f"is left out: {end.error.problem}" if isinstance(end.error, Unsupported) else f"raises {end.error!r:.100}"
 
 
-def _last_branch(point: Point) -> SourceLine:
+def _is_open(point: Point) -> bool:
+    return bool(point.arrivals) and len(point.sides) < (2 if isinstance(point, Fork) else 1)
+
+
+def _is_only_to_raise(point: Point) -> bool:
+    return isinstance(point, Fork) and point.raising_side not in (None, *point.sides) and bool(point.sides)
+
+
+def _last_fork(point: Point) -> Fork | None:
     while not isinstance(point, Fork) and point.arrivals:
         point = point.arrivals[0].source
-    return point.line if isinstance(point, Fork) else NOWHERE
+    return point if isinstance(point, Fork) else None
+
+
+def _last_branch(point: Point) -> SourceLine:
+    return fork.line if (fork := _last_fork(point)) else NOWHERE

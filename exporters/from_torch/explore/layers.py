@@ -44,6 +44,10 @@ class Resumer:
     def put_off(self, fork: Fork, location: Location, exit_arrival: Edge | None) -> None:
         """May keep the side that the run does not take. If that leaves a loop, it has arrived at a join point."""
 
+    def will_resume(self, point: Point) -> bool:
+        """Whether it has kept the open side of that point."""
+        return False
+
     def note_open_side(self) -> None:
         """Known edges have led the run to a side that none has taken."""
 

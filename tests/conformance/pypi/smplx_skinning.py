@@ -9,7 +9,11 @@ PROJECT = "smplx"
 def build():
     torch.manual_seed(0)
     template, shapes, corrections = torch.randn(60, 3), torch.randn(60, 3, 4) / 10, torch.randn(36, 180) / 10
-    regressor, skin, parents = torch.rand(5, 60).softmax(1), torch.rand(60, 5).softmax(1), torch.tensor([-1, 0, 1, 1, 2])
+    regressor, skin, parents = (
+        torch.rand(5, 60).softmax(1),
+        torch.rand(60, 5).softmax(1),
+        torch.tensor([-1, 0, 1, 1, 2]),
+    )
     faces, contours, weights = torch.randint(60, (40, 3)), torch.randint(40, (79, 6)), torch.rand(79, 6, 3)
 
     def body(betas, pose):

@@ -195,3 +195,23 @@ def test_long_chains_need_no_deep_recursion(step, path):
         return rows[rows[:, 1].argsort(stable=True)[:2]], torch.cat(others)
 
     judge.check(model, [(torch.randn(6, 2),) for _ in range(3)], path)
+
+
+def test_a_networks_padding_of_minus_infinity_is_not_flagged(path):
+    layer = torch.nn.Conv2d(2, 2, 1)
+
+    def model(x):
+        for width in (1, 3):
+            x = torch.max_pool2d(torch.nn.functional.pad(layer(x), (0, width, 0, 1), value=-torch.inf), 3, 2)
+        return x
+
+    judge.check(model, [(torch.randn(1, 2, 12, 12),)], path)
+
+
+@pytest.mark.parametrize("function", [torch.asin, torch.acos, torch.atan])
+def test_angles_in_float64(function, path):
+    x = torch.tensor([0, 0.3, -0.7, 1, -1, 1 - 1e-8, 1e-20, 2, -1e300, torch.inf, torch.nan], dtype=torch.float64)
+    stillgraph.export(function, (x,), path)
+    torch.testing.assert_close(
+        torch.from_numpy(stillgraph.load(path)(x.numpy())[0]), function(x), rtol=1e-14, atol=1e-15, equal_nan=True
+    )

@@ -119,6 +119,9 @@ class StopResumer(Resumer):
                 position, stop, exit_arrival, True, exit_arrival.facts, location, self._joiner.described(location)
             )
 
+    def will_resume(self, point: Point) -> bool:
+        return any(other.point is point for waiting in self._waiting.values() for other in waiting)
+
     def _of(self, frame: FrameType) -> list[PendingSide]:
         return self._waiting[_key(frame)]
 
