@@ -65,7 +65,8 @@ def _hook_to_paste(target: str) -> str:
     parameters = [x if x.default is x.empty or is_value(x.default) else x.replace(default=...) for x in parameters]
     bound = ["cls"] * inspect.ismethod(function)
     listed = ", ".join(filter(None, ["original", *bound, str(inspect.Signature(parameters))[1:-1]]))
-    return f"  @stillgraph.hook({target!r})\n  def static_{name}({listed}):\n      ...  # the same result, in torch's operators"
+    body = "...  # the same result, in torch's operators"
+    return f"  @stillgraph.hook({target!r})\n  def static_{name}({listed}):\n      {body}"
 
 
 def _shown(line: SourceLine) -> str:

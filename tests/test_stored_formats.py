@@ -40,6 +40,11 @@ def test_a_file_with_a_varying_axis_a_batch_state_and_a_tier():
     assert [total.tolist() for (total,) in run(np.ones((2, 4), np.float32))] == [[7], [7]]
 
 
+def test_a_file_with_manifest_3():
+    run = stillgraph.load(DATA / "manifest-3.onnx")
+    assert [run(np.float32(x))["kept"] for x in ([1, 0, 0], [0, 0, 0])] == [[1], None]
+
+
 def test_a_file_in_int8():
     (scores,) = stillgraph.load(DATA / "manifest-1-int8.onnx")(np.ones((1, 16), np.float32))
     weights = np.sin(np.arange(64)).reshape(16, 4)
@@ -78,7 +83,7 @@ def test_later_formats_ask_for_an_upgrade(path, tmp_path):
     with zipfile.ZipFile(tmp_path / "later.zip", "w") as archive:
         archive.writestr("reference.json", '{"format": 2}')
     for read in (
-        lambda: stillgraph.load(with_manifest(lambda manifest: manifest | {"format": 3}, path)),
+        lambda: stillgraph.load(with_manifest(lambda manifest: manifest | {"format": 4}, path)),
         lambda: stillgraph.verify(tmp_path / "later.zip", DATA / "manifest-1.onnx"),
         lambda: stillgraph.Report.from_json('{"format": 2}'),
     ):

@@ -42,7 +42,7 @@ def convolution_backward(
     windows = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     unread = [0 if transposed else (n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in windows]
     slope = torch.convolution(grad_output, weight, None, stride, padding, dilation, not transposed, unread, groups)
-    return slope[(..., *map(slice, x.shape[2:]))], None, None
+    return slope[tuple(map(slice, (None, None, *x.shape[2:])))], None, None
 
 
 @composes("max_pool2d_with_indices_backward")
@@ -85,8 +85,8 @@ def avg_pool_backward(
     count_include_pad: bool,
 ) -> Tensor:
     def pooled(rows: Tensor, axis: int) -> Tensor:
-        window = (each[axis % len(each)] for each in (kernel_size, stride or kernel_size, padding))
-        return F.avg_pool1d(rows, *window, ceil_mode, count_include_pad)
+        size, step, margin = (each[axis % len(each)] for each in (kernel_size, stride or kernel_size, padding))
+        return F.avg_pool1d(rows, size, step, margin, ceil_mode, count_include_pad)
 
     return _through_transposes(grad_output, x.shape[-2:], pooled)
 

@@ -50,7 +50,7 @@ def linear_dynamic(X: Node, W_prepack: Any, reduce_range: bool) -> Node:
     is_symmetric = not (weight.q_per_channel_zero_points().any() if is_by_channel else weight.q_zero_point())
     if torch.backends.quantized.engine not in _ENGINES or not reduce_range or not is_symmetric:
         raise Unsupported(
-            "This quantised layer is followed only with symmetric weights and 7-bit inputs, on the engine x86 or fbgemm.",
+            "This quantised layer is followed only with symmetric weights and 7-bit inputs, on x86 or fbgemm.",
             'Export the model as it was before quantize_dynamic(), with precision="int8".',
         )
     x = with_size(X, X.rank - 1, weight.shape[1], "a quantised layer gets another number of features")

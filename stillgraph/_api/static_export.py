@@ -166,7 +166,8 @@ class _TorchExport:
             doubts += [f"the name {name!r} falls to a number, and only tensors are outputs" for name in unused]
         result = pipeline.run(job)
         manifest = manifest_of(read_model(path), path)
-        result.warnings.extend(filter(None, [*doubts, manifest and script_sessions.advice(manifest, path.name)]))
+        advice = script_sessions.advice(manifest, path.name) if manifest else None
+        result.warnings.extend(filter(None, [*doubts, advice]))
         for warning in result.warnings:
             warnings.warn(f"stillgraph, {path.name}: {warning}", stacklevel=_depth_of_users_frame())
         if self._given.get("verbose"):

@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from stillgraph._cli import options
-from stillgraph.exporters.from_torch.hooks import patching
 
 
 def inspect(
@@ -53,7 +52,7 @@ def hooks(hooks: options.Hooks = None, debug: options.Debug = False) -> None:
     """List the hooks that an export applies: ours, installed packages' and your own."""
     from stillgraph._base.text import printable
     from stillgraph._cli.models import import_file
-    from stillgraph.exporters.from_torch.hooks import registry
+    from stillgraph.exporters.from_torch.hooks import patching, registry
 
     for path in hooks or []:
         import_file(path)

@@ -57,13 +57,29 @@ def _encodable(at: InstrLocation | None) -> InstrLocation | None:
 
 
 def with_callee_filtered(code: CodeType, call: int, function: Callable[[Any], Any]) -> CodeType:
-    """In a method's call, `function` may get the object instead."""
+    """A method reaches `function` bound to its object."""
     flow, start = flow_of(code), call - PYTHON.has_precall * (flow_of(code).instructions[call].opname == "CALL")
     start -= flow.instructions[start - 1].opname == "KW_NAMES"
     depth = flow.depths[start] - flow.depths[call + 1] + PYTHON.null_follows_callee
     swap = [("SWAP", depth)] * (depth > 1)
-    extra = [*swap, *Filter(function).instructions, *swap]
-    return edited(code, lambda index, instruction: [*extra, instruction] if index == start else [instruction]).to_code()
+    below = flow.depths[call + 1] - 1  # the slots under the callee
+    load = next(at for at in reversed(range(start)) if flow.depths.get(at) in (below, below + 1))
+
+    def edit(index: int, own: Instr) -> list[Any]:
+        if index == start:
+            return [*swap, *Filter(function).instructions, *swap, own]
+        return _as_attribute(own) if index == load else [own]
+
+    return edited(code, edit).to_code()
+
+
+def _as_attribute(load: Instr) -> list[Any]:
+    """Python loads a method as a function and its object, in the two slots of a callee and its null."""
+    null = [("PUSH_NULL",), *[("SWAP", 2)] * (not PYTHON.null_follows_callee)]
+    argument: Any = load.arg
+    if load.name == "LOAD_METHOD":
+        return [("LOAD_ATTR", argument), *null]
+    return [("LOAD_ATTR", (False, argument[1])), *null] if load.name == "LOAD_ATTR" and argument[0] else [load]
 
 
 def with_operand_filtered(code: CodeType, index: int, function: Callable[[Any], Any]) -> CodeType:

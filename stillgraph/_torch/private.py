@@ -59,7 +59,7 @@ def recording_gradients() -> Iterator[None]:
         keys |= DispatchKeySet(key)
     with (
         _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set() - keys),
-        torch.autograd._force_original_view_tracking(True),
+        torch.autograd.grad_mode._force_original_view_tracking(True),
     ):
         yield
 

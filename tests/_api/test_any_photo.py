@@ -79,7 +79,7 @@ def test_other_inputs_names_and_tiers(path):
     [
         (EXAMPLE, {"any_photo": 1080}, "largest height and width"),
         (EXAMPLE, {"boxes": ("boxes",)}, "needs any_photo"),
-        (EXAMPLE, {"any_photo": LARGEST, "boxes": ("box",)}, "the outputs are boxes, image"),
+        (EXAMPLE, {"any_photo": LARGEST, "boxes": ("box",)}, "the example's outputs are boxes, image"),
         (EXAMPLE, {"any_photo": (20, 20)}, "less than the example's 24 by 32"),
         (EXAMPLE, {"any_photo": LARGEST, "dynamic_batch": True}, "one photo"),
         (EXAMPLE * 255, {"any_photo": LARGEST}, "normalise it inside the model"),

@@ -8,7 +8,7 @@ import pytest
 from support import judge
 
 import stillgraph
-from stillgraph.exporters.jobs import session
+from stillgraph._base import progress
 from stillgraph.rewrites import manager
 
 
@@ -111,8 +111,8 @@ def test_dump_and_debug(cli, monkeypatch):
 
 
 def test_a_long_capture_shows_its_progress(cli, monkeypatch):
-    monkeypatch.setattr(session, "_QUIET_SECONDS", 0)
-    assert "capture: 0 runs of the model so far" in cli("export net.py:Net -o net.onnx --input photos/a.png").err
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.001)
+    assert "runs of the model so far" in cli("export net.py:Net -o net.onnx --input photos/a.png").err
 
 
 def test_any_photo_and_the_time_by_line(cli):

@@ -56,7 +56,8 @@ class Sorter(nn.Module):
 def slope(x):
     with torch.enable_grad():
         x = x.detach().requires_grad_()
-        return torch.autograd.grad(x.sin().sum(), x)[0]
+        x.sin().sum().backward()
+        return x.grad
 
 
 @pytest.mark.parametrize(
@@ -88,14 +89,14 @@ def test_no_hook_is_named_that_could_not_be_made(path):
 @pytest.mark.parametrize("model", [slope, lambda x: torch.autograd.grad(x.requires_grad_().sin().sum(), x)])
 def test_autograd_is_our_limit_and_not_the_models_fault(model, path):
     message = refusal(model, (torch.ones(2),), path)
-    assert "exports no backward pass" in message and "itself fails" not in message
+    assert "inside `with torch.enable_grad():`" in message and "itself fails" not in message
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 2))),
+        lambda: torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTMCell(4, 2))),
         lambda: lambda x: torch.special.bessel_y0(x),
         lambda: lambda x: torch.special.bessel_y0(x[x > 0]),
         lambda: lambda x: torch.linalg.eig(x)[0].real,

@@ -106,10 +106,10 @@ def test_tensors_inside_a_result_are_outputs(path):
         (lambda x: [[x], []], lambda x: [[], [x]]),
     ],
 )
-def test_a_tensor_in_another_place_of_the_result_is_flagged(first, second, path):
-    result = stillgraph.export(lambda x: first(x) if x[0] > 0 else second(x), (X,), path)
-    assert "test_model_state.py" in result.warnings[-1]
-    assert not stillgraph.load(path, on_inexact="return")(-X).exact
+def test_a_tensor_in_another_place_of_the_result_is_another_output(first, second, path):
+    stillgraph.export(lambda x: first(x) if x[0] > 0 else second(x), (X,), path)
+    run = stillgraph.load(path)
+    assert [[output is None for output in run(x)] for x in (X, -X)] == [[False, True], [True, False]]
 
 
 @pytest.mark.parametrize("labels", [(1, 2), ("cat", None), ([], [0]), (Camera(0, 1), Camera(1, 0))])

@@ -133,6 +133,15 @@ def test_a_callee_is_filtered(model):
     assert with_code(model, with_callee_filtered(model.__code__, call, {max: min}.get))(-5) == -5
 
 
+def test_a_method_is_filtered_with_its_object():
+    def model(text):
+        return text.split("," if text else ";", maxsplit=len(text.strip()))
+
+    call = max(at for at, x in enumerate(flow_of(model.__code__).instructions) if x.opname in ("CALL", "CALL_KW"))
+    filtered = with_callee_filtered(model.__code__, call, lambda method: method.__self__.upper().split)
+    assert with_code(model, filtered)("a,b") == ["A", "B"]
+
+
 def test_an_operand_is_filtered():
     def model(x):
         return x in [x + 1]

@@ -228,7 +228,7 @@ def test_a_test_that_leads_to_a_raise():
             raise ValueError(f"{kind}")
 
     def is_valid(p):
-        for _ in range(1):
+        for _ in range(1):  # noqa: SIM110
             if p:
                 return False
         return True

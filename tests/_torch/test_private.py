@@ -1,6 +1,7 @@
 """Pins what we rely on in torch's private interfaces, so that a change there fails here first."""
 
 import ast
+import contextlib
 import inspect
 import pkgutil
 import re
@@ -90,6 +91,22 @@ def test_the_operators_behind_the_factorisations():
     assert set(private.FACTORISATIONS) <= {operator.overloadpacket.__name__ for operator in log.seen}
 
 
+def test_a_call_of_an_operator_can_be_intercepted():
+    with contextlib.ExitStack() as undo:
+        private.intercept(aten.sin, lambda original: lambda x: original(x) + 1, undo)
+        assert aten.sin(torch.zeros(())) == aten.sin.default(torch.zeros(())) == 1
+    assert aten.sin(torch.zeros(())) == 0
+    assert re.search(r"^CPU: registered at ", private.registrations(aten.sin.default), re.M)
+
+
+def test_gradients_can_be_recorded_among_whole_operators():
+    x = torch.ones(2, requires_grad=True)
+    with private.whole_operators():
+        assert x.sin().grad_fn is None
+        with private.recording_gradients():
+            assert x.sin().grad_fn is not None
+
+
 def test_the_names_of_torchvision():
     assert callable(pkgutil.resolve_name(private.BOX_DECODER))
     assert {"boxes", "idxs"} <= set(inspect.signature(getattr(torchvision.ops.boxes, private.SHIFTING_NMS)).parameters)
@@ -153,6 +170,7 @@ def test_no_other_folder_uses_private_names():
         "stillgraph.exporters.from_torch.dispatch.noise": {"_like"},  # as in rand_like
         "stillgraph.exporters.from_torch.dispatch.tracer": {"_quantized"},  # a namespace that is refused
         "stillgraph.exporters.from_torch.hooks.for_photos": {"_sources"},  # our own folder
+        "stillgraph.exporters.from_torch.hooks.torchscript": {"_set_item"},  # a node of TorchScript
         "stillgraph._python.exits": {"_TRUE", "_FALSE"},  # as in POP_JUMP_IF_TRUE
         "stillgraph._python.texts": {"_FAST", "_pydevd_bundle"},  # as in LOAD_FAST; a debugger's package
     }

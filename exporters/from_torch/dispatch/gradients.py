@@ -27,7 +27,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 class Gradients:
-    """Whether the model takes any. Autograd splits layers into smaller operators, so it is off until one is asked for."""
+    """Whether the model takes any. Autograd splits layers into smaller operators, so it is off until then."""
 
     def __init__(self) -> None:
         self.are_taken = False

@@ -75,7 +75,8 @@ class Journal:
         return OutOfTime(
             f"{late.problem} Paths multiply at this line, which has taken {totals['runs']} of {self._runs} runs, "
             f"with {totals['forks']} forks." + (f" They cannot join, since {why}." if why else ""),
-            "Give it more with max_seconds (--max-seconds), give a loop a lower capacity, or replace the function with a hook.",
+            "Give it more with max_seconds (--max-seconds), give a loop a lower capacity, "
+            "or replace the function with a hook.",
             line,
         )
 

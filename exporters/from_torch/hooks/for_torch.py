@@ -1,4 +1,4 @@
-"""Hooks for torch's own control flow and TorchScript, which the capture follows as plain Python, and for its transformers."""
+"""Hooks for torch's control flow and TorchScript, which are followed as plain Python, and for its transformers."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -113,9 +114,10 @@ def _converted(value: Any, kind: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)  # each run of a capture must enter the same function
 def _compiled(text: str, lines: tuple[tuple[str, int], ...], module: str, name: str) -> Callable[..., Any]:
-    variables = {"__name__": module, "torch": torch, "math": math, "dtype_of": dtype_of, TRANSLATED_LINES: lines}
+    variables: dict[str, Any] = {"__name__": module, "torch": torch, "math": math, "dtype_of": dtype_of}
+    variables[TRANSLATED_LINES] = lines
     exec(compile(text, "<TorchScript>", "exec"), variables)
-    function: Any = variables["script"]
+    function: FunctionType = variables["script"]
     function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
     return function
 

@@ -35,9 +35,10 @@ def strides_of(view: View) -> list[Size] | None:
 def as_strided(view: View, size: Sequence[Size], stride: Sequence[Size], offset: Size | None = None) -> Node:
     """The chain of the new view, which starts at the same storage."""
     memory = view.memory
-    if offset is None and not view.chain.is_static and tuple(size) == view.chain.shape and (own := strides_of(view)):
-        if all(length == 1 or old == new for length, old, new in zip(size, own, stride, strict=True)):
-            return view.chain
+    keeps_shape = offset is None and not view.chain.is_static and tuple(size) == view.chain.shape
+    own = strides_of(view) if keeps_shape else None
+    if own and all(length == 1 or old == new for length, old, new in zip(size, own, stride, strict=True)):
+        return view.chain
     if memory.layout == "unknown" or not (memory.value.is_static and view.chain.is_static):
         raise Unsupported(
             "as_strided needs to know where eager has each entry in memory, and that may depend on the data here.",

@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -255,8 +255,8 @@ def _stand_in_class(kind: Any) -> type[Traced]:
     own = {name: getattr(kind, name) for name in ("__getitem__", "__setitem__", "contiguous")}
     if kind.__torch_function__ is not NO_TORCH_FUNCTION:
         own["__torch_function__"] = classmethod(handle)
-    made: Any = TracedClass(kind.__name__, (kind, Traced), {**own, "plain": kind, "__module__": kind.__module__})
-    return made
+    made = TracedClass(kind.__name__, (kind, Traced), {**own, "plain": kind, "__module__": kind.__module__})
+    return cast("type[Traced]", made)
 
 
 def is_subclass_stand_in(kind: type) -> bool:

@@ -45,7 +45,7 @@ def lined_up(case: Case, got: Sequence[Array | None], outputs: Sequence[Output])
         sizes = len(wanted), len(present)
         return lambda: (dataclasses.replace(x, outputs=spread(x.outputs)) for x in replays() if len(x.outputs) in sizes)
 
-    names, tables = (dict(zip(wanted, column, strict=True)) for column in (case.output_names, case.tables))
+    names, tables = dict(zip(wanted, case.output_names, strict=True)), dict(zip(wanted, case.tables, strict=True))
     changed = dataclasses.replace(
         case,
         outputs=filled(wanted),

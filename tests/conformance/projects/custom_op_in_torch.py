@@ -1,4 +1,4 @@
-"""Points pooled into grid cells by an operator that is registered with torch.library, and whose kernel is plain torch."""
+"""Points pooled into grid cells by an operator of torch.library whose kernel is plain torch."""
 
 import torch
 from torch import nn

@@ -7,7 +7,7 @@ from transformers import GenerationConfig, WhisperConfig, WhisperForConditionalG
 class M(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        ids = dict(pad_token_id=40, bos_token_id=40, eos_token_id=40, decoder_start_token_id=41)
+        ids = {"pad_token_id": 40, "bos_token_id": 40, "eos_token_id": 40, "decoder_start_token_id": 41}
         self.net = WhisperForConditionalGeneration(
             WhisperConfig(
                 vocab_size=60,

@@ -14,7 +14,7 @@ SIZES = [(30, 41), (2, 97), (64, 100), (17, 17), (24, 20), (63, 2), (5, 9), (48,
 def assert_same_levels(model, path, layout="CHW"):
     photos = [torch.randint(256, (3, *size) if layout == "CHW" else (*size, 3), dtype=torch.uint8) for size in SIZES]
     axes = {layout.index("H"): "h", layout.index("W"): "w"}
-    options = {"input_names": ["photo"], "dynamic_axes": {"photo": axes}, "capacity": {"h": 64, "w": 100}}
+    options = {"input_names": ["photo"], "dynamic_axes": {"photo": axes}, "capacity": {"h": 64, "w": 100, "*": 400}}
     stillgraph.export(model, (photos[0],), path, verify=False, **options)
     file = stillgraph.load(path)
     for photo in photos:

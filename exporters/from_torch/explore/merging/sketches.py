@@ -57,9 +57,10 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
     if issubclass(kind, torch.Tensor):
         return _replaceable((value.dtype, value.dim()), reference, _detail_of_tensor(survey, value))
     if kind is tables.DataSet or kind is tables.DataDict:
-        return _replaceable(kind.plain, reference, None)
+        return _replaceable(id(kind.plain), reference, None)
     if (keys := tables.contents(value)) is not None:
-        return _replaceable(kind, reference, (keys, tuple(map(_plain_or_none, value.values() if kind is dict else ()))))
+        values = tuple(map(_plain_or_none, value.values() if kind is dict else ()))
+        return _replaceable(id(kind), reference, (keys, values))
     if not depth:
         return Sketch(id(kind))
     named = members(value, reference.pattern)

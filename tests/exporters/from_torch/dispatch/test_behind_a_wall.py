@@ -110,9 +110,10 @@ def ramp(shape):
     return torch.arange(shape[0])[:, None]
 
 
-@pytest.mark.parametrize(
-    "table", [lambda rows: ramp(rows.shape), lambda rows, of=Cached(): of.ramp(len(rows), power=2)]
-)  # noqa: B008
+CACHED = Cached()
+
+
+@pytest.mark.parametrize("table", [lambda rows: ramp(rows.shape), lambda rows: CACHED.ramp(len(rows), power=2)])
 def test_a_cached_function_of_a_varying_size(table, path):
     judge.check(lambda x, keep: x[keep] + table(x[keep]), SAMPLES, path, max_paths=4)
 

@@ -1,4 +1,7 @@
-"""Classes that hold columns, tables of ints, and subclasses of Tensor: none takes a path for each count."""
+"""Classes that hold columns, tables of ints, and subclasses of Tensor: none takes a path for each count.
+
+PYTEST_DONT_REWRITE, so that the model's `assert` is Python's own.
+"""
 
 import pytest
 import torch
@@ -79,7 +82,7 @@ def by_a_set(x, keep):
 
 def by_a_dict_of_ints(x, keep):
     numbers, found = {}, x.new_zeros(())
-    for label in (x[:12, 0].abs() * 2).long().clamp(max=5).tolist():
+    for label in (x[:12, 0].abs() * 2).long().clamp(0, 5).tolist():
         if label not in numbers:
             numbers[label] = int(found) % 7
         found = found * 0.5 + numbers[label] + 3

@@ -58,6 +58,7 @@ KEYS = [
     ("ONLY.row = label; table = {ONLY}", "Place(1) in table"),
     ("table = {Fraction(label, 3)}", "Fraction(2, 3) in table"),
     ("twice = functools.cache(lambda n: [n * 2]); twice(label).append(1)", "len(twice(2))"),
+    ("twice = functools.cache(lambda n: [n * 2]); twice(*[label]).append(1)", "len(twice(2))"),
     ("twice = functools.lru_cache(8)(lambda n: [n]); twice(1).append(1)", "len(twice(label))"),
     ("twice = functools.lru_cache(typed=True)(lambda n, m: [n]); twice(label, 1).append(1)", "len(twice(2, 1))"),
     ("twice = functools.cache(lambda n: [n * 2]); twice(n=label).append(1)", "len(twice(n=2))"),
@@ -70,7 +71,7 @@ def test_a_key_from_the_data_is_found_after_later_branches(store, ask, path):
     ordinary.assert_right(names["model"], path)
 
 
-@pytest.mark.parametrize("call", ["next(map(twice, [label]))", "twice(*[label])", "functools.partial(twice)(label)"])
+@pytest.mark.parametrize("call", ["next(map(twice, [label]))", "functools.partial(twice)(label)"])
 def test_a_cache_that_gets_a_key_in_another_way(call, path):
     store = f"twice = functools.cache(lambda n: [n * 2]); {call}.append(1)"
     exec(compile(TEMPLATE.format(store=store, ask="len(twice(2))"), "m.py", "exec"), names := dict(globals()))

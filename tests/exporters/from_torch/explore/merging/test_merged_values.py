@@ -148,8 +148,7 @@ def test_a_returned_list_of_tensors_is_not_lost(path):
                 rows.append(x * value)
         return rows
 
-    stillgraph.export(model, SAMPLES[0], path)
-    assert [judge.File(path).outcome(model, sample) for sample in SAMPLES[:2]] == ["exact", "flagged"]
+    judge.check(model, SAMPLES, path)
 
 
 def test_an_empty_container_that_items_share_stays_shared(path):
