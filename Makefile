@@ -11,7 +11,7 @@ QUICK := -q -n 2 -m "not slow and not gpu and not toolchain"
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-newest test-lowest test-pythons \
-	test-newest-python env-newest env-lowest toolchain-table cuda-table conformance \
+	test-newest-python env-newest env-lowest toolchain-table cuda-table conformance projects \
 	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-layers fuzz-sums sweep bench docs
 
 # Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
@@ -114,6 +114,10 @@ conformance-%: $(READY)
 
 conformance-toolchains: $(WITH_TOOLCHAINS)
 	for run in tensorrt-rtx tract qnn qnn-unprepared; do $(BIN)/python tests/conformance/toolchains.py $$run || exit; done
+
+projects: $(READY)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/projects --requirement tests/conformance/pypi/requirements.txt
+	PYTHONPATH=build/projects $(BIN)/python tests/conformance/run.py pypi --seconds 120 $(ONLY)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -234,7 +234,7 @@ def _scattered(x: Node, axis: int, index: Node, src: Node, reduce: str | None, i
         as_numbers = _scattered(ops.cast(x, torch.int32), axis, index, ops.cast(src, torch.int32), reduce, include_self)
         return ops.cast(as_numbers, torch.bool)
     if not include_self:
-        x = ops.scatter(x, index, ops.full(index.shape, ops.identity_of(kind, x.dtype), x.dtype), axis)
+        x = ops.scatter(x, index, ops.full(index.shape, prims.identity_of(kind, x.dtype), x.dtype), axis)
     result = ops.scatter(x, index, src, axis, kind)
     if kind in ("max", "min") and x.is_float:  # runtimes drop NaN here
         has_nan = ops.scatter(ops.cast(is_nan(x), x.dtype), index, ops.cast(is_nan(src), x.dtype), axis, "max")

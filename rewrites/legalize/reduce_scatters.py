@@ -32,7 +32,7 @@ def _reduced(node: Node) -> Node:
     for place, extent in enumerate(index.dims):
         updates = ops.narrow(updates, place, 0, extent)
     places = ops.cast(ops.along(ops.iota(x.dims[axis]), axis, x.rank + 1), index.dtype)
-    nothing = ops.identity_of(kind, x.dtype)
+    nothing = prims.identity_of(kind, x.dtype)
     spread = ops.where(ops.eq(ops.unsqueeze(index, axis), places), ops.unsqueeze(updates, axis), nothing)
     arrived = ops.pad(ops.reduce(spread, kind, [axis + 1]), [0] * x.rank, x.shape, nothing)
     return ops.reduce(ops.stack([x, arrived], 0), kind, [0])

@@ -28,7 +28,7 @@ FAULTS = [
     ("rewrites.padding.fuse_filters:_Fusion._unnested", "ops.both(outer, inner)", "inner", networks),
     ("rewrites.legalize.keep_tails:_spelled_out", "prims.NEG", "prims.ABS", networks),
     ("rewrites.padding.merge_pyramids:_merged", "ops.iota(4), 2), 0)", "ops.iota(4), 2), 1)", networks),
-    ("rewrites.padding.rules.reducing:_reduce", "ops.identity_of(kind, x.dtype)", "0", rows),
+    ("rewrites.padding.rules.reducing:_reduce", "prims.identity_of(kind, x.dtype)", "0", rows),
     ("rewrites.optimize.count_among_best:count_among_best.rewrite", "ops.lt(worst_key", "ops.le(worst_key", networks),
     ("rewrites.optimize.split_topk:_in_two_levels", '"max"', '"min"', networks),
     ("rewrites.optimize.fold_into_convolutions:_folded", "ops.mul(b, vector)", "b", networks),

@@ -7,17 +7,9 @@ from collections.abc import Iterable
 import torch
 
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.bounds import of_dtype
 from stillgraph.rewrites.ir.graph import Node, Size, make
 from stillgraph.rewrites.ir.ops.broadcasting import full, replaced
 from stillgraph.rewrites.ir.ops.moving import reshape
-
-
-def identity_of(kind: str, dtype: torch.dtype) -> float:
-    if kind in ("max", "min"):
-        low, high = (-torch.inf, torch.inf) if dtype.is_floating_point else of_dtype(dtype)
-        return low if kind == "max" else high
-    return 1 if kind == "prod" else 0
 
 
 def reduce(x: Node, kind: str, axes: Iterable[int], keep: bool = False) -> Node:
@@ -29,7 +21,7 @@ def reduce(x: Node, kind: str, axes: Iterable[int], keep: bool = False) -> Node:
     axes = tuple(sorted(axes))
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
     if any(x.shape[axis] == 0 for axis in axes):
-        return full(shape, torch.nan if kind == "mean" else identity_of(kind, x.dtype), x.dtype)
+        return full(shape, torch.nan if kind == "mean" else prims.identity_of(kind, x.dtype), x.dtype)
     if all(x.shape[axis] == 1 for axis in axes) and not (axes and kind.startswith("probe")):
         return reshape(x, shape)
     return make(prims.REDUCE, [x], shape, x.dtype, kind=kind, axes=axes, keep=keep)

@@ -45,7 +45,17 @@ def _reduce_shape(node: Node) -> KnownShape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(known_shape(x)) if keep or axis not in axes)
 
 
+def identity_of(kind: str, dtype: torch.dtype) -> float:
+    """What a reduction makes of no entries."""
+    if kind in ("max", "min"):
+        low, high = (-torch.inf, torch.inf) if dtype.is_floating_point else bounds.of_dtype(dtype)
+        return low if kind == "max" else high
+    return 1 if kind == "prod" else 0
+
+
 def _reduce(shape: Dims, x: Tensor, kind: str, axes: tuple[int, ...], keep: bool) -> Tensor:
+    if kind in ("max", "min") and not x.numel():
+        return x.new_full(shape, identity_of(kind, x.dtype))
     for axis in reversed(axes) if kind == "prod" else ():
         x = x.prod(axis, keepdim=True)
     if kind != "prod":

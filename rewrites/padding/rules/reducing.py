@@ -16,7 +16,7 @@ from stillgraph.rewrites.padding.padder import Padder, fit, rule
 @rule(prims.REDUCE)
 def _reduce(p: Padder, node: Node) -> Node:
     x, kind, axes, keep = node.inputs[0], node.attrs["kind"], node.attrs["axes"], node.attrs["keep"]
-    data = p.filled(x, ops.identity_of(kind, x.dtype), axes)
+    data = p.filled(x, prims.identity_of(kind, x.dtype), axes)
     if kind != "mean" or p.real(x, axes) is None:
         return ops.reduce(data, kind, axes, keep)
     entries = sizes.node(sizes.product(p.size(x.shape[axis]) for axis in axes))
@@ -26,7 +26,7 @@ def _reduce(p: Padder, node: Node) -> Node:
 @rule(prims.ARGMAX)
 def _argmax(p: Padder, node: Node) -> Node:
     x, axis, largest = node.inputs[0], node.attrs["axis"], node.attrs["largest"]
-    return ops.argmax(p.filled(x, ops.identity_of("max" if largest else "min", x.dtype), [axis]), axis, largest)
+    return ops.argmax(p.filled(x, prims.identity_of("max" if largest else "min", x.dtype), [axis]), axis, largest)
 
 
 @rule(prims.SOFTMAX)

@@ -160,3 +160,32 @@ def test_a_flag_that_the_graph_lacks_is_damage(path):
     onnx.save(model, path)
     with pytest.raises(stillgraph.StillgraphError, match="present names the output 'seen'"):
         stillgraph.load(path)
+
+
+TRUE_OF_NO_ROWS = [
+    "rows.isfinite().all()",
+    "rows.isfinite().all(0).all()",
+    "~rows.isnan().any()",
+    "~rows.isnan().any(1).any()",
+    "rows.amax(1).sum() < 1e3",
+    "rows.argmax(1).sum() < 1e3",
+    "rows.softmax(0).sum() < 1e3",
+    "rows.cumsum(0).sum() < 1e3",
+    "rows.prod(0).sum() > -1e3",
+    "rows.sort(0).values.sum() < 1e3",
+    "rows.topk(2).values.sum() < 1e3",
+    "rows.norm() < 1e3",
+    "rows.norm(1, 0).amax() < 1e3",
+    "rows.logsumexp(0).amax() < 1e3",
+    "(rows @ rows.T).sum() < 1e3",
+    "len(rows[:, 0].unique()) < 1e3",
+    "torch.equal(rows, rows + 0)",
+    "torch.allclose(rows, rows + 0)",
+]
+
+
+@pytest.mark.parametrize("condition", TRUE_OF_NO_ROWS)
+def test_an_example_in_which_nothing_is_found_passes_the_models_checks(condition, path):
+    text = f"def model(x, keep):\n    rows = x[keep]\n    assert {condition}\n    return rows"
+    exec(compile(text, "m.py", "exec"), names := {"torch": torch})
+    judge.check(names["model"], judge.filtered_samples(counts=(0, 3, 10)), path)
