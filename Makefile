@@ -9,16 +9,18 @@ READY := $(VENV)/.ready
 WITH_TOOLCHAINS := $(VENV)/.with-toolchains
 QUICK := -q -n 2 -m "not slow and not gpu and not toolchain"
 export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-newest test-lowest test-pythons \
 	test-newest-python env-newest env-lowest toolchain-table cuda-table conformance projects \
 	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-layers fuzz-sums sweep bench docs
 
-# Without their dependencies: facenet-pytorch pins an old torch, and OpenVINO would bring its telemetry.
+# Without their dependencies: facenet-pytorch pins an old torch, OpenVINO would bring its telemetry, and
+# Ultralytics a second OpenCV.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[test,dev,webgpu]"
-	$(BIN)/pip install --quiet --no-deps facenet-pytorch openvino
+	$(BIN)/pip install --quiet --editable ".[test,dev,site,webgpu]"
+	$(BIN)/pip install --quiet --no-deps facenet-pytorch openvino ultralytics
 	touch $@
 
 demo: $(READY)

@@ -67,7 +67,7 @@ class Cost:
     def __str__(self) -> str:
         parts = []
         if self.seconds and self.reference_seconds:
-            times = f"{1e3 * self.seconds:.3g} ms for {1e3 * self.reference_seconds:.3g}"
+            times = f"{_milliseconds(self.seconds)} ms for {_milliseconds(self.reference_seconds)}"
             parts.append(f"{self.time_ratio:.2f} of {self.reference}'s time ({times})")
         if self.macs:
             whose = "its" if parts else f"{self.reference}'s"
@@ -84,6 +84,10 @@ class Cost:
                 "  No capacity is much too large. Both sides of each branch run; a hook can replace a slow line"
             )
         return "\n".join(lines)
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
 def cost_of(fitted: Fitted, written: Written, example: Case) -> Cost:

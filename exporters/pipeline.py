@@ -26,6 +26,7 @@ from stillgraph.exporters.batches import independence
 from stillgraph.exporters.cost import cost_of
 from stillgraph.exporters.from_torch.dispatch.gradients import refuse_if_from_autograd
 from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
+from stillgraph.exporters.from_torch.hooks.registry import registered
 from stillgraph.exporters.from_torch.stateful.changes import refusal
 from stillgraph.exporters.from_torch.stateful.outlines import NotCarriable
 from stillgraph.exporters.graphs import Written, write_graph
@@ -148,6 +149,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         state=list(dict.fromkeys(x.source for x in fitted.ports.state if x.source and not x.counts)),
         written=[output.argument for output in written.manifest.written],
         tiers={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.tiers},
+        own_hooks=[hook.target for hook in registered() if hook.target in fired and not hook.is_built_in],
     )
 
 

@@ -51,14 +51,15 @@ class ExportResult:
     state: list[str] = field(default_factory=list)  # what is carried from call to call, as the model names it
     written: list[str] = field(default_factory=list)  # the inputs that a call writes to
     tiers: dict[Path, dict[str, int]] = field(default_factory=dict)  # the smaller files, with their capacities
+    own_hooks: list[str] = field(default_factory=list)  # those of `hooks` that are not built in
 
     def __str__(self) -> str:
         rewritten = ", ".join(f"{kind} x{times}" for kind, times in self.rewritten.items())
         head = [f"{self.path}: static, {self.nodes:,} nodes, {self.macs:,} MACs in products and convolutions"]
         if rewritten:
             head.append(f"Rewritten: {rewritten}")
-        if self.hooks:
-            head.append(f"Hooks: {', '.join(self.hooks)}")
+        if self.own_hooks:
+            head.append(f"Hooks: {', '.join(self.own_hooks)}")
         if self.state:
             head.append(f"State: {', '.join(self.state)} (carried from call to call, unless stateful=False)")
         if self.written:
@@ -88,10 +89,17 @@ class ExportResult:
             ]
             tail += [f"Held out of calibration: {', '.join(self.report.held_out)}"] if self.report.held_out else []
             tail += [f"Excused on {s.name}: {e}" for s in self.report.samples for e in s.excused][:5]
-        tail += [f"Warning: {warning}" for warning in self.warnings]
-        tail += [] if self.report is None else [self.report.headline]
-        parts = ["\n".join(head), *(table.as_text() for table in tables if table.rows), "\n".join(tail)]
-        return printable("\n\n".join(filter(None, parts)))
+        verdict = "NO VERDICT: the file was not verified" if self.report is None else self.report.headline
+        tail += [f"Warning: {warning}" for warning in self.warnings if not verdict.endswith(f": {warning}")]
+        parts = [verdict, "\n".join(head), *(table.as_text() for table in tables if table.rows), "\n".join(tail)]
+        return printable("\n\n".join(filter(None, [*parts, f"Next: {self._next_step()}"])))
+
+    def _next_step(self) -> str:
+        if self.report is None:
+            return f"check it with stillgraph verify MODEL {self.path} --samples FOLDER."
+        if self.report.passed and not all(sample.derived for sample in self.report.samples):
+            return f"run it with stillgraph.load({str(self.path)!r}). In another runtime, test its output exact."
+        return self.report.next_step
 
     def _price(self, c: Capacity) -> str:
         """What a site's slots cost, and how to lower it unless the cost's own lines say that."""

@@ -1,8 +1,9 @@
-"""Export ordinary PyTorch models as static ONNX graphs, and prove them right."""
+"""Export ordinary PyTorch models as static ONNX graphs, and check them against the original."""
 
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from stillgraph._base.errors import InexactError, StillgraphError
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from stillgraph._api.static_export import static_export
     from stillgraph._api.verify import verify
     from stillgraph._runtime.load import load
+    from stillgraph._sources.named.model import NamedModel
     from stillgraph._verification.reports.report import Report, VerificationError
     from stillgraph.exporters.from_torch.hooks.registry import hook
     from stillgraph.exporters.result import ExportResult
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ExportResult",
     "InexactError",
+    "NamedModel",
     "Report",
     "StillgraphError",
     "VerificationError",
@@ -31,9 +34,13 @@ __all__ = [
     "verify",
 ]
 
+if os.path.isfile(os.path.join(__path__[0], "exporters")):  # a clone without links, as on Windows
+    __path__.append(os.path.dirname(__path__[0]))
+
 # Imported on first use, so that `load` needs no torch and the command line starts at once.
 _HOMES = {
     "ExportResult": "exporters.result",
+    "NamedModel": "_sources.named.model",
     "Report": "_verification.reports.report",
     "VerificationError": "_verification.reports.report",
     "export": "_api.export",

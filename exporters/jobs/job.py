@@ -59,4 +59,5 @@ class Job:
             is_batched=self.variation.is_batched,
             renews_arguments=self.variation.is_stateful and self.variation.renews_arguments,
             metadata=self.source.metadata,
+            classes=self.source.classes,
         )

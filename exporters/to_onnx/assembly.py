@@ -48,6 +48,7 @@ class FileOptions:
     returned: Sequence[Returned] = ()  # the first of the outputs, which their flags follow
     written: Sequence[WrittenArgument] = ()  # the last of the outputs
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of the file that it was made from
+    classes: Sequence[str] = ()
 
 
 @dataclass
@@ -177,6 +178,7 @@ def assemble(
         reset,
         first_call=options.given.is_first_call,
         renews_arguments=options.renews_arguments,
+        classes=list(options.classes),
     )
     visible, named = len(results), {node: name for name, node in results.items()}
     inner_names = {node: named.get(node) or f"/network_value_{place}" for place, node in enumerate(inner)}

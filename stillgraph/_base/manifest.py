@@ -27,7 +27,7 @@ _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivo
 _COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS)
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
-_ONLY_IF_USED += ["first_call", "renews_arguments"]
+_ONLY_IF_USED += ["first_call", "renews_arguments", "classes"]
 RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
@@ -216,6 +216,7 @@ class Manifest:
     cuts: list[Cut] | None = None  # None without tiers, and in the files of version 0.2.0
     first_call: bool = False  # it was asked to start each call from the state at export
     renews_arguments: bool = False  # its state holds nothing of objects among the arguments
+    classes: list[str] = field(default_factory=list)  # the names of the labels
 
     @property
     def written(self) -> list[WrittenOutput]:
@@ -236,7 +237,9 @@ class Manifest:
             output["counts"] = [None] * (output["name"] in self.batch_added) + output["counts"]
         if written := len(self.written):
             stored |= {"outputs": stored["outputs"][:-written], "written": stored["outputs"][-written:]}
-        return json.dumps({"format": 3 if self.flags else 1 if is_plain else 2, **stored})
+        image = self.image or {}
+        is_prepared = image.get("fit") in ("crop", "processor") or "mean" in image or "fill" in image
+        return json.dumps({"format": 3 if self.flags or is_prepared else 1 if is_plain else 2, **stored})
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:

@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
+import io
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
 from stillgraph._base.errors import StillgraphError, first_line, wants_debug
 from stillgraph._cli import export, files, verify
+from stillgraph._cli.help import GroupedCommand
 
 app = typer.Typer(
-    help="Export PyTorch models as static ONNX graphs, and prove them right.",
+    help="Export PyTorch models as static ONNX graphs, and check them against the original.",
     epilog="Exit status: 0 success, 1 a check failed, 2 a wrong call or bad input, 3 a check could not tell.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for _command in (export.export, verify.verify, files.inspect, files.diff, files.hooks):
-    app.command()(_command)
+for _command in (export.export, verify.verify):
+    app.command(cls=GroupedCommand)(_command)
+for _other in (files.inspect, files.diff, files.hooks):
+    app.command()(_other)
+
+
+def _tell_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"stillgraph {metadata.version('stillgraph')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_tell_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe has a code page that lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except Exception as error:

@@ -1,6 +1,7 @@
 """`stillgraph export`."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from stillgraph._base.errors import UsageError, wants_debug
 from stillgraph._base.options import Options
 from stillgraph._base.progress import Progress
 from stillgraph._base.staging import require_distinct
+from stillgraph._base.text import printable
 from stillgraph._cli import options
 
 
@@ -40,7 +42,7 @@ def export(
         Option(
             "--input",
             metavar="FILE|SHAPE",
-            help="An image, an array file, or 1x3x300x300:float32; one for each input.",
+            help="An image, an array file, or 1x3x300x300:float32; one for each input. NAME= may come first.",
         ),
     ] = None,
     samples: options.Samples = None,
@@ -91,6 +93,7 @@ def export(
     dump: Annotated[
         Path | None, Option(metavar="DIR", help="Write the capture's runs there, and the graph after each pass.")
     ] = None,
+    picture: options.Picture = None,
     debug: options.Debug = False,
 ) -> None:
     """Export a model as a static ONNX graph, checked against eager PyTorch."""
@@ -98,41 +101,38 @@ def export(
     axes = _dynamic_axes(dynamic_axes or [])
     if not inputs and not samples and not size and not options.is_file_name(model):
         raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
-    read = [*(inputs or []), *(hooks or []), weights, model, model.rpartition(":")[0]]
-    require_distinct([output], read)
+    options.require_picture_name(picture)
+    written, read = [output, picture], [*(inputs or []), *(hooks or []), weights, model, model.rpartition(":")[0]]
+    require_distinct(written, [*read, model.partition(":")[2], *(text.partition("=")[2] for text in inputs or [])])
+    options.require_writable([picture])
 
     progress = Progress(Options(max_seconds=max_seconds).max_seconds, tells_each_stage=True)
-    from stillgraph._sources import sample_files
+    from stillgraph._onnx.files import existing_file
 
-    files = [file for source in samples or [] for file in sample_files.files_in(source)]
-    require_distinct([output], files)
+    for source in samples or []:
+        if not source.is_dir():
+            existing_file(source, "a sample, or a folder of them")
     progress.tell_of("build the model")
     from stillgraph._api.export import make_job
-    from stillgraph._cli import file_inputs, models
-    from stillgraph._cli import inputs as example
-    from stillgraph._sources.kinds import source_for
-    from stillgraph._sources.onnx_file import OnnxFile
+    from stillgraph._cli import examples, models, pictures
+    from stillgraph._cli.inputs import parse_size
+    from stillgraph._sources import sample_files
     from stillgraph.exporters import pipeline
     from stillgraph.exporters.to_onnx import saving
 
-    extent = example.parse_size(size) if size else None
-    built = source_for(models.build_model(model, arg or [], weights, like, weights_key))
+    extent = parse_size(size) if size else None
+    built = models.build_model(model, arg or [], weights, like, weights_key)
+    files = [file for source in samples or [] for file in sample_files.files_in(source, built.sample_kind)]
     for path in hooks or []:
         models.import_file(path)
-    options.require_no_source([output])
-    require_distinct([saving.data_path(output)], read)
-    inputs = inputs or ([str(files.pop(0))] if files else [])
-    if isinstance(built, OnnxFile):
-        args, image = file_inputs.example_for(built, inputs, extent, fit)
-    else:
-        inputs = inputs or ["x".join(map(str, (1, 3, *(extent or ()))))]
-        args, image = example.example_arguments(built.model, inputs, extent, fit, dynamic_batch)
+    options.require_no_source(written)
+    require_distinct([*written, saving.data_path(output)], [*read, *files, *built.files])
     given = Options(
         samples=files,
         capacity=capacities,
         dynamic_axes=axes,
         dynamic_batch=dynamic_batch,
-        any_photo=example.parse_size(any_photo, "--any-photo") if any_photo else None,
+        any_photo=parse_size(any_photo, "--any-photo") if any_photo else None,
         boxes=[name for entry in boxes or [] for name in entry.split(",")],
         stateful=stateful,
         opset=opset,
@@ -149,6 +149,12 @@ def export(
         in_onnx_export=in_onnx_export,
         dump=dump,
     )
-    job = make_job(built, args, output, given, image, "the example" + (f" ({Path(inputs[0]).name})" if inputs else ""))
+    example, given = examples.example_for(built, inputs or [], extent, fit, given)
+    name = f"the example ({example.name})" if example.name else "the example"
+    job = make_job(built, example.args, output, given, example.image, name)
     job.debug, job.progress = debug or wants_debug(), progress
-    print(pipeline.run(job))
+    result = pipeline.run(job)
+    if picture:
+        progress.tell_of("draw the boxes")
+        print(printable(pictures.gallery_of(job).save(picture)), file=sys.stderr)
+    print(result)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from stillgraph._base.errors import UsageError
-from stillgraph._cli.inputs import from_shape
+from stillgraph._cli.inputs import Example, from_shape
 from stillgraph._onnx.declared import Declared, input_flags, is_fixed
 from stillgraph._runtime import images
 from stillgraph._runtime.images import ImageSpec
@@ -16,9 +16,7 @@ from stillgraph._sources import sample_files
 from stillgraph._sources.onnx_file import OnnxFile
 
 
-def example_for(
-    original: OnnxFile, given: Sequence[str], size: tuple[int, int] | None, fit: str | None
-) -> tuple[tuple[torch.Tensor, ...], ImageSpec | None]:
+def example_for(original: OnnxFile, given: Sequence[str], size: tuple[int, int] | None, fit: str | None) -> Example:
     """Each of `given` is for the input that it names, as in `ids=1x12`, or else for the next one."""
     declared, found, specs = original.file.inputs, dict[str, torch.Tensor](), list[ImageSpec]()
     named = {text: text.rpartition("=") for text in given if text.rpartition("=")[0] in declared}
@@ -42,7 +40,8 @@ def example_for(
     for name in declared.keys() - found.keys():
         dtype, shape = declared[name]
         found[name] = torch.empty(list(map(int, shape or ())), dtype=getattr(torch, dtype), device="meta")
-    return tuple(found[name] for name in declared), specs[0] if specs else None
+    first = Path(given[0]).name if given else ""
+    return Example(tuple(found[name] for name in declared), specs[0] if specs else None, first)
 
 
 def _tensors(

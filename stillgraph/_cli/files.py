@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from stillgraph._base.errors import UsageError
 from stillgraph._cli import options
 
 
@@ -12,6 +13,7 @@ def inspect(
     file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX file.")],
     csv: Annotated[Path | None, Option(help="Write onnx-tool's profile of each node.")] = None,
     time: Annotated[bool, Option("--time", help="Run it, and show the time by line of the model.")] = False,
+    json: Annotated[bool, Option("--json", help="Print the manifest as JSON, for callers in other languages.")] = False,
     target: options.TargetName = None,
     debug: options.Debug = False,
 ) -> None:
@@ -20,6 +22,11 @@ def inspect(
     from stillgraph._onnx import files
     from stillgraph._tools import inspection
 
+    if json and (csv or time or target):
+        raise UsageError("--json prints the manifest alone. Leave out --csv, --time and --target.")
+    if json:
+        print(inspection.manifest_json(file))
+        raise Exit(0)
     if csv:
         staging.require_distinct([csv], files.files_of(file))
         staging.require_plain_file(csv)

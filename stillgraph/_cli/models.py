@@ -11,7 +11,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,9 +26,14 @@ from stillgraph._cli.fitting import fitting_arguments
 from stillgraph._cli.options import MODEL_FORMS, is_file_name
 from stillgraph._onnx.files import existing_file
 from stillgraph._python.origins import line_of
-from stillgraph._sources.checkpoints import KeysDiffer, load_checkpoint
+from stillgraph._sources.checkpoints import KeysDiffer, files_of_checkpoint, load_checkpoint
 from stillgraph._sources.kinds import source_for
+from stillgraph._sources.named.libraries import libraries, loader
+from stillgraph._sources.named.model import NamedModel
+from stillgraph._sources.named.source import NamedSource
 from stillgraph._sources.source import Source
+
+_SIZES = {"timm": {"num_classes": 2}}  # the arguments that fine-tuning changes
 
 
 @contextlib.contextmanager
@@ -135,14 +140,24 @@ def _whole_numbers(source: str, name: str, arguments: dict[str, Any]) -> dict[st
     return {key: value or 2 for key, value in values.items() if type(value) is int or value is None}
 
 
+def _is_factory(source: str, name: str) -> bool:
+    """Such as `timm:create_model`, where a library also has models by name."""
+    try:
+        return all(map(str.isidentifier, name.split("."))) and callable(_factory(source, name))
+    except UsageError:
+        return False
+
+
 def build_model(
     spec: str, arguments: Sequence[str], weights: str | None, like: str | None, key: str | None = None
-) -> Callable[..., Any] | Source:
+) -> Source:
     if is_file_name(spec) and (Path(spec).exists() or spec.lower().endswith(".onnx")) and not spec.endswith(".py"):
         if arguments or weights or like or key:
             raise UsageError(f"{spec} holds its own weights. Leave out --arg, --weights and --like.")
         return source_for(spec)
-    source, _, name = spec.rpartition(":")
+    source, _, name = spec.partition(":")  # the name may be a path with a drive, and so may a factory's file
+    is_from_library = source in libraries() and not _is_factory(source, name)
+    source, _, name = (source, ":", name) if is_from_library else spec.rpartition(":")
     if not source or not name:
         raise UsageError(f"MODEL is {MODEL_FORMS}; got {spec!r}.")
     is_named = weights is not None and _is_weights_name(weights)
@@ -154,16 +169,20 @@ def build_model(
         raise UsageError("--like goes with a checkpoint file. For pretrained weights, --weights alone is enough.")
     if key and (not weights or is_named):
         raise UsageError("--weights-key goes with a checkpoint file: add --weights FILE.")
-    if weights and not is_named:
-        existing_file(weights, "a checkpoint")
+    checkpoint = files_of_checkpoint(Path(weights)) if weights and not is_named else []
     torch.manual_seed(0)  # so that `export` and `verify` build the same model where no weights are given
 
     def build(changes: dict[str, int]) -> Any:
         if source == "torchvision":
             return _from_torchvision(name, _parsed(arguments) | changes, weights, like)
-        return _from_factory(source, name, _parsed(arguments) | changes)
+        if not is_from_library:
+            return _from_factory(source, name, _parsed(arguments) | changes)
+        with _users_code(f"Loading {spec}"):
+            return loader(source)(name, not weights, **_parsed(arguments) | changes)
 
-    model: Callable[..., Any] = build({})
+    model = _network_of(built := build({}))
+    if isinstance(built, NamedModel) and built.note:
+        print(f"Note: {printable(built.note)}", file=sys.stderr)
     if source == "torchvision" and weights is None:
         print(f"Note: without --weights, {name} has random weights (seed 0).", file=sys.stderr)
     if not callable(model):
@@ -175,10 +194,18 @@ def build_model(
         try:
             note = load_checkpoint(model, Path(weights), is_from_scratch, key)
         except KeysDiffer as error:
-            if not (found := fitting_arguments(build, _whole_numbers(source, name, _parsed(arguments)), error.state)):
+            sizes = _SIZES.get(source, {}) if is_from_library else _whole_numbers(source, name, _parsed(arguments))
+            if not (found := fitting_arguments(lambda changes: _network_of(build(changes)), sizes, error.state)):
                 raise
             advice = " ".join(f"--arg {argument}={value}" for argument, value in found.items())
             raise UsageError(f"{error}\nIts shapes fit with {advice}.") from None
         if note:
             print(f"Note: {printable(note)}", file=sys.stderr)
-    return model
+    made = NamedSource(built, spec) if isinstance(built, NamedModel) else source_for(built)
+    made.files = [*made.files, *checkpoint]
+    return made
+
+
+def _network_of(built: Any) -> Any:
+    """What takes the weights."""
+    return (built.model if built.network is None else built.network) if isinstance(built, NamedModel) else built

@@ -9,12 +9,16 @@ from typing import Annotated
 from typer import Option
 
 from stillgraph._base.errors import UsageError
-from stillgraph._base.staging import require_distinct
+from stillgraph._base.staging import require_distinct, staging
 from stillgraph._base.targets import TARGETS
 
-MODEL_FORMS = "torchvision:NAME, package.module:factory, file.py:factory or an ONNX file"
+MODEL_FORMS = (
+    "hf:NAME, timm:NAME, ultralytics:FILE, torchvision:NAME, package.module:factory, file.py:factory or an ONNX file"
+)
 
-Args = Annotated[list[str] | None, Option("--arg", metavar="NAME=VALUE", help="An argument of the factory.")]
+Args = Annotated[
+    list[str] | None, Option("--arg", metavar="NAME=VALUE", help="An argument of the factory, or of a model by name.")
+]
 Weights = Annotated[str | None, Option(metavar="FILE|NAME", help="A checkpoint, or torchvision's weights (DEFAULT).")]
 WeightsKey = Annotated[
     str | None, Option(metavar="KEY", help="The key or prefix of the model to load, if the checkpoint has several.")
@@ -26,7 +30,11 @@ Like = Annotated[
     str | None,
     Option(metavar="NAME", help="Build torchvision's variant for these weights (DEFAULT), with no download."),
 ]
-Samples = Annotated[list[Path] | None, Option("--samples", help="An image, a .npy, .npz or .pt file, or a folder.")]
+Samples = Annotated[
+    list[Path] | None,
+    Option("--samples", help="An image, a .npy, .npz or .pt file, or a folder. For hf:NAME, also .txt and .wav."),
+]
+Picture = Annotated[Path | None, Option(metavar="FILE.png", help="Draw eager's boxes and the file's on the samples.")]
 Providers = Annotated[
     list[str] | None,
     Option("--provider", help="cpu (the default), cuda, tensorrt, webgpu, gpu, or a toolchain such as qnn or tract."),
@@ -49,6 +57,18 @@ def checked_fit(fit: str | None) -> str | None:
     if fit not in (None, "letterbox", "stretch"):
         raise UsageError(f"--fit is letterbox or stretch, not {fit!r}.")
     return fit
+
+
+def require_picture_name(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+        raise UsageError(f"--picture writes a .png, .jpg or .webp file; got {path}.")
+
+
+def require_writable(written: Sequence[Path | None]) -> None:
+    """So that it is told before the work, and not after."""
+    for path in filter(None, written):
+        with staging(path):
+            pass
 
 
 def require_no_source(written: Sequence[Path | None]) -> None:

@@ -1,12 +1,14 @@
 """`stillgraph verify`."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Exit, Option
 
 from stillgraph._base.errors import UsageError
+from stillgraph._base.text import printable
 from stillgraph._cli import options
 
 _WITHOUT_WEIGHTS = (
@@ -35,6 +37,7 @@ def verify(
     junit: Annotated[Path | None, Option(help="Write the report as JUnit XML.")] = None,
     markdown: Annotated[Path | None, Option(help="Write the report as Markdown.")] = None,
     html: Annotated[Path | None, Option(help="Write the report as one HTML page.")] = None,
+    picture: options.Picture = None,
     save_reference: Annotated[Path | None, Option(help="Store inputs and eager's outputs, to use as MODEL.")] = None,
     in_onnx_export: options.InOnnxExport = False,
     stateful: Annotated[
@@ -53,7 +56,8 @@ def verify(
     )
     if not is_reference and not samples:
         raise UsageError("Give inputs to verify on: --samples FILE, or --samples FOLDER.")
-    written = [json, junit, markdown, html, save_reference]
+    options.require_picture_name(picture)
+    written = [json, junit, markdown, html, picture, save_reference]
 
     from rich.console import Console
     from rich.progress import Progress
@@ -64,34 +68,35 @@ def verify(
     from stillgraph._sources import sample_files
     from stillgraph._verification.checker import Checker, Criteria
     from stillgraph._verification.reports import formats, page
+    from stillgraph._verification.reports.gallery import Gallery
 
-    files = [found for source in samples or [] for found in sample_files.files_in(source)]
-    staging.require_distinct(written, [*files_of(file), model, model.rpartition(":")[0], weights, *files])
-    for path in filter(None, written):
-        with staging.staging(path):  # a path that cannot be written is told before the work, not after
-            pass
+    staging.require_distinct(written, [*files_of(file), model, *model.rpartition(":"), weights])
+    options.require_writable(written)
     names = resolve_all(providers or ["cpu"])
-    checker, gallery = Checker(file, names, Criteria(tolerance, strict, require_coverage)), page.Gallery()
-    reference: Any = model
+    checker = Checker(file, names, Criteria(tolerance, strict, require_coverage))
+    gallery, reference, cases = Gallery(checker.manifest), cast(Any, model), list[Any](samples or [])
     if not is_reference:
-        from stillgraph._cli.models import build_model
+        from stillgraph._cli import models, named_inputs
 
-        reference = build_model(model, arg or [], weights, like, weights_key)
+        reference = models.build_model(model, arg or [], weights, like, weights_key)
+        files = [found for source in cases for found in sample_files.files_in(source, reference.sample_kind)]
+        staging.require_distinct(written, [*files, *reference.files])
         options.require_no_source(written)
+        cases = named_inputs.samples_for(checker, reference, files)
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Verifying", total=(len(files) + (1 if derive else 0)) * len(names) if files else None)
+        task = progress.add_task("Verifying", total=(len(cases) + (1 if derive else 0)) * len(names) if cases else None)
 
         def observe(case: Any, result: Any, got: Sequence[Any]) -> None:
             progress.advance(task, 0.2 if case.derived else 1)
-            if html:
+            if html or picture:
                 gallery.observe(case, result, got)
 
         report = run(
             checker,
             reference,
-            files,
+            cases,
             derive=derive,
             save_reference=save_reference,
             fit=fit,
@@ -100,8 +105,10 @@ def verify(
             stateful=stateful,
         )
 
-    if not weights and report.verdict == "fail" and getattr(reference, "state_dict", dict)():
+    if not is_reference and not weights and report.verdict == "fail" and getattr(reference.model, "state_dict", dict)():
         report.warnings.insert(0, _WITHOUT_WEIGHTS)
+    if picture:
+        print(printable(gallery.save(picture)), file=sys.stderr)
     print(report)
     for target, render in (
         (json, report.to_json),

@@ -15,25 +15,35 @@ from stillgraph._base.manifest import Array
 from stillgraph._onnx.files import PathLike, existing_file
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
-_BITS_PER_SAMPLE = 258  # a TIFF tag
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # of TIFF
 _WHITE = (255, 255, 255, 255)
 
 
 @dataclass(frozen=True)
 class ImageSpec:
-    """How a photo becomes an input. Letterboxing centres it on black."""
+    """How a photo becomes an input. Letterboxing centres it on `fill`, and cropping keeps its middle."""
 
     height: int
     width: int
-    fit: str = "letterbox"
+    fit: str = "letterbox"  # or "stretch" or "crop"; "processor" if only the model's own library can do it
     layout: str = "NCHW"  # or "CHW"
     channels: str = "RGB"
     range: tuple[float, float] = (0.0, 1.0)
     any_photo: list[int] = field(default_factory=list)  # the largest height and width, if the file does this itself
     boxes: list[str] = field(default_factory=list)  # the places in the result that it gives in the photo's pixels
+    fill: float = 0.0
+    crop: float = 1.0  # the share of the photo's tighter side that is kept
+    mean: list[float] = field(default_factory=list)  # of each channel, if the input is `(pixels - mean) / std`
+    std: list[float] = field(default_factory=list)
+
+    @property
+    def plain(self) -> ImageSpec:
+        """From 0 to 1, and on black."""
+        return replace(self, fill=0.0, mean=[], std=[])
 
     def stored(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value != []}
+        entries = asdict(self).items()
+        return {key: value for key, value in entries if value != [] and (key, value) not in (("fill", 0), ("crop", 1))}
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,9 @@ def _white_level(image: Image.Image, name: object) -> int:
 def _as_rgb(image: Image.Image, name: object) -> Array:
     if image.mode.startswith("I") or image.mode == "F":  # converting would clip 16-bit grey at 255
         white = _white_level(image, name)
-        return np.repeat(np.asarray(ImageOps.exif_transpose(image), np.float32)[..., None] / white, 3, axis=2)
+        is_inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow minds it up to 8 bits
+        grey = np.asarray(ImageOps.exif_transpose(image), np.float32)[..., None] / white
+        return np.repeat(1 - grey if is_inverted else grey, 3, axis=2)
     image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:  # as a viewer shows it; the colour of a clear pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
@@ -94,30 +106,35 @@ def _as_rgb(image: Image.Image, name: object) -> Array:
 
 
 def fit_photo(pixels: Array, spec: ImageSpec) -> FittedImage:
+    if spec.fit == "processor":
+        raise UsageError("No letterbox, stretch or crop gives this file's input. Use the model's own processor.")
     height, width = pixels.shape[:2]
-    size = spec.width, spec.height
-    if spec.fit == "letterbox":
-        factor = min(spec.width / width, spec.height / height)
+    size, ratios = (spec.width, spec.height), (spec.width / width, spec.height / height)
+    if spec.fit != "stretch":
+        factor = min(ratios) if spec.fit == "letterbox" else max(ratios) / spec.crop
         size = max(round(width * factor), 1), max(round(height * factor), 1)
     left, top = (spec.width - size[0]) // 2, (spec.height - size[1]) // 2
-    array = np.zeros((3, spec.height, spec.width), np.float32)
-    for channel in range(3):
+    planes = [Image.new("F", (spec.width, spec.height), spec.fill) for _ in range(3)]
+    for channel, canvas in enumerate(planes):
         plane = Image.fromarray(np.ascontiguousarray(pixels[..., channel])).resize(size, Image.Resampling.BILINEAR)
-        array[channel, top : top + size[1], left : left + size[0]] = np.asarray(plane)
+        canvas.paste(plane, (left, top))
+    array = np.stack([np.asarray(plane) for plane in planes])
+    if spec.mean:
+        array = (array - np.array(spec.mean, np.float32)[:, None, None]) / np.array(spec.std, np.float32)[:, None, None]
     batched = array[None] if spec.layout == "NCHW" else array
     return FittedImage(batched, (size[0] / width, size[1] / height), (left, top), (width, height))
 
 
-def shrunk_to(pixels: Array, room: Sequence[int], layout: str) -> FittedImage:
+def shrunk_to(pixels: Array, room: Sequence[int], spec: ImageSpec) -> FittedImage:
     """It keeps its size, unless that is above this height or width."""
     factor = min(1, room[0] / pixels.shape[0], room[1] / pixels.shape[1])
     height, width = (max(round(size * factor), 1) for size in pixels.shape[:2])
-    return fit_photo(pixels, ImageSpec(height, width, "stretch", layout))
+    return fit_photo(pixels, replace(spec, height=height, width=width, fit="stretch"))
 
 
 def within(pixels: Array, room: Sequence[int]) -> FittedImage:
     """As a file with `any_photo` takes it: uint8 [height, width, 3]."""
-    fitted = shrunk_to(pixels, room, "CHW")
+    fitted = shrunk_to(pixels, room, ImageSpec(room[0], room[1], layout="CHW"))
     return replace(fitted, array=np.ascontiguousarray((fitted.array * 255).round().astype(np.uint8).transpose(1, 2, 0)))
 
 

@@ -96,8 +96,8 @@ class LoadedModel:
         spec = known_fields(ImageSpec, stored) if stored else image_spec_for(dtype, room, "the photo", None)
         if spec.any_photo:
             return within(pixels, room)
-        is_varying = all(isinstance(size, str) for size in shape[-2:])
-        fitted = shrunk_to(pixels, room[-2:], spec.layout) if is_varying else fit_photo(pixels, spec)
+        is_varying = spec.fit != "processor" and all(isinstance(size, str) for size in shape[-2:])
+        fitted = shrunk_to(pixels, room[-2:], spec) if is_varying else fit_photo(pixels, spec)
         return dataclasses.replace(fitted, array=fitted.array.astype(dtype))
 
     def reset(self, items: Iterable[int] | None = None) -> None:

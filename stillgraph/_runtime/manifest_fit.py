@@ -136,7 +136,9 @@ def _image_misfits(image: object) -> Iterator[str]:
         return
     if (
         min(spec.height, spec.width) < 1
-        or spec.fit not in ("letterbox", "stretch")
+        or spec.fit not in ("letterbox", "stretch", "crop", "processor")
         or spec.layout not in ("NCHW", "CHW")
     ):
         yield f"no photo can be fitted to {spec.height} by {spec.width}, as {spec.layout!r}, by {spec.fit!r}"
+    if not 0 < spec.crop <= 1 or {len(spec.mean), len(spec.std)} not in ({0}, {3}) or 0 in spec.std:
+        yield f"no photo can be cropped to {spec.crop}, and normalised by {spec.mean} and {spec.std}"

@@ -31,6 +31,17 @@ def fit(photo: torch.Tensor, spec: ImageSpec) -> tuple[torch.Tensor, torch.Tenso
     return torch.from_numpy(fitted.array).to(photo.device), torch.tensor([*fitted.offset, *size], device=photo.device)
 
 
+def _as_the_model_takes_it(image: torch.Tensor, placement: torch.Tensor, spec: ImageSpec) -> torch.Tensor:
+    if spec.fill:
+        left, top, width, height = placement
+        rows, columns = torch.arange(spec.height).to(placement)[:, None], torch.arange(spec.width).to(placement)
+        is_photo = (rows >= top) & (rows < top + height) & ((columns >= left) & (columns < left + width))
+        image = image.where(is_photo, spec.fill)
+    if spec.mean:
+        image = (image - image.new_tensor(spec.mean)[:, None, None]) / image.new_tensor(spec.std)[:, None, None]
+    return image
+
+
 def _in_photo(boxes: torch.Tensor, photo: torch.Tensor, placement: torch.Tensor) -> torch.Tensor:
     """Columns after the four corners, such as a score, stay as they are."""
     size = torch.tensor([photo.shape[1], photo.shape[0]] * 2, device=boxes.device).to(boxes.dtype)
@@ -58,7 +69,8 @@ class _BehindFit:
     def _fitted(self, argument: Any) -> tuple[torch.Tensor, Any, torch.Tensor]:
         call = Call.of(([argument] if self.takes_list and isinstance(argument, torch.Tensor) else argument,))
         photo, *others = call.tensors
-        image, placement = fit(photo, self.spec)
+        image, placement = fit(photo, self.spec.plain)
+        image = _as_the_model_takes_it(image, placement, self.spec)
         return photo, call.with_tensors([image if self.spec.layout == "CHW" else image[None], *others])[0][0], placement
 
 
@@ -69,7 +81,7 @@ class AnyPhoto(Source):
         if not inner.is_torch:
             raise UsageError(f"any_photo needs a torch model, and {inner.name} is a file. Call fit before it instead.")
         super().__init__(_BehindFit(inner.model, spec))
-        self._inner, self._spec = inner, spec
+        self._inner, self._spec, self.classes = inner, spec, inner.classes
 
     def input_names(self, call: Call) -> list[str]:
         return [PHOTO, *self._inner.input_names(call)[1:]]
@@ -104,4 +116,5 @@ def spec_for(example: Call, largest: Sequence[int], given: ImageSpec | None) -> 
             f"With any_photo, the first argument is one float32 image, [3, H, W] or [1, 3, H, W]; got {got}."
         )
     (height, width), layout, room = image.shape[-2:], "NCHW"[-image.dim() :], [int(side) for side in largest]
-    return ImageSpec(height, width, given.fit if given else "letterbox", layout, any_photo=room)
+    spec = given or ImageSpec(height, width)
+    return dataclasses.replace(spec, height=height, width=width, layout=layout, any_photo=room)

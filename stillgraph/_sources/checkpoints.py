@@ -21,6 +21,7 @@ Versions = dict[str, Any]  # by module, as in a state dict's `_metadata`
 
 _USUAL_KEYS = ("", "model", "state_dict", "model.state_dict", "state_dict.model")
 _DEEPEST = 4
+_INDEX = ".index.json"
 _EXTRA = "_extra_state"
 _COUNTER = "num_batches_tracked"
 
@@ -31,7 +32,30 @@ def _is_safetensors(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors" or (start[8:] == b"{" and struct.unpack("<Q", start[:8])[0] < 1 << 27)
 
 
+def files_of_checkpoint(given: Path) -> list[Path]:
+    """The file itself; or an index and then its shards. A folder stands for the one checkpoint in it."""
+    if given.is_dir():
+        found = next(filter(None, (sorted(given.glob(f"[!.]*{end}")) for end in (_INDEX, ".safetensors", ".bin"))), [])
+        found = [path for path in found if path.name.endswith(f".safetensors{_INDEX}")] or found
+        if len(found) != 1:
+            holds = _some([path.name for path in found]) or f"no .safetensors file and no {_INDEX} file"
+            raise UsageError(f"The folder {given} holds {holds}. Name the checkpoint's own file.")
+        given = found[0]
+    if existing_file(given, "a checkpoint").suffix.lower() != ".json":
+        return [given]
+    try:
+        shards = sorted(set(json.loads(given.read_bytes())["weight_map"].values()))
+        return [given, *(existing_file(given.parent / shard, f"a shard that {given.name} lists") for shard in shards)]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{given} is no index of shards: it needs a weight_map, from keys to files.") from error
+
+
 def _read(path: Path) -> Any:
+    first, *shards = files_of_checkpoint(path)
+    return {key: x for shard in shards for key, x in _read_file(shard).items()} if shards else _read_file(first)
+
+
+def _read_file(path: Path) -> Any:
     if _is_safetensors(path):
         from safetensors import SafetensorError
         from safetensors.torch import load_file
@@ -180,7 +204,7 @@ def load_checkpoint(
     `is_from_scratch`: it is torchvision's variant for no weights, whose norm layers may not be the trained ones.
     """
     wanted = model.state_dict()
-    state, versions, note = _chosen(existing_file(path, "a checkpoint"), wanted, key)
+    state, versions, note = _chosen(path, wanted, key)
     if is_from_scratch and any(
         key.endswith(_COUNTER) and key not in state and key.replace(_COUNTER, "bias") in state for key in wanted
     ):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +18,39 @@ from stillgraph._runtime import images
 from stillgraph._runtime.images import image_spec_for
 
 _ARRAY_SUFFIXES = {".npy", ".npz", ".pt", ".pth"}
-_KINDS = "a JPEG, PNG or WebP image, or a .npy, .npz or .pt file"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The files that a source takes as samples, beside those of arrays."""
+
+    suffixes: Set[str]
+    description: str
+
+    def __str__(self) -> str:
+        return f"{self.description}, or a .npy, .npz or .pt file"
+
+
+PHOTOS = Kind(images.SUFFIXES, "a JPEG, PNG or WebP image")
 
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in images.SUFFIXES
 
 
-def files_in(source: PathLike) -> list[Path]:
+def holds_arrays(path: Path) -> bool:
+    return path.suffix.lower() in _ARRAY_SUFFIXES
+
+
+def files_in(source: PathLike, kind: Kind = PHOTOS) -> list[Path]:
     """The file itself, or a folder's samples by name. Other and hidden files there are passed over."""
     source = Path(source)
     if not source.is_dir():
-        return [existing_file(source, f"a folder, or {_KINDS}")]
-    found = [
-        path
-        for path in sorted(source.iterdir())
-        if path.is_file()
-        and not path.name.startswith(".")
-        and (is_image(path) or path.suffix.lower() in _ARRAY_SUFFIXES)
-    ]
+        return [existing_file(source, f"a folder, or {kind}")]
+    visible = (path for path in sorted(source.iterdir()) if path.is_file() and not path.name.startswith("."))
+    found = [path for path in visible if path.suffix.lower() in kind.suffixes or holds_arrays(path)]
     if not found:
-        raise UsageError(f"The folder {source} holds no sample. Each is {_KINDS}.")
+        raise UsageError(f"The folder {source} holds no sample. Each is {kind}.")
     return found
 
 
@@ -49,8 +62,8 @@ def files_among(samples: Any) -> list[Path]:
 
 def read_arrays(path: Path, names: Sequence[str] = ()) -> list[Array]:
     """The arrays of one file: by `names` if it has exactly those, else in the order stored."""
-    if path.suffix.lower() not in _ARRAY_SUFFIXES:
-        raise UsageError(f"{path} is not {_KINDS}.")
+    if not holds_arrays(path):
+        raise UsageError(f"{path} is not {PHOTOS}.")
     stored = _read_torch(path) if path.suffix.lower() in (".pt", ".pth") else _read_numpy(path)
     arrays = [stored[name] for name in names] if names and sorted(names) == sorted(stored) else list(stored.values())
     if not arrays or any(array.dtype.kind not in "biuf" for array in arrays):
@@ -71,14 +84,19 @@ def _read_numpy(path: Path) -> dict[str, Array]:
 
 
 def load_torch_file(path: Path) -> Any:
-    """A `Namespace`, in which training scripts keep their options, is a plain holder and runs no code."""
+    """Beside tensors, it takes the plain holders that training scripts leave in a checkpoint. They run no code."""
     import argparse
     import pickle
 
     import torch
 
+    rebuilders: list[Any] = [x.__reduce__()[0] for x in (np.float64(0), np.zeros(0))]
+    homes = ("numpy.core.multiarray", "numpy._core.multiarray")  # before NumPy 2, and since
+    plain: list[Any] = [argparse.Namespace, torch.torch_version.TorchVersion, np.ndarray, np.dtype]
+    plain += {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
+    plain += [(function, f"{home}.{function.__name__}") for function in rebuilders for home in homes]
     try:
-        with torch.serialization.safe_globals([*{argparse.Namespace} - {*torch.serialization.get_safe_globals()}]):
+        with torch.serialization.safe_globals([*{*plain} - {*torch.serialization.get_safe_globals()}]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UsageError(

@@ -35,6 +35,14 @@ class Input:
         return cls(name, functools.partial(lambda call: call, call), is_noise)
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """A sample that a library's own processor makes tensors of, when they are needed."""
+
+    name: str
+    tensors: Callable[[], Sequence[torch.Tensor]]
+
+
 def takes_image_list(model: Model) -> bool:
     """torchvision's detectors take one list of [3, H, W] images."""
     return any(kind.__module__.startswith("torchvision.models.detection") for kind in type(model).__mro__)
@@ -60,7 +68,7 @@ def listed(samples: Any) -> Iterator[tuple[str, Any]]:
     names: set[str] = set()
     for place, sample in enumerate(samples):
         for item in sample_files.files_in(sample) if isinstance(sample, (str, os.PathLike)) else [sample]:
-            (name,) = unique_names([item.name if isinstance(item, Path) else f"sample {place}"], names)
+            (name,) = unique_names([item.name if isinstance(item, (Path, Prepared)) else f"sample {place}"], names)
             names.add(name)
             yield name, item
 
@@ -74,6 +82,7 @@ def as_call(
     like: Call | None = None,
 ) -> Call:
     """`inputs` tells the size for photos. A file's arrays take the places of the tensors of `like`, if given."""
+    sample = tuple(sample.tensors()) if isinstance(sample, Prepared) else sample
     if not isinstance(sample, (Path, torch.Tensor, np.ndarray)):
         return source.prepared(source.call_of(sample, kwargs))
     if isinstance(sample, torch.Tensor):

@@ -22,6 +22,8 @@ class Source:
     opset = 0  # the lowest that an export of it has by default
     metadata: Mapping[str, str] = {}  # that the exported file keeps
     files: Sequence[Path] = ()  # that it reads, and that no export may write to
+    sample_kind = sample_files.PHOTOS
+    classes: Sequence[str] = ()  # the names of its labels
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self.model = model

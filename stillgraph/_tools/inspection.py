@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import json
 import math
 import shlex
 import tempfile
@@ -16,7 +17,7 @@ import numpy as np
 import onnx
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Array, Manifest
+from stillgraph._base.manifest import KEY, Array, Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
 from stillgraph._onnx.declared import declared_type, input_flags
@@ -128,6 +129,17 @@ def command_for(model: onnx.ModelProto, path: Path) -> str:
     inputs = {value.name: declared_type(value) for value in model.graph.input if value.name not in stored}
     words = ["stillgraph", "export", str(path), "-o", str(path.with_suffix(".static.onnx"))]
     return " ".join([shlex.join(words), *input_flags(inputs)])
+
+
+def manifest_json(path: Path) -> str:
+    """As it is stored, and under `tensors` the dtype and the shape of each input and output."""
+    model = read_model(path)
+    if manifest_of(model, path) is None:
+        raise UsageError(f"{path} has no manifest, since stillgraph did not write it. Export it first.")
+    stored = json.loads(next(entry.value for entry in model.metadata_props if entry.key == KEY))
+    declared = {value.name: declared_type(value) for value in (*model.graph.input, *model.graph.output)}
+    tensors = {name: {"dtype": dtype, "shape": shape} for name, (dtype, shape) in declared.items()}
+    return json.dumps(stored | {"tensors": tensors}, indent=1)
 
 
 def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Inspection:

@@ -76,6 +76,7 @@ class Checker:
         self.reference_name = "eager"  # for the verdict
         self.tries_neighbours = bool(manifest and any(map(may_turn_away, manifest.limits)))
         self._turned_away: list[SampleResult] = []
+        self._passed: dict[int, bool] = {}  # by their places, whether the cases are derived
         self._held_out, self._place = held_out, 0
         self._measures: dict[str, list[Measure]] = {}
 
@@ -105,6 +106,8 @@ class Checker:
                 got = self._check(driver, case, result)
                 result.problems = [re.sub(r"\beager\b", lambda _: self.reference_name, x) for x in result.problems]
                 self._report.samples.append(result)
+                if result.status == "pass":
+                    self._passed[place] = case.derived
                 if observe:
                     observe(case, result, got)
             for driver in self._drivers[len(self._sessions) :]:
@@ -163,8 +166,11 @@ class Checker:
             both = lined_up(case, results, manifest.outputs)
         if self._precision:
             found = self._agreement(both, result)
+        elif both.problem:
+            found = Comparison("fail", [both.problem])
         else:
-            found = Comparison("fail", [both.problem]) if both.problem else self._compared(session, both.case, both.got)
+            names = [output.name for output in both.outputs] if manifest else list(raw)
+            found = self._compared(session, _with_names(both.case, names), both.got)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -258,21 +264,19 @@ class Checker:
             if inexact := next((sample for sample in samples if sample.status == "inexact"), None):
                 report.summary += f"; exact is false on {inexact.name}: {inexact.problems[0]}"
         else:
-            kinds = Counter(sample.derived for sample in samples if sample.status == "pass")
-            checks = f"{kinds[False]} checks on samples" + (
-                f" and {kinds[True]} on derived inputs" if kinds[True] else ""
-            )
+            kinds = Counter("derived input" if is_derived else "sample" for is_derived in self._passed.values())
+            checks = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in kinds.items())
             report.verdict = "pass"
             found = (
                 f"in {report.precision} the file agrees with {self.reference_name} to {lowest.value:.3f}"
                 if lowest
-                else f"the file equals {self.reference_name}"
+                else f"the file matches {self.reference_name}"
             )
-            report.summary = f"{found} in {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
+            report.summary = f"{found} on {checks}" + (f", but {report.gaps[0]}" if report.gaps else "")
             for near in self._turned_away[:1]:
                 report.verdict = "unknown"
                 report.summary = (
-                    f"{found} in {checks}, but inputs like the samples are flagged. "
+                    f"{found} on {checks}, but inputs like the samples are flagged. "
                     f"On {near.name}, exact is false: {report.why_inexact(near)}"
                 )
         return report
@@ -289,6 +293,11 @@ class Checker:
             for source, sides in zip(sources, self._sides, strict=True)
             if not sides.all()
         ]
+
+
+def _with_names(case: Case, names: list[str]) -> Case:
+    """Those that the outputs have in the file."""
+    return dataclasses.replace(case, output_names=names) if len(names) == len(case.outputs) else case
 
 
 def _has_content(outputs: Sequence[Output], got: Sequence[Array]) -> bool:

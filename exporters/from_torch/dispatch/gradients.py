@@ -69,7 +69,8 @@ def _in_this_thread() -> Iterator[None]:
 def _backward_refusal(line: SourceLine | None = None) -> Unsupported:
     return Unsupported(
         "backward() adds gradients to the model's own weights.",
-        "Take the one that you need with torch.autograd.grad(output, input), inside `with torch.enable_grad():`.",
+        "Take the one that you need with torch.autograd.grad(output, input), inside `with torch.enable_grad():`, "
+        "or replace the function with a hook.",
         line,
     )
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from stillgraph._base.manifest import Precision
 from stillgraph._base.text import printable
-from stillgraph._verification.reports.report import Report, SampleResult
+from stillgraph._verification.reports.report import OutputResult, Report, SampleResult
 
 _MOST_NOTES = 12
+_OUTCOMES = {
+    "pass": "matches",
+    "fail": "differs",
+    "unknown": "cannot tell",
+    "inexact": "not compared, since exact is false",
+    "raises": "not compared, since eager raises",
+}
 
 
 @dataclass
@@ -31,9 +39,35 @@ def number(value: float | None) -> str:
     return "shapes differ" if value is None else f"{value:.2g}"
 
 
+def outcome(sample: SampleResult) -> str:
+    if sample.status == "pass" and sample.agreement is not None:
+        return f"agreement {sample.agreement:.3f}"
+    return "matches, with an excuse" if sample.status == "pass" and sample.excused else _OUTCOMES[sample.status]
+
+
+def _severity(output: OutputResult) -> float:
+    return math.inf if output.passes_at is None else output.passes_at
+
+
 def error_table(report: Report) -> Table:
-    rows = [[o.name, o.dtype, number(o.max_error), number(o.passes_at), number(o.tolerance)] for o in report.outputs]
-    return Table("Outputs", ["output", "dtype", "largest error", "passes at", "tolerance"], rows)
+    """Each output on the input where it is worst."""
+    worst: dict[str, tuple[OutputResult, str]] = {}
+    for sample in report.samples:
+        where = sample.name + f" on {sample.provider}" * (len(report.providers) > 1)
+        for output in sample.compared:
+            if output.name not in worst or _severity(output) > _severity(worst[output.name][0]):
+                worst[output.name] = output, where
+    rows = [[x.name, x.dtype, *map(number, (x.max_error, x.passes_at, x.tolerance)), at] for x, at in worst.values()]
+    return Table("Outputs", ["output", "dtype", "largest error", "passes at", "tolerance", "worst input"], rows)
+
+
+def input_table(report: Report, most: int) -> Table:
+    rows = [[x.name, x.provider, outcome(x)] for x in _by_weight(report)[:most]]
+    return Table("Inputs", ["input", "provider", "result"], rows)
+
+
+def _by_weight(report: Report) -> list[SampleResult]:
+    return sorted(report.samples, key=lambda sample: (sample.status != "fail", not sample.is_undecided))
 
 
 def agreement_table(report: Report) -> Table:
@@ -82,8 +116,7 @@ def sample_notes(sample: SampleResult) -> list[str]:
 
 
 def notes(report: Report, most: int | None = None) -> list[str]:
-    by_weight = sorted(report.samples, key=lambda sample: (sample.status != "fail", not sample.is_undecided))
-    found = [f"{sample.name} on {sample.provider}, {note}" for sample in by_weight for note in sample_notes(sample)]
+    found = [f"{x.name} on {x.provider}, {note}" for x in _by_weight(report) for note in sample_notes(x)]
     if most is not None and len(found) > most:
         found[most:] = [f"{len(found) - most} more notes are in the JSON report"]
     warnings = [f"warning: {warning}" for warning in (*report.overflows, *report.warnings)]
@@ -92,9 +125,8 @@ def notes(report: Report, most: int | None = None) -> list[str]:
 
 def as_text(report: Report) -> str:
     listed = "\n".join(f"- {note}" for note in notes(report, _MOST_NOTES))
-    return printable(
-        "\n\n".join(filter(None, [*(table.as_text() for table in tables(report)), listed, report.headline]))
-    )
+    parts = [report.headline, *(table.as_text() for table in tables(report)), listed, f"Next: {report.next_step}"]
+    return printable("\n\n".join(filter(None, parts)))
 
 
 def _markdown_text(text: str) -> str:
@@ -118,16 +150,16 @@ def as_junit(report: Report) -> str:
     """One test for each sample and provider, and one for the verdict."""
     suite = ElementTree.Element("testsuite", name=printable(f"stillgraph {report.file}"))
 
-    def add(group: str, name: str, outcome: str | None, lines: list[str]) -> None:
+    def add(group: str, name: str, tag: str | None, lines: list[str]) -> None:
         case = ElementTree.SubElement(suite, "testcase", classname=f"stillgraph.{group}", name=printable(name))
-        if outcome:
-            ElementTree.SubElement(case, outcome, message=printable(lines[0]))
+        if tag:
+            ElementTree.SubElement(case, tag, message=printable(lines[0]))
         if lines:
             ElementTree.SubElement(case, "system-out").text = printable("\n".join(lines))
 
     for sample in report.samples:
-        outcome = "failure" if sample.status == "fail" else "skipped" if sample.is_undecided else None
-        add(sample.provider, sample.name, outcome, sample_notes(sample))
+        tag = "failure" if sample.status == "fail" else "skipped" if sample.is_undecided else None
+        add(sample.provider, sample.name, tag, sample_notes(sample))
     add(
         "verdict",
         report.file,
@@ -135,8 +167,8 @@ def as_junit(report: Report) -> str:
         [report.headline, *report.gaps, *report.warnings],
     )
     suite.set("tests", str(len(suite)))
-    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
-        suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))
+    for attribute, kind in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"*/{kind}"))))
     root = ElementTree.Element("testsuites")
     root.append(suite)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True)

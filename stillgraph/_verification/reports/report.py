@@ -54,6 +54,13 @@ class SampleResult:
     def is_undecided(self) -> bool:
         return self.status in ("unknown", "inexact")
 
+    @property
+    def compared(self) -> list[OutputResult]:
+        """The outputs whose errors count: not those of an undecided input, nor those that were excused."""
+        if self.status == "pass":
+            return [x for x in self.outputs if x.passes_at is not None and x.passes_at <= x.tolerance]
+        return self.outputs if self.status == "fail" else []
+
 
 @dataclass
 class Agreement:
@@ -97,9 +104,9 @@ class Report:
 
     @property
     def outputs(self) -> list[OutputResult]:
-        """Each output's worst result over all samples."""
+        """Each output's worst result over all samples that were compared."""
         worst: dict[str, OutputResult] = {}
-        for output in (output for sample in self.samples for output in sample.outputs):
+        for output in (output for sample in self.samples for output in sample.compared):
             known = worst.setdefault(
                 output.name, OutputResult(output.name, output.dtype, output.shape, output.tolerance)
             )
@@ -113,6 +120,20 @@ class Report:
             if output.max_error is None:
                 worst[output.name].max_error = worst[output.name].passes_at = None
         return list(worst.values())
+
+    @property
+    def next_step(self) -> str:
+        if self.verdict == "fail":
+            return "do not ship this file. --html report.html shows each input, and the manual's trouble.md the causes."
+        if all(sample.derived for sample in self.samples):
+            return "check the file on real inputs, with --samples FOLDER (samples= in Python)."
+        if self.verdict == "unknown" and any(sample.status == "inexact" for sample in self.samples):
+            return "raise the limit that the verdict names, or replace that line with a hook, and export again."
+        if self.verdict == "unknown":
+            return "check the file with trained weights, on samples in which the model finds something."
+        return "run the file in any ONNX runtime" + (
+            ", and test its output exact on each call." if self.limits else "."
+        )
 
     @property
     def needed(self) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""Models by name, as in `hf:NAME`, with their library's own preparation of photos, text or audio."""
