@@ -11,10 +11,11 @@ from stillgraph._sources.cases import Case
 from stillgraph._sources.trees import to_array
 from stillgraph._verification.references.eager import seconds_in_eager
 from stillgraph.exporters.graphs import Written
+from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import Fitted
 from stillgraph.rewrites.analysis.cost import macs_of, macs_on
 from stillgraph.rewrites.ir.graph import order
-from stillgraph.rewrites.planning.limits import PlannedLimit
+from stillgraph.rewrites.planning.limits import PlannedLimit, asked_for
 
 _TOO_COSTLY = 2
 _NOTICEABLE = 1e-3  # seconds; a shorter run is mostly the runtime's overhead
@@ -30,12 +31,12 @@ class Spare:
     site: str
     capacity: int
     needed: int
+    tiers: tuple[int, ...]  # the site's capacities with which the example would pay for no more
 
     def __str__(self) -> str:
-        least = max(self.needed, 1)
         return (
             f"{self.site} has {self.capacity:,} slots, and the example needs {self.needed:,}. Lower it, or add a tier: "
-            f"--capacity {self.site}={least}:{self.capacity}, or capacity={{'{self.site}': ({least}, {self.capacity})}}"
+            f"--capacity {self.site}={':'.join(map(str, self.tiers))}, or capacity={{'{self.site}': {self.tiers}}}"
         )
 
 
@@ -102,14 +103,23 @@ def cost_of(fitted: Fitted, written: Written, example: Case) -> Cost:
         arrays = list(map(to_array, call.tensors))
         lines = times_by_line(written.path, lambda x: dict(zip(x.inputs, arrays, strict=True)), job.providers[0])
         cost.lines.extend(line for line in lines[:_LISTED] if line.share >= _SMALL_SHARE)
-        cost.spare.extend(_spare(written.limits, written.report.samples[0].needed)[:_LISTED])
+        cost.spare.extend(_spare(job, written.limits, written.report.samples[0].needed)[:_LISTED])
     return cost
 
 
-def _spare(limits: Sequence[PlannedLimit], needed: Mapping[str, int]) -> list[Spare]:
+def _spare(job: Job, limits: Sequence[PlannedLimit], needed: Mapping[str, int]) -> list[Spare]:
     """The one whose unused slots cost most comes first."""
     sized = (x for x in limits if x.kind.has_capacity and x.kind != LimitKind.ROUNDS and x.site in needed)
     spare = [x for x in sized if x.capacity >= _SPARE * max(needed[x.site], 1)]
     spare.sort(key=lambda x: -x.work * (1 - needed[x.site] / x.capacity))
     costly = (x for x in spare if x.work >= _SMALL_SHARE * spare[0].work or x.kind == LimitKind.TURNS)
-    return [Spare(x.site, x.capacity, needed[x.site]) for x in costly]
+    return [Spare(x.site, x.capacity, needed[x.site], _tiers(job, x, max(needed[x.site], 1))) for x in costly]
+
+
+def _tiers(job: Job, limit: PlannedLimit, least: int) -> tuple[int, ...]:
+    """The largest stays, and so does their number, which other sites may share."""
+    if not job.tiers:
+        return least, limit.capacity
+    *smaller, most = (asked_for(x, limit.site, limit.line) or limit.capacity for x in (*job.tiers, job.capacity))
+    place = next((at for at, size in enumerate(smaller) if size >= least), len(smaller) - 1)
+    return (*smaller[:place], least, *smaller[place + 1 :], most)

@@ -14,7 +14,7 @@ from stillgraph.exporters.cost import Cost
 _COSTLY_SHARE = 0.05  # of the graph's MACs
 _ORIGINS = {
     "proven": "proven bound",
-    "user": "set by you",
+    "user": "requested",
     "samples": "from the samples",
     "floor": "floor, no real input",
     "default": "default",
@@ -90,7 +90,7 @@ class ExportResult:
             tail += [f"Held out of calibration: {', '.join(self.report.held_out)}"] if self.report.held_out else []
             tail += [f"Excused on {s.name}: {e}" for s in self.report.samples for e in s.excused][:5]
         verdict = "NO VERDICT: the file was not verified" if self.report is None else self.report.headline
-        tail += [f"Warning: {warning}" for warning in self.warnings if not verdict.endswith(f": {warning}")]
+        tail += [f"Warning: {warning}" for warning in self.warnings if not verdict.endswith(warning)]
         parts = [verdict, "\n".join(head), *(table.as_text() for table in tables if table.rows), "\n".join(tail)]
         return printable("\n\n".join(filter(None, [*parts, f"Next: {self._next_step()}"])))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def completed(
         return _with_any_photo(source, example, files, fit, options)
     if options.any_photo:
         raise UsageError("--any-photo needs a model that takes photos, and some as --samples.")
-    options = dataclasses.replace(options, samples=list(source.samples_in(files, size)))
+    options = dataclasses.replace(options, samples=_with_padding(source, list(source.samples_in(files, size))))
     if source.named.lengths and not options.dynamic_axes and len(shape) > 1:
         longest = max([shape[1], *(_tensors_of(sample)[0].shape[1] for sample in options.samples)])
         options = _with_varying_length(source, longest, options)
@@ -63,7 +64,7 @@ def samples_for(checker: Checker, source: Source, files: Sequence[Path]) -> list
         return list(files)
     _, shape = next(iter(checker.inputs.values()), ("", ()))
     is_fixed = len(shape) == 4 and all(isinstance(side, int) for side in shape[2:])
-    return list(source.samples_in(files, (shape[2], shape[3]) if is_fixed else None))
+    return _with_padding(source, list(source.samples_in(files, (shape[2], shape[3]) if is_fixed else None)))
 
 
 def _tensors_of(sample: Path | Prepared) -> Sequence[torch.Tensor]:
@@ -74,8 +75,22 @@ def _with_varying_length(source: NamedSource, longest: int, options: Options) ->
     assert isinstance(options.capacity, dict)
     axis, (*smaller, most) = _AXES[source.named.takes], source.named.lengths
     capacity = {axis: (*smaller, max(most, longest)), **options.capacity}
+    if axis not in options.capacity:
+        tiers = ":".join(map(str, (*smaller, max(most, longest))))
+        print(f"Note: the length may vary, as with --capacity {axis}={tiers}.", file=sys.stderr)
     axes = {name: {1: axis} for name in source.named.input_names}
     return dataclasses.replace(options, dynamic_axes=axes, capacity=capacity)
+
+
+def _with_padding(source: NamedSource, samples: list[Path | Prepared]) -> list[Path | Prepared]:
+    """No single line has a zero in its mask, and the lines of a batch do."""
+    names = list(source.named.input_names)
+    if source.named.takes != "text" or "attention_mask" not in names or not samples:
+        return samples
+    tensors = [x.clone() for x in _tensors_of(samples[0])]
+    mask = tensors[names.index("attention_mask")]
+    mask[..., -1] = 0
+    return [*samples, Prepared(f"{samples[0].name}, last token masked", lambda: tensors)] if mask.any() else samples
 
 
 def _with_any_photo(

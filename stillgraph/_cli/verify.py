@@ -12,7 +12,7 @@ from stillgraph._base.text import printable
 from stillgraph._cli import options
 
 _WITHOUT_WEIGHTS = (
-    "without --weights, the model has the weights that it is built with. If the export had --weights, add it here too"
+    "without --weights, the model has the weights that it comes with. If the export had --weights, add it here too"
 )
 
 

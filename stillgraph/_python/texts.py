@@ -40,6 +40,7 @@ _CARRYING = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE", "BUILD_L
 _CARRYING += ("LIST_TO_TUPLE", "CALL_INTRINSIC_1", "GET_ITER", "BINARY_SLICE")  # type: ignore[assignment]
 _IDLE = ("NOP", "NOT_TAKEN", "RESUME", "PRECALL", "KW_NAMES", "JUMP_FORWARD", "JUMP_BACKWARD")
 _IDLE += ("MAKE_CELL", "COPY_FREE_VARS")  # type: ignore[assignment]
+_TAKING = ("STORE_", "DELETE_", "POP_", "JUMP_IF_", "RETURN_", "MAP_ADD", "SET_", "DICT_")
 _DROPPING = ("POP_TOP", "POP_EXCEPT", "END_FOR", "POP_ITER", "RAISE_VARARGS", "RERAISE", "PRINT_EXPR")
 
 
@@ -208,7 +209,7 @@ def _on_operands(instruction: dis.Instruction, change: int, stack: list[Any]) ->
         replaced = 1 if name == "CHECK_EXC_MATCH" else 0
         stack[len(stack) - replaced + min(change, 0) :] = [top] * (max(change, 0) + replaced)
         return
-    makes_nothing = name.startswith(("STORE_", "DELETE_", "POP_", "RETURN_", "MAP_ADD", "SET_", "DICT_", *_DROPPING))
+    makes_nothing = name.startswith((*_TAKING, *_DROPPING))
     if name == "RETURN_GENERATOR" or (name.startswith("BUILD_") and change > 0):
         stack.append(_OTHER)
         return

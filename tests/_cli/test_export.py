@@ -17,7 +17,7 @@ def test_stages_and_summary(cli):
     assert done.status == 0
     assert all(stage in done.err for stage in ("capture", "rewrite", "translate", "verify", "save"))
     assert all(
-        part in done.out for part in ("static", "set by you", "models.py:", "largest error", "PASS", "2 samples")
+        part in done.out for part in ("static", "requested", "models.py:", "largest error", "PASS", "2 samples")
     )
     assert stillgraph.load("out/net.onnx").capacities["nms_kept"] == 7
 

@@ -181,7 +181,7 @@ def test_rounds_that_we_raised_are_not_set_by_you(path):
     left = torch.arange(300.0) * 3
     boxes = torch.stack([left, left * 0, left + 10, left * 0 + 10], 1)
     result = stillgraph.export(lambda *given: nms(*given, 0.4), (boxes, torch.linspace(1, 0, 300)), path)
-    assert re.search(r"nms_rounds .* from the samples", str(result)) and "set by you" not in str(result)
+    assert re.search(r"nms_rounds .* from the samples", str(result)) and "requested" not in str(result)
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

@@ -1,14 +1,19 @@
 """What a running frame holds, read on the Python that runs the tests. They need no torch."""
 
+import argparse
+import contextlib
+import dataclasses
+import inspect
 import sys
 import types
 
 import pytest
 
 from stillgraph._base.errors import UsageError
-from stillgraph._python import exits, origins, versions
+from stillgraph._python import exits, origins, texts, versions
 from stillgraph._python.callers import HiddenState, frame_states
 from stillgraph._python.exits import leads_to_raise
+from stillgraph._python.flow import flow_of
 from stillgraph._python.frames import EMPTY, Frame, function_of, is_looped_over, is_only_looped_over, later_callees
 from stillgraph._python.texts import ends_in_a_log
 
@@ -160,12 +165,20 @@ def logs_in_a_loop(p):
         say(f"{name}: {p}")
 
 
+def logs_after_a_short_circuit(p):
+    text = f"{p}"
+    is_loud = p.answer or p.seen
+    print(text, is_loud)
+
+
 @pytest.mark.parametrize(
     ("model", "is_logged"),
     [
         (lambda p: print(f"{p} rows"), True),
         (lambda p: say(f"{p}".upper()), True),
         (logs_in_a_loop, True),
+        (logs_after_a_short_circuit, True),
+        (lambda p: print(f"{p}" or "nothing"), False),
         (lambda p: len(f"{p}"), False),
         (lambda p: {"text": 1}[f"{p}"], False),
         (lambda p: 1 if f"{p}" == "text" else 2, False),
@@ -173,6 +186,16 @@ def logs_in_a_loop(p):
 )
 def test_where_text_goes(model, is_logged):
     assert set(Probe(lambda entry: ends_in_a_log(entry.f_back, (), is_result=False)).run(model)) == {is_logged}
+
+
+def test_text_can_be_followed_through_any_function():
+    todo, walked = [compile(inspect.getsource(x), "module", "exec") for x in (argparse, dataclasses, inspect)], 0
+    while todo:
+        todo += [x for x in (code := todo.pop()).co_consts if isinstance(x, types.CodeType)]
+        with contextlib.suppress(texts._Used):
+            texts._Walk(flow_of(code), {}, (), 0).run(0, (), {"never read": texts._TEXT})
+            walked += 1
+    assert walked > 300
 
 
 def test_whose_code_a_file_is(tmp_path):

@@ -125,7 +125,7 @@ def _image_in(arrays: Sequence[Array]) -> Array | None:
     for array in (a.reshape(-1, *a.shape[-3:])[0] for a in arrays if a.ndim in (3, 4) and a.size):
         for pixels in (array.transpose(1, 2, 0), array):
             if pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= 16:
-                return pixels
+                return np.asarray(pixels)
     return None
 
 
