@@ -1,17 +1,32 @@
-"""Exports SSD300 on a real photo, verifies it on three more, and prints its MACs."""
+"""Exports a trained detector, checks it on photos, and draws both sides' boxes. Writes to build/demo/."""
 
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
-import zoo
+EXAMPLES, FOLDER, DETR = Path(__file__).resolve().parent, Path("build/demo"), "facebook/detr-resnet-50"
 
-import stillgraph
 
-path = sys.argv[1] if len(sys.argv) > 1 else "ssd300.onnx"
-print("SSD300 with seeded weights, so that nothing is downloaded. Its boxes mean nothing; its graph is the real one.\n")
-first, *others = [([photo],) for photo in zoo.photos()]
-print(stillgraph.export(zoo.build("ssd300_vgg16"), first, path, samples=others), end="\n\n")
+def why_no_detr() -> str | None:
+    try:
+        from huggingface_hub import hf_hub_download
 
-inspect = [sys.executable, "-m", "stillgraph", "inspect", path]
-lines = subprocess.run(inspect, check=True, capture_output=True, text=True).stdout.splitlines()
-print(*(line for line in lines if line.startswith(("Static", "Parameters", "MACs"))), sep="\n")
+        for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
+            hf_hub_download(DETR, file)
+    except Exception as error:  # the hub's client has errors of many kinds
+        return type(error).__name__
+    return None
+
+
+FOLDER.mkdir(parents=True, exist_ok=True)
+model = [f"hf:{DETR}", "--samples", str(EXAMPLES / "photos")]
+if reason := why_no_detr():
+    print(f"{DETR} cannot be downloaded ({reason}).", file=sys.stderr)
+    print("In its place, the tutorial's detector is trained here, on discs that are drawn on photos.", file=sys.stderr)
+    subprocess.run([sys.executable, EXAMPLES / "tutorial" / "train.py"], cwd=FOLDER, check=True)
+    model = [f"{EXAMPLES / 'tutorial' / 'model.py'}:DiscDetector", "--arg", "num_classes=2"]
+    model += ["--weights", str(FOLDER / "checkpoint.pt"), "--samples", str(FOLDER / "samples")]
+command = ["stillgraph", "export", *model, "-o", str(FOLDER / "detector.onnx"), "--picture", str(FOLDER / "boxes.jpg")]
+print(f"$ {shlex.join(command)}", flush=True)
+sys.exit(subprocess.run([sys.executable, "-m", *command]).returncode)

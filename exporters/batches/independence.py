@@ -131,7 +131,7 @@ class _Pair:
         carrier, values = session.new_carrier() if fitted.ports.is_stream else None, _values(ports, [item, item])
         state = carrier.first_call if carrier else None
         sample = Sample(lambda: Evaluator(list(values), list(values.values()), later_inputs=state), lambda: True)
-        subject = session.subject(ports, carrier, (two := TwoItems(_items())).value_of)
+        subject = session.subject(ports, carrier, two := TwoItems(_items()))
         room = {site: 2 * capacity for site, capacity in fitted.job.capacity.items()}
         program = session.capture_of(subject, [sample], fitted.job.options.max_paths, entered, room)[0].program
         program, ports = boundary.without_unread_state(program, Ports(ports.tensors, carrier.state if carrier else ()))

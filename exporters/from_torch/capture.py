@@ -140,7 +140,8 @@ class _Runner:
 
     def __init__(self, subject: Subject, heap: Heap, redirector: redirect.Redirector, kernels: Kernels) -> None:
         self.subject, self.heap, self._redirector = subject, heap, redirector
-        self._watcher, self._draws, self._clock, self.resuming = Watcher(heap), Draws(heap), Clock(), ResumingAtStops()
+        self._watcher, self._draws, self.resuming = Watcher(heap), Draws(heap), ResumingAtStops()
+        self._clock = Clock(subject.two_items.size if subject.two_items else None)
         self._awareness, self._unfinished = ExportAwareness(self._watcher), UnfinishedPaths(heap)
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code

@@ -26,6 +26,7 @@ from stillgraph.exporters.from_torch.control import caches, entries, redirect
 from stillgraph.exporters.from_torch.control.restarts import Restart, Topic
 from stillgraph.exporters.from_torch.control.turns import OutOfTurns
 from stillgraph.exporters.from_torch.dispatch import blame, cached_calls
+from stillgraph.exporters.from_torch.dispatch.assumptions import TwoItems
 from stillgraph.exporters.from_torch.dispatch.clock import Clock
 from stillgraph.exporters.from_torch.dispatch.complex_calls import ComplexMemory
 from stillgraph.exporters.from_torch.dispatch.draws import Draws
@@ -71,7 +72,7 @@ class Subject:
     ports: Ports
     carrier: Carrier | None = None  # None if each call starts from the state at export
     is_batched: bool = False
-    assumed: Callable[[Node], int | None] = lambda node: None
+    two_items: TwoItems | None = None  # in the capture of a batch
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Run:
         return end
 
     def _assumed(self, node: Node) -> int | None:
-        answer = self._subject.assumed(node)
+        answer = self._subject.two_items.value_of(node) if self._subject.two_items else None
         return self._clock.value_of(node) if answer is None else answer
 
     def overwritten_storages(self) -> list[int]:

@@ -21,6 +21,7 @@ from stillgraph._sources.trees import Call
 from stillgraph._verification.references.eager import eager_case
 from stillgraph.exporters.from_onnx.read import read
 from stillgraph.exporters.from_torch.capture import Entered, capture
+from stillgraph.exporters.from_torch.dispatch.assumptions import TwoItems
 from stillgraph.exporters.from_torch.dispatch.clock import refuse_readings
 from stillgraph.exporters.from_torch.dispatch.draws import refuse_unknown_numbers
 from stillgraph.exporters.from_torch.explore.journal import Journal
@@ -33,7 +34,7 @@ from stillgraph.exporters.lowering.captured import Captured, Sample
 from stillgraph.exporters.to_onnx.assembly import FileOptions
 from stillgraph.rewrites.batching.shared_decisions import Trend, with_checks
 from stillgraph.rewrites.ir.evaluator import Evaluator
-from stillgraph.rewrites.ir.graph import Node, current
+from stillgraph.rewrites.ir.graph import current
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning import boundary
 from stillgraph.rewrites.planning.limits import EVERY_SITE, PlannedLimit
@@ -86,10 +87,8 @@ class CaptureSession:
         subject = dataclasses.replace(self.subject(self.ports, self.carrier), model=source.model)
         return self.capture_of(subject, samples, max_paths, entered, capacity or self.job.capacity)
 
-    def subject(
-        self, ports: Ports, carrier: Carrier | None, assumed: Callable[[Node], int | None] = lambda node: None
-    ) -> Subject:
-        return Subject(self.job.source.model, self.example, ports, carrier, self.job.variation.is_batched, assumed)
+    def subject(self, ports: Ports, carrier: Carrier | None, two_items: TwoItems | None = None) -> Subject:
+        return Subject(self.job.source.model, self.example, ports, carrier, self.job.variation.is_batched, two_items)
 
     def capture_of(
         self, subject: Subject, samples: Sequence[Sample], max_paths: int, entered: Entered, capacity: Mapping[str, int]

@@ -156,5 +156,5 @@ def export(
     result = pipeline.run(job)
     if picture:
         progress.tell_of("draw the boxes")
-        print(printable(pictures.gallery_of(job).save(picture)), file=sys.stderr)
+        print(printable(pictures.gallery_of(job, result.report).save(picture)), file=sys.stderr)
     print(result)

@@ -16,9 +16,7 @@ def test_stages_and_summary(cli):
     done = cli("export net:Net -o out/net.onnx --arg most=7 --samples photos --capacity nms=60 --opset 13")
     assert done.status == 0
     assert all(stage in done.err for stage in ("capture", "rewrite", "translate", "verify", "save"))
-    assert all(
-        part in done.out for part in ("static", "requested", "models.py:", "largest error", "PASS", "2 samples")
-    )
+    assert all(part in done.out for part in ("static", "requested", "models.py:", "largest error", "PASS", "2 samples"))
     assert stillgraph.load("out/net.onnx").capacities["nms_kept"] == 7
 
 

@@ -191,7 +191,8 @@ def test_where_text_goes(model, is_logged):
 def test_text_can_be_followed_through_any_function():
     todo, walked = [compile(inspect.getsource(x), "module", "exec") for x in (argparse, dataclasses, inspect)], 0
     while todo:
-        todo += [x for x in (code := todo.pop()).co_consts if isinstance(x, types.CodeType)]
+        code = todo.pop()
+        todo += [x for x in code.co_consts if isinstance(x, types.CodeType)]
         with contextlib.suppress(texts._Used):
             texts._Walk(flow_of(code), {}, (), 0).run(0, (), {"never read": texts._TEXT})
             walked += 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -16,10 +16,11 @@ _LARGER_BATCHES = (*range(4, 66), *(size + more for size in (1 << bits for bits 
 
 
 class FunctionsOf:
-    """The nodes that depend on one node, and on no other input."""
+    """The nodes that depend on one node, and on no other input. Those in `fixed` count as constants."""
 
-    def __init__(self, source: Node) -> None:
-        self._source, self._reads = source, {source: frozenset([source])}
+    def __init__(self, source: Node, fixed: Mapping[Node, float] = {}) -> None:
+        self._source, self._reads = source, {source: frozenset([source])} | dict.fromkeys(fixed, frozenset[Node]())
+        self._fixed = {node: torch.tensor(value, dtype=node.dtype) for node, value in fixed.items()}
 
     def __contains__(self, node: Node) -> bool:
         for part in order([node], self._reads):
@@ -30,7 +31,9 @@ class FunctionsOf:
 
     def values(self, node: Node, settings: Iterable[float]) -> list[float | None]:
         given = (torch.tensor(setting, dtype=self._source.dtype) for setting in settings)
-        found = (Evaluator([self._source], [setting])(node)[0] for setting in given)
+        found = (
+            Evaluator([self._source, *self._fixed], [setting, *self._fixed.values()])(node)[0] for setting in given
+        )
         return [None if value is None else value.item() for value in found]
 
 
@@ -38,7 +41,7 @@ class TwoItems:
     """The capture of a batch takes the path of two items, and keeps the size open in the graph."""
 
     def __init__(self, size: Node) -> None:
-        self._functions = FunctionsOf(size)
+        self.size, self._functions = size, FunctionsOf(size)
         self._answers: dict[Node, int | None] = {}
         self.is_counted = False  # the model has learnt that there are exactly two
 

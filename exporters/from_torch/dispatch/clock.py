@@ -53,8 +53,9 @@ def _refusal(line: SourceLine) -> Refused:
 class Clock:
     """The clock that the model reads in all runs of one capture."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch_size: Node | None = None) -> None:
         self.readings = 0  # in this run
+        self._fixed = {} if batch_size is None else {batch_size: 2}  # a time limit may grow with the batch
         self._unfollowed: SourceLine | None = None
         self._functions: FunctionsOf | None = None
         self._plain_starts: dict[Callable[[], float], float] = {}
@@ -69,7 +70,7 @@ class Clock:
             start = self._plain_starts.setdefault(real, real())
             return start + type(start)(self.readings * _TICK * unit)
         with oracle.building():
-            self._functions = self._functions or FunctionsOf(_start())
+            self._functions = self._functions or FunctionsOf(_start(), self._fixed)
             now = ops.mul(ops.add(_start(), self.readings * _TICK), unit)
             return numbers.number_of(now if unit == 1 else ops.cast(now, torch.int64))
 

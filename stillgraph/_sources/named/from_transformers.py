@@ -19,6 +19,7 @@ from stillgraph._sources.named.model import NamedModel
 _OF_THE_HUB = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
 _TOKENS, _MOST_TOKENS = (32, 128), 512
 _SECONDS = (4, 10, 20)
+_ONLY_IN_TRAINING = ("masked_spec_embed", "mask_token")
 _OWN_CALL = "Write a factory that makes the call that you need, and pass it as file.py:factory."
 
 
@@ -61,7 +62,7 @@ def _network(name: str, hub: dict[str, Any], arguments: dict[str, Any]) -> tuple
     network, loaded = kind.from_pretrained(
         name, output_loading_info=True, **{"dtype": torch.float32, **hub, **arguments}
     )
-    return network.eval(), sorted(loaded["missing_keys"])
+    return network.eval(), sorted(key for key in loaded["missing_keys"] if not key.endswith(_ONLY_IN_TRAINING))
 
 
 def _base_class(config: Any) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import torchvision  # noqa: F401  once it is imported, Ultralytics takes its NMS
 import ultralytics
-from PIL.Image import Image
+from PIL import Image
 from ultralytics.data import augment
-from ultralytics.utils import nms, ops
+from ultralytics.utils import ASSETS, nms, ops
 
 from stillgraph._base.errors import UsageError
 from stillgraph._sources.named.model import NamedModel
@@ -35,14 +35,14 @@ def load(
         mock.patch("ultralytics.utils.checks.AUTOINSTALL", False),
         mock.patch("ultralytics.nn.tasks.SAFE_LOAD", not trust_remote_code),  # a .pt file is a pickle
     ):
-        yolo: Any = ultralytics.YOLO(name)
+        yolo: Any = (ultralytics.RTDETR if "rtdetr" in Path(name).stem else ultralytics.YOLO)(name)
     network, task = yolo.model.float().eval(), "rtdetr" if isinstance(yolo, ultralytics.RTDETR) else yolo.task
     if task not in ("detect", "segment", "pose", "obb", "classify", "rtdetr"):
         raise UsageError(f"The task of {name} is {task}. Write a factory for it, and pass that as file.py:factory.")
     trained_on = yolo.overrides.get("imgsz") or (224 if task == "classify" else 640)
     usual = tuple(trained_on) if isinstance(trained_on, (list, tuple)) else (trained_on, trained_on)
 
-    def prepare(photo: Image, size: tuple[int, int] | None) -> list[torch.Tensor]:
+    def prepare(photo: Image.Image, size: tuple[int, int] | None) -> list[torch.Tensor]:
         if task == "classify":
             return [augment.classify_transforms(size or usual)(photo)[None]]
         fitted = augment.LetterBox(size or usual, scale_fill=task == "rtdetr")(image=np.asarray(photo))
@@ -50,7 +50,7 @@ def load(
 
     is_untrained = suffix != ".pt" and pretrained
     if is_untrained:
-        _seed(network, usual, conf)
+        _seed(network, prepare(Image.open(ASSETS / "bus.jpg"), None)[0], conf)
     model = _Predictor(network, task, conf, iou, max_det).eval()
     note = f"{name} {_UNTRAINED}" if is_untrained else None
     return NamedModel(model, "photos", prepare, ["images"], network, classes=list(yolo.names.values()), note=note)
@@ -88,18 +88,18 @@ class _Predictor(torch.nn.Module):
         return named
 
 
-def _seed(network: Any, size: tuple[int, ...], conf: float) -> None:
+def _seed(network: Any, picture: torch.Tensor, conf: float) -> None:
     """As it is built, a signal dies out in its layers, and no score comes near the threshold."""
-    coarse = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
-    picture, head = torch.nn.functional.interpolate(coarse, size, mode="bilinear"), network.model[-1]
+    head = network.model[-1]
     branches = [branch for name in ("cv3", "one2one_cv3") for branch in getattr(head, name, None) or ()]
-    scoring = {branch[-1] for branch in branches}
+    scoring = {branch[-1] for branch in branches} | {*getattr(head, "dec_score_head", ())}
 
     def rescale(layer: Any, _: Any, output: torch.Tensor) -> torch.Tensor:
-        signal = output if layer.bias is None else output - layer.bias[:, None, None]
+        axis = 1 if isinstance(layer, torch.nn.Conv2d) else -1
+        signal = output if layer.bias is None else (output.movedim(axis, -1) - layer.bias).movedim(-1, axis)
         layer.weight /= (spread := signal.std() / (1 if layer in scoring else 0.2))
         if layer in scoring:
-            layer.bias.fill_(torch.tensor(conf).logit(1e-4) - (signal / spread).amax(1).quantile(1 - _FOUND_SHARE))
+            layer.bias.fill_(torch.tensor(conf).logit(1e-4) - (signal / spread).amax(axis).quantile(1 - _FOUND_SHARE))
         return output - signal + signal / spread
 
     layers = [x for x in network.modules() if (isinstance(x, torch.nn.Conv2d) and x.out_channels > 1) or x in scoring]

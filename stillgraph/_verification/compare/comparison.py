@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from stillgraph._base.manifest import Array
-from stillgraph._sources.cases import ALL_TIED, HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._sources.cases import ALL_TIED, HALF_PRECISION, NOISE_RUNS, OPEN_SIGNS, TIES, Case, Replay
 from stillgraph._verification.compare import tolerance as tol
 from stillgraph._verification.compare.conditioning import NOISE_FACTOR, OTHER_ROUNDING, Instability
 from stillgraph._verification.compare.disputes import Dispute, EntryDispute, RowDispute
@@ -53,7 +53,7 @@ class _Group:
         self.ways: list[list[Dispute]] = []
         self.is_noisy = self.is_half = self._all_tie = False
         self._instability, self._is_derived = Instability(self.wanted, tolerance), case.derived
-        self._noises: list[float] = []
+        self.noises: list[float] = []
         self._unmoved: list[Array | None] = [np.asarray(True) for _ in self.want]  # entries that no replay has changed
         self.matches = all(w.agrees(g, tolerance) for w, g in zip(self.wanted, self.got, strict=True))
         pairs = list(zip(self.want, self.got, strict=True))
@@ -126,10 +126,10 @@ class _Group:
         if is_half:
             self.is_half |= not all(map(np.array_equal, self.want, noisy))
             return
-        self._noises.append(self._relative_noise(noisy))
+        self.noises.append(self._relative_noise(noisy))
         triples = zip(self.wanted, self.got, noisy, strict=True)
         if all(self._cancels_alike(*triple, input_magnitude) for triple in triples):
-            self.excuse = "the errors are no larger than eager's own rounding noise"
+            self.excuse, self.rows = "the errors are no larger than eager's own rounding noise", None
 
     def _cancels_alike(self, wanted: tol.Wanted, got: Array, noisy: Array, input_magnitude: float) -> bool:
         """For entries that are small because large terms cancel. Those that are as small show eager's noise."""
@@ -159,7 +159,7 @@ class _Group:
     @property
     def noise(self) -> float:
         """How far eager moves when its inputs move by one bit. The median, since one run may flip a decision."""
-        return float(np.median(self._noises)) if self._noises else 0.0
+        return float(np.median(self.noises)) if self.noises else 0.0
 
     @property
     def is_tied(self) -> bool:
@@ -229,13 +229,14 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
         for places in members.values()
     ]
     if not strict and any(group.excuses is None for group in groups) and not _is_beyond_all_excuse(case, groups):
-        _hear_replays(case, groups)
+        _hear_replays(case, groups, replays := iter(case.replays()))
         for place, group in enumerate(groups):
             if group.excuses is None and group.is_half and tolerance is None and group.tolerance < tol.HALF:
                 group = groups[place] = _Group(case, got, group.places, tol.HALF)
                 group.note = f"{HALF_PRECISION}, so the tolerance is {tol.HALF:g}"
-                _hear_replays(case, [group])
+                _hear_replays(case, [group], iter(case.replays()))
             _allow_for_noise(case, got, group)
+        _hear_replays(case, groups, replays)  # the costliest come last, and excuse nothing
 
     results = {place: result for group in groups for place, result in group.results(case.output_names).items()}
     unexplained = [group for group in groups if group.excuses is None or (strict and not group.matches)]
@@ -277,23 +278,29 @@ def _allow_for_noise(case: Case, got: Sequence[Array], group: _Group) -> None:
     tolerance = NOISE_FACTOR * group.noise
     if group.excuses is not None or tolerance <= group.tolerance:
         return
-    lenient = _Group(case, got, group.places, tolerance)
-    _hear_replays(case, [lenient])
-    if lenient.excuses is not None and tolerance <= _TRUSTED_NOISE * group.tolerance:
-        group.excuse = f"eager itself moves by {group.noise:.1g} when its inputs change in their last bit"
-    elif lenient.excuses is not None:
-        group.is_noisy = True
+    trusted = min(tolerance, _TRUSTED_NOISE * group.tolerance)
+    for allowed in sorted({trusted, tolerance}):
+        lenient = _Group(case, got, group.places, allowed)
+        _hear_replays(case, [lenient], iter(case.replays()))
+        if lenient.excuses is not None:
+            group.is_noisy = allowed > trusted
+            if not group.is_noisy:
+                group.excuse = f"eager itself moves by {group.noise:.1g} when its inputs change in their last bit"
+                group.rows = lenient.rows
+            return
 
 
-def _hear_replays(case: Case, groups: list[_Group]) -> None:
+def _hear_replays(case: Case, groups: list[_Group], replays: Iterator[Replay]) -> None:
+    """Until all are excused, or up to the last one that tells eager's noise."""
     if all(group.excuses is not None for group in groups):
         return
     floats = (np.abs(x) for x in case.inputs if x.dtype.kind == "f")
     input_magnitude = max([1.0, *(min(float(x.max(initial=0, where=np.isfinite(x))), _MASK) for x in floats)])
-    for replay in case.replays():
+    for replay in replays:
         if [x.dtype for x in replay.outputs] == [x.dtype for x in case.outputs]:
             for group in groups:
                 if group.excuses is None:
                     group.consider(replay, input_magnitude)
-        if all(group.excuses is not None for group in groups):
+        is_noise_known = not replay.flipped and any(len(group.noises) == NOISE_RUNS for group in groups)
+        if is_noise_known or all(group.excuses is not None for group in groups):
             return

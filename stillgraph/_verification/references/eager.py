@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from stillgraph._heap.heap import Heap
 from stillgraph._heap.places import putting_back
 from stillgraph._heap.watch import Watcher
 from stillgraph._python.origins import call_model, line_of
-from stillgraph._sources.cases import HALF_PRECISION, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._sources.cases import HALF_PRECISION, NOISE_RUNS, OPEN_SIGNS, TIES, Case, Replay
 from stillgraph._sources.source import Source
 from stillgraph._sources.trees import (
     Call,
@@ -49,7 +50,7 @@ Model = Callable[..., Any]
 _Result = tuple[list[tuple[str, Array]], list[tuple[str, ...]]]  # all outputs by name, and the paths of those returned
 
 _NO_MODE = contextlib.nullcontext()
-_NOISE_RUNS = 3
+_MOST_REMEMBERED = 8 << 20  # bytes of one replay
 _HALF_FACTOR = 100  # margins are for float32
 
 
@@ -145,9 +146,22 @@ def _answered(case: Case, result: _Result, replays: Any) -> Case:
     containers, case.places = [path[:-1] for path in paths], list(map("".join, paths))
     case.tables = [*map(containers.index, containers), *range(len(paths), len(named))]
     case.output_names, case.outputs = unique_names([name for name, _ in named]), [array for _, array in named]
-    case.replays, case.float16_replays = replays, functools.partial(replays, in_float16=True)
+    is_small = sum(array.nbytes for array in case.outputs) <= _MOST_REMEMBERED
+    case.replays = _remembered(replays()) if is_small else replays
+    case.float16_replays = functools.partial(replays, in_float16=True)
     case.probes = functools.partial(replays, probes_only=True)
     return case
+
+
+def _remembered(replays: Iterator[Replay]) -> Callable[[], Iterator[Replay]]:
+    """Each is made once, however many tolerances, tiers and providers ask for it."""
+
+    def from_the_start() -> Iterator[Replay]:
+        nonlocal replays
+        replays, own = itertools.tee(replays)
+        return own
+
+    return from_the_start
 
 
 def _replays(
@@ -159,7 +173,7 @@ def _replays(
     probes_only: bool = False,
 ) -> Iterator[Replay]:
     """Runs that raise, or in which no decision flipped, are no evidence. `earlier` are the calls of its stream."""
-    watcher = _watcher_for(source.model, call)
+    watcher, may_decide = _watcher_for(source.model, call), True
 
     def outputs(call: Call, mode: Any) -> list[Array] | None:
         try:
@@ -175,10 +189,12 @@ def _replays(
             for result in source.results_near(call, margin, seed):
                 yield Replay([to_array(x) for _, x in named_tensors(result)], margin, ["a comparison, a rank or NMS"])
             return
+        nonlocal may_decide
         for sign in (1, -1):
             mode = NearDecisions(margin, seed, sign)
-            if (arrays := outputs(call, mode)) is not None and mode.flipped:
-                yield Replay(arrays, margin, list(mode.flipped))
+            if may_decide and (arrays := outputs(call, mode)) is not None:
+                may_decide = mode.has_decided
+                yield from [Replay(arrays, margin, list(mode.flipped))] if mode.flipped else []
 
     if in_float16:
         if (arrays := outputs(_changed(call, Float16Rounding.rounded), Float16Rounding())) is not None:
@@ -202,11 +218,11 @@ def _replays(
         return
     for seed, margin in enumerate(MARGINS[1:], 1):
         yield from near(seed, margin * (_HALF_FACTOR if is_half else 1))
-    for seed in range(_NOISE_RUNS):
+    for seed in range(NOISE_RUNS):
         noise = RoundingNoise(seed)
         if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:
             yield Replay(arrays, 0.0)
-    for rounding in (None, *range(_NOISE_RUNS)):
+    for rounding in (None, *range(NOISE_RUNS)):
         if (arrays := outputs(call, OtherRounding(rounding))) is not None:
             yield Replay(arrays, 0.0, [OTHER_ROUNDING])
 

@@ -234,6 +234,7 @@ class NearDecisions(TorchDispatchMode):
         self._margin, self._seed, self._sign = margin, seed, sign
         self._calls = 0
         self.flipped: dict[str, None] = {}
+        self.has_decided = False
 
     def _noise(self, x: Tensor, ends_only: bool) -> Tensor:
         self._calls += 1
@@ -244,6 +245,7 @@ class NearDecisions(TorchDispatchMode):
         return torch.where(_is_rounded(x), x + self._noise(x, ends_only=True) * scale, x).to(x.dtype)
 
     def _note(self, what: str, plain: Tensor, nudged: Tensor) -> None:
+        self.has_decided = True
         if plain.shape != nudged.shape or not torch.equal(plain.nan_to_num(), nudged.nan_to_num()):
             self.flipped[_place(what)] = None
 

@@ -129,6 +129,8 @@ class Report:
             return "check the file on real inputs, with --samples FOLDER (samples= in Python)."
         if self.verdict == "unknown" and any(sample.status == "inexact" for sample in self.samples):
             return "raise the limit that the verdict names, or replace that line with a hook, and export again."
+        if self.verdict == "unknown" and any(sample.status == "unknown" for sample in self.samples):
+            return "check the file on other samples: on this one, rounding or ties decide the model's own result."
         if self.verdict == "unknown":
             return "check the file with trained weights, on samples in which the model finds something."
         return "run the file in any ONNX runtime" + (
