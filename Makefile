@@ -13,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-newest test-lowest test-pythons \
 	test-newest-python env-newest env-lowest toolchain-table cuda-table conformance projects \
-	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-layers fuzz-sums sweep bench docs
+	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-layers fuzz-sums sweep bench docs site
 
 # Without their dependencies: facenet-pytorch pins an old torch, OpenVINO would bring its telemetry, and
 # Ultralytics a second OpenCV.
@@ -24,7 +24,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python examples/demo.py build/ssd300.onnx
+	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/pytest $(QUICK)
@@ -163,3 +163,6 @@ bench: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/operators.py > docs/operators.md
 	$(BIN)/python docs/architecture.py
+
+site: $(READY)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site

@@ -1,4 +1,4 @@
-"""The README's commands, the examples and the generated page."""
+"""The manual's commands, the examples and the generated pages."""
 
 import http.client
 import json
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from torchvision.io import encode_png
 
 import stillgraph
@@ -31,8 +32,19 @@ def run(command, folder, scripts=None):
     return done.stdout
 
 
-def readme_blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def follow(page, folder):
+    """Runs a page's commands and then its Python, in a copy of the clone's examples. What installs us is left out."""
+    shutil.copytree(EXAMPLES, folder / "examples", ignore=shutil.ignore_patterns("node_modules"))
+    text, printed = (ROOT / page).read_text(encoding="utf-8"), ""
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL)
+    last_python = max((place for place, (language, _) in enumerate(blocks) if language == "python"), default=None)
+    for place, (language, block) in enumerate(blocks):
+        if language == "sh":
+            printed += run(re.sub(r"(?m)^pip install.*", "", block), folder)
+        elif place == last_python:
+            (folder / "page.py").write_text("\n".join(code for kind, code in blocks if kind == "python"))
+            printed += run("python page.py", folder)
+    return printed
 
 
 def test_the_operator_page_is_current():
@@ -64,13 +76,48 @@ def test_links_lead_to_files():
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.+?\]\((docs/.+?)\)", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))
+
+
 @pytest.mark.slow
-def test_the_readme(tmp_path):
-    shutil.copytree(EXAMPLES, tmp_path / "examples")
-    commands = [block for block in readme_blocks("sh") if block.startswith("stillgraph ")]
-    (tmp_path / "readme.py").write_text("\n".join(readme_blocks("python")))
-    assert "Static: yes" in run("\n".join(commands), tmp_path)
-    assert "PASS" in run("python readme.py", tmp_path)
+@pytest.mark.parametrize(
+    ("page", "verdicts", "written"),
+    [
+        ("README.md", 2, "boxes.jpg linear.onnx"),
+        ("docs/tutorial.md", 2, "boxes.jpg report.html report.xml"),
+        ("docs/yolo.md", 1, "yolo.jpg"),
+        ("docs/embedder.md", 1, "embedder.tier1.onnx embedder.tier2.onnx"),
+        ("docs/onnx_files.md", 2, "static.onnx"),
+        ("docs/models.md", 2, "resnet.onnx"),
+    ],
+)
+def test_a_guide_ends_in_pass(page, verdicts, written, tmp_path):
+    assert re.findall(r"(?m)^(PASS|FAIL|CANNOT TELL):", follow(page, tmp_path)) == ["PASS"] * verdicts
+    assert all((tmp_path / name).is_file() for name in written.split())
+
+
+@pytest.mark.slow
+def test_javascript_finds_what_python_finds(tmp_path):
+    follow("docs/javascript.md", tmp_path)
+    file = stillgraph.load(tmp_path / "discs.onnx")
+    for name, least in (("few", 2), ("none", 0)):
+        with Image.open(tmp_path / "samples" / f"{name}.jpg") as photo:
+            photo.resize((400, 300)).save(tmp_path / "photo.png")
+        printed = run("node examples/javascript/main.mjs discs.onnx discs.json photo.png", tmp_path)
+        found, (boxes, _, labels) = (
+            list(map(json.loads, printed.splitlines())),
+            file(file.fit(tmp_path / "photo.png").array),
+        )
+        assert len(found) >= least and [row["label"] for row in found] == labels.tolist()
+        assert np.reshape([row["box"] for row in found], (-1, 4)) == pytest.approx(boxes, abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_demo_without_a_network(tmp_path):
+    printed = run(f"HF_HUB_OFFLINE=1 HF_HUB_CACHE=none python {EXAMPLES}/demo.py 2>&1", tmp_path)
+    assert re.search(r"(?s)cannot be downloaded.*\nPASS:", printed) and (tmp_path / "build/demo/boxes.jpg").is_file()
 
 
 @pytest.mark.slow
@@ -79,7 +126,6 @@ def test_the_examples(tmp_path):
     assert "exact=True" in run(f"python {EXAMPLES}/with_the_decorator.py", tmp_path)
     assert "boxes (20, 4)" in run(f"python {EXAMPLES}/with_onnxruntime_alone.py", tmp_path)
     assert "1 passed" in run(f"pytest -p no:cacheprovider {EXAMPLES}/test_in_ci.py", tmp_path)
-    assert re.search(r"(?s)seeded.*PASS.*MACs: 3[45],\d{3},", run(f"python {EXAMPLES}/demo.py", tmp_path))
 
 
 @pytest.mark.slow
@@ -118,6 +164,17 @@ def test_a_stream_from_onnxruntime_alone():
     stream = Stream(ROOT / "tests" / "data" / "manifest-2-served.onnx")
     assert stream(np.float32([[1, 2], [3, 4]]))["output"].tolist() == [3, 7]
     assert stream(np.float32([[1], [-1]]))["output"].tolist() == [4, 6]
+
+
+def test_a_clone_without_links_runs(tmp_path):
+    """On Windows, git writes a small text file in the place of each."""
+    for folder in ("stillgraph", "exporters", "rewrites"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    for link in (path for path in (tmp_path / "stillgraph").iterdir() if path.is_symlink()):
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)
+    assert str(tmp_path) in run("python -c 'import stillgraph.rewrites as found; print(found.__file__)'", tmp_path)
 
 
 @pytest.mark.slow

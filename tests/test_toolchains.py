@@ -6,8 +6,6 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-import blobs
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -214,9 +212,9 @@ def test_ssdlite_in_low_precision_is_taken_whole(target, precision, path):
 @pytest.mark.parametrize("name", os.environ.get("STILLGRAPH_TEST_RECIPES", "qnn tensorrt-rtx tract openvino").split())
 def test_the_recipe_of_the_docs(name, tmp_path):
     root = Path(__file__).parents[1]
-    (recipe,) = re.findall(r"```sh\n(stillgraph export.*?)```", (root / "docs" / "targets.md").read_text(), re.DOTALL)
-    np.save(tmp_path / "photo.npy", blobs.photos()[0].numpy())
-    paths = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "PYTHONPATH": str(root / "examples")}
+    (recipe,) = re.findall(r"```sh\n(stillgraph export.*?)```", (root / "docs/accelerators.md").read_text(), re.DOTALL)
+    (tmp_path / "examples").symlink_to(root / "examples")
+    paths = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
     steps = "\n".join(recipe.splitlines()[: 3 if TOOLCHAINS[name].runs else 2])
     done = subprocess.run(
         ["sh", "-c", steps], cwd=tmp_path, env=os.environ | paths | {"TOOLCHAIN": name}, capture_output=True, text=True

@@ -32,19 +32,27 @@ Like = Annotated[
 ]
 Samples = Annotated[
     list[Path] | None,
-    Option("--samples", help="An image, a .npy, .npz or .pt file, or a folder. For hf:NAME, also .txt and .wav."),
+    Option(
+        "--samples",
+        metavar="PATH",
+        help="An image, a .npy, .npz or .pt file, or a folder. For hf:NAME, also .txt and .wav.",
+    ),
 ]
 Picture = Annotated[Path | None, Option(metavar="FILE.png", help="Draw eager's boxes and the file's on the samples.")]
 Providers = Annotated[
     list[str] | None,
-    Option("--provider", help="cpu (the default), cuda, tensorrt, webgpu, gpu, or a toolchain such as qnn or tract."),
+    Option(
+        "--provider",
+        metavar="NAME",
+        help="cpu (the default), cuda, tensorrt, webgpu, gpu, or a toolchain such as qnn or tract.",
+    ),
 ]
 Tolerance = Annotated[float | None, Option(help="The allowed error, as a share of each output's magnitude.")]
 Fit = Annotated[str | None, Option(metavar="letterbox|stretch", help="How photos get the graph's size (letterbox).")]
 Hooks = Annotated[
     list[Path] | None, Option("--hooks", metavar="FILE.py", help="A file with @stillgraph.hook functions.")
 ]
-TargetName = Annotated[str | None, Option(help=f"One of {', '.join(TARGETS)}.")]
+TargetName = Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(TARGETS)}.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and verify the graph after each pass.")]
 
 

@@ -53,7 +53,7 @@ def test_hooks_from_a_file(cli):
     ("line", "message"),
     [
         ("net.py:Net", "Give an example"),
-        ("Net --input 3", "MODEL is torchvision:NAME"),
+        ("Net --input 3", "MODEL is hf:NAME, timm:NAME"),
         ("absent.py:Net --input 3", "does not exist"),
         ("absent:Net --input 3", "No module named 'absent'"),
         ("net.py:Other --input 3", "has no 'Other'"),

@@ -30,7 +30,7 @@ def test_inspect_ends_with_the_command_that_makes_it_static(cli):
     assert {entry.key: entry.value for entry in static.metadata_props}["labels"] == "cat, dög"
     np.save("x.npy", np.float32([[1, 0, 1], [0, 0, 1]]))
     assert (
-        "PASS: the file equals my model.onnx" in cli("verify", "my model.onnx", command[-1], "--samples", "x.npy").out
+        "PASS: the file matches my model.onnx" in cli("verify", "my model.onnx", command[-1], "--samples", "x.npy").out
     )
     assert stillgraph.verify("my model.onnx", "my model.static.onnx", [{"x": np.load("x.npy")}]).passed
 

@@ -1,11 +1,13 @@
 """Photos and checkpoints, as people have them."""
 
 import argparse
+import json
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 import torchvision
 from PIL import Image
@@ -236,3 +238,32 @@ def test_a_tiff_of_unknown_range_is_refused(pixels, tmp_path):
 def test_a_tiff_of_16_bits(tmp_path):
     Image.fromarray(np.full((4, 4), 13107, np.uint16)).save(tmp_path / "deep.tif")
     np.testing.assert_allclose(read_photo(tmp_path / "deep.tif"), 0.2)
+
+
+@pytest.mark.parametrize("given", ["", "model.safetensors.index.json"])
+def test_a_sharded_checkpoint(given, tmp_path):
+    state, model = moved(1), TinyDetector()
+    shards = {key: f"model-{place % 2}.safetensors" for place, key in enumerate(state)}
+    for shard in set(shards.values()):
+        save_file({key: x for key, x in state.items() if shards[key] == shard}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    load_checkpoint(model, tmp_path / given, False, None)
+    torch.testing.assert_close(dict(model.state_dict()), state)
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(stillgraph.StillgraphError, match=r"model-1\.safetensors"):
+        load_checkpoint(model, tmp_path / given, False, None)
+
+
+def test_a_checkpoint_with_a_numpy_scalar_and_torchs_version(tmp_path):
+    state, model = moved(1), TinyDetector()
+    torch.save(
+        {"model": state, "best": np.float64(0.4), "step": np.int32(3), "torch": torch.__version__}, tmp_path / "a.pt"
+    )
+    load_checkpoint(model, tmp_path / "a.pt", False, None)
+    torch.testing.assert_close(dict(model.state_dict()), state)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_in_which_white_is_zero(dtype, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.array([[0, np.iinfo(dtype).max]], dtype), photometric="miniswhite")
+    assert read_photo(tmp_path / "a.tif")[0, :, 0].tolist() == [1, 0]

@@ -18,6 +18,7 @@ import stillgraph
 from stillgraph._tools.inspection import inspect_file
 from stillgraph._verification.compare import agreement
 from stillgraph._verification.reports import formats, page
+from stillgraph._verification.reports.gallery import Gallery
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.legalize.precision import border, to_float16
 
@@ -79,7 +80,7 @@ def test_the_manifest_and_every_report_carry_the_precision(precision, path):
     report = stillgraph.verify(model, path, PHOTOS)
     assert report.passed and stillgraph.Report.from_json(report.to_json()).agreements == report.agreements
     assert json.loads(report.to_json())["precision"] == precision
-    texts = str(report), formats.as_markdown(report), formats.as_junit(report), page.as_html(report, page.Gallery())
+    texts = str(report), formats.as_markdown(report), formats.as_junit(report), page.as_html(report, Gallery())
     for text in (*texts, summary, inspect_file(path, None, False).text):
         assert precision in text and f"{report.agreement:.3f}" in text
     assert stillgraph.verify(TwoStages(), path, PHOTOS).verdict == "fail"

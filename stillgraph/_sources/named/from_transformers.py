@@ -18,7 +18,7 @@ from stillgraph._sources.named.model import NamedModel
 
 _OF_THE_HUB = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
 _TOKENS, _MOST_TOKENS = (32, 128), 512
-_SECONDS = (4, 10, 20)
+_SECONDS = (5, 15)
 _ONLY_IN_TRAINING = ("masked_spec_embed", "mask_token")
 _OWN_CALL = "Write a factory that makes the call that you need, and pass it as file.py:factory."
 

@@ -57,7 +57,9 @@ def error_table(report: Report) -> Table:
         for output in sample.compared:
             if output.name not in worst or _severity(output) > _severity(worst[output.name][0]):
                 worst[output.name] = output, where
-    rows = [[x.name, x.dtype, *map(number, (x.max_error, x.passes_at, x.tolerance)), at] for x, at in worst.values()]
+    names = dict.fromkeys(output.name for sample in report.samples for output in sample.outputs)
+    in_order = (worst[name] for name in names if name in worst)
+    rows = [[x.name, x.dtype, *map(number, (x.max_error, x.passes_at, x.tolerance)), at] for x, at in in_order]
     return Table("Outputs", ["output", "dtype", "largest error", "passes at", "tolerance", "worst input"], rows)
 
 

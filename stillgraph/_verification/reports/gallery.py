@@ -95,7 +95,7 @@ class Gallery:
         sheet, left = Image.new("RGB", (sum(x.image.width + 6 for x in pictures) - 6, 2 * height), "white"), 0
         for picture in pictures:
             for row, (side, boxes) in enumerate(picture.boxes.items()):
-                title = "PyTorch" if side == "eager" else f"ONNX file, {picture.caption}"
+                title = "PyTorch" if side == "eager" else f"ONNX: {picture.caption}"
                 ImageDraw.Draw(sheet).text((left + 2, row * height + 4), title, "black", font)
                 sheet.paste(_with_boxes(picture.image, boxes, COLOURS[side], font), (left, row * height + margin))
             left += picture.image.width + 6

@@ -258,6 +258,19 @@ def test_a_time_limit_neither_parts_the_paths_nor_is_passed(path, runs):
     assert len(runs) < 20
 
 
+def test_a_time_limit_may_grow_with_a_free_batch(path):
+    def model(x):
+        started, limit, rows = time.time(), 60 + 0.05 * x.shape[0], []
+        for row in x:
+            rows.append(row * 2)
+            if time.time() - started > limit:
+                break
+        return torch.stack(rows)
+
+    stillgraph.export(model, (torch.randn(2, 3),), path, dynamic_batch=True)
+    assert [item[0].tolist() for item in stillgraph.load(path)(torch.ones(5, 3).numpy())] == [[[2, 2, 2]]] * 5
+
+
 def test_a_long_line_keeps_its_number(path):
     """Rewritten with a column past 127, it once gave a line table that was longer than the code."""
     source = f"def model(x):\n    n = {' ' * 130}len(x)\n    m = {' ' * 130}len(x)\n    return x[x > n - m]\n"
