@@ -26,7 +26,8 @@ SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "i
 def save_embedder():
     words = "[PAD] [UNK] [CLS] [SEP] [MASK] the cat sat un cafe".split()
     tokenizer = transformers.BertTokenizer(vocab={word: place for place, word in enumerate(words)})
-    model = transformers.BertModel(transformers.BertConfig(len(words), max_position_embeddings=40, **SMALL)).eval()
+    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=40, **SMALL)
+    model = transformers.BertModel(config).eval()
     for part in (model, tokenizer):
         part.save_pretrained("embedder")
     steps = [{"type": f"models.{step}", "path": step} for step in ("Transformer", "Pooling", "Normalize")]

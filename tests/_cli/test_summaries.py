@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ def test_advice_on_cost_keeps_the_largest_tier(path):
 
 
 def test_the_version_and_the_groups_of_options(cli):
-    assert cli("--version").out == f"stillgraph {stillgraph.__version__}\n"
+    assert cli("--version").out == f"stillgraph {metadata.version('stillgraph')}\n"
     for command in ("export", "verify"):
         arguments, _, groups = cli(f"{command} --help").out.partition("The model:")
         assert "--" not in arguments and "The check:" in groups
@@ -58,7 +59,8 @@ def test_the_picture_has_both_sides_boxes(exported):
 def test_the_manifest_as_json(exported):
     manifest = json.loads(exported("inspect net.onnx --json").out)
     assert manifest["tensors"][manifest["exact"]]["dtype"] == "bool"
-    assert [output["name"] for output in manifest["outputs"]] == list(stillgraph.load("net.onnx").output_names)
+    run = stillgraph.load("net.onnx")
+    assert [output["name"] for output in manifest["outputs"]] == list(run(run.fit("photos/a.png").array).names)
 
 
 def test_inputs_by_name_in_any_order(cli):
