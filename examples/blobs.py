@@ -13,7 +13,7 @@ class BlobDetector(torch.nn.Module):
     def forward(self, image: torch.Tensor) -> dict[str, torch.Tensor]:
         if image.max() < 0.5:  # brighten a dark photo
             image = image * 2
-        brightness = F.avg_pool2d(image.mean(1), 16, stride=8)[0]
+        brightness = F.avg_pool2d(image.mean(1, keepdim=True), 16, stride=8)[0, 0]
         rows, columns = torch.where(brightness > self.threshold)
         corners = 8.0 * torch.stack([columns, rows], dim=1)
         boxes, scores = torch.cat([corners, corners + 16], dim=1), brightness[rows, columns]
