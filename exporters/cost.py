@@ -68,7 +68,7 @@ class Cost:
     def __str__(self) -> str:
         parts = []
         if self.seconds and self.reference_seconds:
-            times = f"{_milliseconds(self.seconds)} ms for {_milliseconds(self.reference_seconds)}"
+            times = f"{_milliseconds(self.seconds)} ms against {_milliseconds(self.reference_seconds)} ms"
             parts.append(f"{self.time_ratio:.2f} of {self.reference}'s time ({times})")
         if self.macs:
             whose = "its" if parts else f"{self.reference}'s"

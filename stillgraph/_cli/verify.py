@@ -109,7 +109,6 @@ def verify(
         report.warnings.insert(0, _WITHOUT_WEIGHTS)
     if picture:
         print(printable(gallery.save(picture)), file=sys.stderr)
-    print(report)
     for target, render in (
         (json, report.to_json),
         (junit, lambda: formats.as_junit(report)),
@@ -118,4 +117,5 @@ def verify(
     ):
         if target:
             staging.write_text(target, render())
+    print(report)
     raise Exit(report.exit_status)

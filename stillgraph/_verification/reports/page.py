@@ -26,12 +26,13 @@ h1 { font-size: 1.4rem; } h2 { font-size: 1.1rem; margin-top: 2rem; }
 table { border-collapse: collapse; }
 th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid var(--line); }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)); gap: 1rem; margin-top: 1rem; }
+.grid.wide { grid-template-columns: repeat(auto-fill, minmax(min(28rem, 100%), 1fr)); }
 figure { margin: 0; } svg { width: 100%; } svg text { font-size: 10px; fill: currentColor; }
 .bar { fill: var(--bar); } .over { fill: #cf222e; } .axis { stroke: currentColor; }
 .eager, .file { fill: none; vector-effect: non-scaling-stroke; }
 .eager { stroke: var(--eager); stroke-width: 3; }
 .file { stroke: var(--file); stroke-width: 1.5; stroke-dasharray: 5 3; }
-svg text.of-eager, svg text.of-file { font-size: 15px; stroke: black; stroke-width: 3; paint-order: stroke; }
+svg text.of-eager, svg text.of-file { font-size: 13px; stroke: black; stroke-width: 3; paint-order: stroke; }
 svg text.of-eager { fill: var(--eager); } svg text.of-file { fill: var(--file); }
 meter { width: 10rem; }
 """
@@ -42,7 +43,7 @@ def _text(value: str) -> str:
 
 
 def _figure(picture: Picture) -> str:
-    """Eager's labels stand at the top of their boxes, and the file's at the bottom."""
+    """Eager's labels stand at the top of their boxes. Where the file's differ, they stand at the bottom."""
     picture.image.save(buffer := io.BytesIO(), "JPEG", quality=85)
     (width, height), jpeg = picture.image.size, base64.b64encode(buffer.getvalue()).decode()
     parts = [f'<image width="{width}" height="{height}" href="data:image/jpeg;base64,{jpeg}"/>']
@@ -51,7 +52,7 @@ def _figure(picture: Picture) -> str:
             x, y, x2, y2 = box.corners
             line = max(y, 0) + 16 if side == "eager" else min(y2, height) - 6
             parts.append(f'<path class="{side}" d="M{x:.1f} {y:.1f}H{x2:.1f}V{y2:.1f}H{x:.1f}Z"/>')
-            if box.label:
+            if box.label and (side == "eager" or not picture.has_passed):
                 parts.append(
                     f'<text class="of-{side}" x="{max(x, 0) + 4:.1f}" y="{line:.1f}">{_text(box.label)}</text>'
                 )
@@ -63,7 +64,7 @@ def _boxes(report: Report, pictures: Sequence[Picture]) -> str:
     is_elsewhere = not report.passed and all(picture.has_passed for picture in pictures)
     cause = f"<p>No single picture shows the cause of the verdict: {_text(report.summary)}.</p>" if is_elsewhere else ""
     figures = "".join(map(_figure, pictures))
-    return f'<h2>Boxes</h2><p>{LEGEND}</p>{cause}<div class="grid">{figures}</div>' if pictures else ""
+    return f'<h2>Boxes</h2><p>{LEGEND}</p>{cause}<div class="grid wide">{figures}</div>' if pictures else ""
 
 
 def _histogram(output: OutputResult) -> str:
