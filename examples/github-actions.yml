@@ -11,7 +11,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install -r requirements.txt # lists stillgraph by its git URL
+      - run: pip install -r requirements.txt # has a line such as: stillgraph @ git+URL, with the URL that you cloned
       - run: >-
           stillgraph verify model.py:build model.onnx --weights model.safetensors --samples samples
           --require-coverage --junit report.xml --markdown report.md --html report.html

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stillgraph._base.refusals import LimitKind
@@ -10,6 +10,7 @@ from stillgraph._runtime.timing import LONG_RUN, LineTime, times_by_line
 from stillgraph._sources.cases import Case
 from stillgraph._sources.trees import to_array
 from stillgraph._verification.references.eager import seconds_in_eager
+from stillgraph._verification.reports.report import SampleResult
 from stillgraph.exporters.graphs import Written
 from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import Fitted
@@ -31,7 +32,7 @@ class Spare:
     site: str
     capacity: int
     needed: int
-    tiers: tuple[int, ...]  # the site's capacities with which the example would pay for no more
+    tiers: tuple[int, ...]  # capacities for the site with which it, and the samples like it, would pay less
 
     def __str__(self) -> str:
         return (
@@ -103,17 +104,25 @@ def cost_of(fitted: Fitted, written: Written, example: Case) -> Cost:
         arrays = list(map(to_array, call.tensors))
         lines = times_by_line(written.path, lambda x: dict(zip(x.inputs, arrays, strict=True)), job.providers[0])
         cost.lines.extend(line for line in lines[:_LISTED] if line.share >= _SMALL_SHARE)
-        cost.spare.extend(_spare(job, written.limits, written.report.samples[0].needed)[:_LISTED])
+        cost.spare.extend(_spare(job, written.limits, written.report.samples)[:_LISTED])
     return cost
 
 
-def _spare(job: Job, limits: Sequence[PlannedLimit], needed: Mapping[str, int]) -> list[Spare]:
+def _spare(job: Job, limits: Sequence[PlannedLimit], samples: Sequence[SampleResult]) -> list[Spare]:
     """The one whose unused slots cost most comes first."""
+    needed = samples[0].needed
     sized = (x for x in limits if x.kind.has_capacity and x.kind != LimitKind.ROUNDS and x.site in needed)
     spare = [x for x in sized if x.capacity >= _SPARE * max(needed[x.site], 1)]
     spare.sort(key=lambda x: -x.work * (1 - needed[x.site] / x.capacity))
     costly = (x for x in spare if x.work >= _SMALL_SHARE * spare[0].work or x.kind == LimitKind.TURNS)
-    return [Spare(x.site, x.capacity, needed[x.site], _tiers(job, x, max(needed[x.site], 1))) for x in costly]
+    return [Spare(x.site, x.capacity, needed[x.site], _tiers(job, x, _room_for(samples, x))) for x in costly]
+
+
+def _room_for(samples: Sequence[SampleResult], limit: PlannedLimit) -> int:
+    """For the example and all real samples that leave much of the capacity unused, up to a power of two."""
+    needs = [max(x.needed.get(limit.site, 0), 1) for x in samples if x is samples[0] or not x.derived]
+    most = max(need for need in needs if _SPARE * need <= limit.capacity)
+    return min(1 << (most - 1).bit_length(), int(limit.capacity / _SPARE))
 
 
 def _tiers(job: Job, limit: PlannedLimit, least: int) -> tuple[int, ...]:

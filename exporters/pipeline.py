@@ -38,7 +38,7 @@ from stillgraph.exporters.precision.approximation import ADVISED_SAMPLES, requir
 from stillgraph.exporters.refusal import as_refusal
 from stillgraph.exporters.result import Capacity, ExportResult
 from stillgraph.exporters.tiers import write_tiers
-from stillgraph.exporters.to_onnx.saving import Staged, staged
+from stillgraph.exporters.to_onnx.saving import Staged, data_path, staged
 from stillgraph.rewrites.analysis.cost import macs_of
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import order, workspace
@@ -150,6 +150,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         written=[output.argument for output in written.manifest.written],
         tiers={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.tiers},
         own_hooks=[hook.target for hook in registered() if hook.target in fired and not hook.is_built_in],
+        weights=data_path(job.path) if data_path(written.path).exists() else None,
     )
 
 

@@ -52,6 +52,7 @@ class ExportResult:
     written: list[str] = field(default_factory=list)  # the inputs that a call writes to
     tiers: dict[Path, dict[str, int]] = field(default_factory=dict)  # the smaller files, with their capacities
     own_hooks: list[str] = field(default_factory=list)  # those of `hooks` that are not built in
+    weights: Path | None = None  # their file, if they have one of their own
 
     def __str__(self) -> str:
         rewritten = ", ".join(f"{kind} x{times}" for kind, times in self.rewritten.items())
@@ -66,6 +67,8 @@ class ExportResult:
             head.append(f"Written arguments: {', '.join(self.written)} (their new values are outputs)")
         for path, capacities in self.tiers.items():
             head.append(f"Tier: {path.name}, with {', '.join(f'{site}={n}' for site, n in capacities.items())}")
+        if self.weights:
+            head.append(f"Weights: {self.weights.name}, which must stay beside it")
         head += formats.precision_lines(self.precision)
         rows = [
             [
@@ -104,6 +107,6 @@ class ExportResult:
     def _price(self, c: Capacity) -> str:
         """What a site's slots cost, and how to lower it unless the cost's own lines say that."""
         price = f"Cost: {c.site} takes {c.macs / 1e9:.3g} GMAC, {c.macs / c.capacity / 1e9:.3g} a {_unit(c)}."
-        if any(spare.site == c.site for spare in self.cost.spare):
+        if any(spare.site == c.site for spare in self.cost.spare) or any(c.site in x for x in self.tiers.values()):
             return price
         return f"{price} Lower it with --capacity {c.site}=N, or capacity={{'{c.site}': N}}."

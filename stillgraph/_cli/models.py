@@ -43,10 +43,13 @@ def _users_code(doing: str) -> Iterator[None]:
     except StillgraphError:
         raise
     except Exception as error:
-        line = line_of(error)
-        raise UsageError(
-            f"{doing} failed: {first_line(error)}" + ("" if line == NOWHERE else f"\n{line.show()}")
-        ) from error
+        lines = [
+            f"{doing} failed: {first_line(error)}",
+            *([] if (line := line_of(error)) == NOWHERE else [line.show()]),
+        ]
+        if isinstance(error, ImportError) and "relative import" in str(error):
+            lines.append("Name a file of a package by its module, as in package.module:factory.")
+        raise UsageError("\n".join(lines)) from error
 
 
 def import_file(path: Path) -> ModuleType:
@@ -185,6 +188,8 @@ def build_model(
         print(f"Note: {printable(built.note)}", file=sys.stderr)
     if source == "torchvision" and weights is None:
         print(f"Note: without --weights, {name} has random weights (seed 0).", file=sys.stderr)
+    if source != "torchvision" and not is_from_library and not weights and _has_parameters(model):
+        print(f"Note: without --weights, the model has the weights that {name} gives it.", file=sys.stderr)
     if not callable(model):
         raise UsageError(f"{spec} returned a {type(model).__name__}, not a model.")
     if weights and not is_named:
@@ -204,6 +209,10 @@ def build_model(
     made = NamedSource(built, spec) if isinstance(built, NamedModel) else source_for(built)
     made.files = [*made.files, *checkpoint]
     return made
+
+
+def _has_parameters(model: Any) -> bool:
+    return isinstance(model, torch.nn.Module) and next(model.parameters(), None) is not None
 
 
 def _network_of(built: Any) -> Any:

@@ -87,6 +87,7 @@ def load_torch_file(path: Path) -> Any:
     """Beside tensors, it takes the plain holders that training scripts leave in a checkpoint. They run no code."""
     import argparse
     import pickle
+    import re
 
     import torch
 
@@ -99,8 +100,10 @@ def load_torch_file(path: Path) -> Any:
         with torch.serialization.safe_globals([*{*plain} - {*torch.serialization.get_safe_globals()}]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        problem = f"holds an object of {found[1]}" if found else "is not a torch zip file"
         raise UsageError(
-            f"{path} is not a torch zip file of plain tensors. Nothing else is loaded, since that could run code: "
+            f"{path} {problem}. Only tensors and plain values are loaded, since anything else could run code: "
             "save the tensors alone, as in torch.save(model.state_dict(), path)."
         ) from error
     except Exception as error:  # a damaged file raises many kinds

@@ -102,7 +102,15 @@ def _listed(faults: list[Fault]) -> list[str]:
 
 def _manifest_lines(manifest: Manifest) -> list[str]:
     counted = [f"{o.name} by {', '.join(filter(None, o.counts))}" for o in manifest.outputs if any(o.counts)]
-    rows = [[x.site, str(x.capacity), x.source, x.message or x.origin] for x in manifest.limits]
+    rows = [
+        [
+            x.site,
+            str(x.capacity),
+            x.source,
+            f"flags if: {x.message}" if x.message and not x.is_capacity else x.message or x.origin,
+        ]
+        for x in manifest.limits
+    ]
     return [
         "",
         f"Manifest: {'trim ' + '; '.join(counted) if counted else 'no output is padded'}",

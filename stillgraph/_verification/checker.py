@@ -61,7 +61,9 @@ class Checker:
         manifest = self._sessions[0].manifest
         self.manifest, self._criteria = manifest, criteria
         self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
-        tiers = [Session(file, x, optimise=optimise) for file in smaller_tiers(Path(path), manifest) for x in providers]
+        files = smaller_tiers(Path(path), manifest)
+        self._lacks_tiers = len(files) < len(manifest.tiers if manifest else ())
+        tiers = [Session(file, x, optimise=optimise) for file in files for x in providers]
         self._drivers = [Driver(session) for session in (*self._sessions, *tiers)]
         self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
         self._report.providers = {session.provider: session.placement() for session in self._sessions}
@@ -288,7 +290,7 @@ class Checker:
                 "every sample gave empty outputs, which proves little" if compared else "no sample could be compared"
             ]
         sources = self.manifest.branches if self.manifest else []
-        return [
+        return ["a smaller tier is missing, or is from another export"] * self._lacks_tiers + [
             f"no sample took {'one side of ' if sides.any() else ''}the branch at {source}"
             for source, sides in zip(sources, self._sides, strict=True)
             if not sides.all()

@@ -30,6 +30,8 @@ def save_embedder():
     model = transformers.BertModel(config).eval()
     for part in (model, tokenizer):
         part.save_pretrained("embedder")
+    stored = json.loads((file := Path("embedder/config.json")).read_text())
+    file.write_text(json.dumps(stored | {"architectures": ["BertForMaskedLM"]}))  # as all-mpnet-base-v2 has it
     steps = [{"type": f"models.{step}", "path": step} for step in ("Transformer", "Pooling", "Normalize")]
     Path("embedder/modules.json").write_text(json.dumps(steps))
     Path("embedder/Pooling").mkdir()

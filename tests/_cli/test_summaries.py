@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from fractions import Fraction
 from importlib import metadata
 from pathlib import Path
 
@@ -36,7 +37,25 @@ def test_outputs_have_the_names_of_the_file(path):
 
 def test_advice_on_cost_keeps_the_largest_tier(path):
     options = {"dynamic_axes": {"input": {0: "rows"}}, "capacity": {"rows": (32, 64, 256)}}
-    assert "rows=3:64:256" in str(stillgraph.export(torch.nn.Linear(8, 8), (torch.ones(3, 8),), path, **options))
+    samples = [(torch.ones(rows, 8),) for rows in (7, 200)]
+    summary = str(stillgraph.export(torch.nn.Linear(8, 800), (torch.ones(3, 8),), path, samples=samples, **options))
+    assert "rows=8:64:256" in summary and "Weights: model.onnx.data" in summary
+
+
+def test_a_missing_tier_is_in_the_verdict(cli):
+    Path("kept.py").write_text("def build():\n    return lambda x: x[x > 0.5] * 2\n")
+    assert cli("export kept.py:build -o k.onnx --input photos/a.png --capacity mask=8:3072").status == 0
+    Path("k.tier1.onnx").unlink()
+    done = cli("verify kept.py:build k.onnx --samples photos --require-coverage")
+    assert done.status == 1 and "a smaller tier is missing" in done.out and "Next: no input differs" in done.out
+
+
+def test_a_newcomers_mistakes_are_named(cli):
+    assert "without --weights" in cli("export net.py:Net -o net.onnx --samples photos").err
+    torch.save({"model": {}, "ratio": Fraction(1, 2)}, "last.pt")
+    assert "object of fractions.Fraction" in cli("export net.py:Net -o n.onnx --samples photos --weights last.pt").err
+    Path("inner.py").write_text("from .net import Net\n")
+    assert "package.module:factory" in cli("export inner.py:Net -o n.onnx --samples photos").err
 
 
 def test_the_version_and_the_groups_of_options(cli):

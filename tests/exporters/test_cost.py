@@ -37,7 +37,7 @@ def test_above_twice_it_names_the_line_and_the_capacity(path):
 
     result = stillgraph.export(model, judge.filtered_samples(200, 4, (5,))[0], path)
     assert result.cost.macs_ratio == 40 and any("test_cost.py:" in x.line for x in result.cost.lines)
-    assert "mask has 200 slots, and the example needs 5" in str(result) and "capacity={'mask': (5, 200)}" in str(result)
+    assert "mask has 200 slots, and the example needs 5" in str(result) and "capacity={'mask': (8, 200)}" in str(result)
 
 
 def test_only_the_side_that_the_example_takes_counts_for_eager(path):

@@ -27,7 +27,8 @@ def load(name: str, pretrained: bool, threshold: float = 0.5, **arguments: Any) 
     hub = {"trust_remote_code": False} | {key: arguments.pop(key) for key in _OF_THE_HUB if key in arguments}
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # what matters of its report on the keys goes into the note
-    whole, missing = _network(name, hub, arguments)
+    recipe = sentences.recipe_of(name, hub)
+    whole, missing = _network(name, hub, arguments, has_head=recipe is None)
     network, note = whole, None
     if whole.config.is_encoder_decoder and (whole.can_generate() or type(whole) is _base_class(whole.config)):
         network, note = _encoder_of(whole)
@@ -37,7 +38,7 @@ def load(name: str, pretrained: bool, threshold: float = 0.5, **arguments: Any) 
         named = _for_photos(network, transformers.AutoImageProcessor.from_pretrained(name, **hub), threshold)
     elif whole.main_input_name == "input_ids":
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
-        named = _for_text(network, tokenizer, sentences.recipe_of(name, hub))
+        named = _for_text(network, tokenizer, recipe)
     elif whole.main_input_name in ("input_values", "input_features"):
         named = _for_audio(network, transformers.AutoFeatureExtractor.from_pretrained(name, **hub))
     else:
@@ -47,10 +48,10 @@ def load(name: str, pretrained: bool, threshold: float = 0.5, **arguments: Any) 
     return dataclasses.replace(named, network=whole, classes=_classes(whole.config), note=note or None)
 
 
-def _network(name: str, hub: dict[str, Any], arguments: dict[str, Any]) -> tuple[Any, list[str]]:
-    """With the keys that its checkpoint lacks."""
+def _network(name: str, hub: dict[str, Any], arguments: dict[str, Any], has_head: bool) -> tuple[Any, list[str]]:
+    """With the keys that its checkpoint lacks. An embedder's config may name a head that it does not use."""
     stored, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub)
-    own_code, declared = stored.get("auto_map", {}), (stored.get("architectures") or ["AutoModel"])[0]
+    own_code, declared = stored.get("auto_map", {}), ((has_head and stored.get("architectures")) or ["AutoModel"])[0]
     if own_code and hub["trust_remote_code"]:
         declared = next((auto for auto, target in own_code.items() if str(target).endswith(declared)), declared)
     elif own_code and stored.get("model_type") not in transformers.CONFIG_MAPPING:

@@ -39,10 +39,10 @@ def recipe_of(name: str, hub: dict[str, Any]) -> Recipe | None:
             return None
         return path and json.loads(Path(path).read_text(encoding="utf-8"))
 
-    if not (modules := read("modules.json")):
+    folders = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json") or ()}
+    if "Pooling" not in folders:
         return None
-    folders = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    config = read(f"{folders.get('Pooling')}/config.json") or {}
+    config = read(f"{folders['Pooling']}/config.json") or {}
     modes = [key.removeprefix("pooling_mode_") for key, x in config.items() if "pooling_mode_" in key and x is True]
     pooling = str(config.get("pooling_mode") or " and ".join(_POOLINGS.get(mode, mode) for mode in modes))
     others = sorted(folders.keys() - {"Transformer", "Pooling", "Normalize"})

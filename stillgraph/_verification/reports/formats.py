@@ -42,7 +42,7 @@ def number(value: float | None) -> str:
 def outcome(sample: SampleResult) -> str:
     if sample.status == "pass" and sample.agreement is not None:
         return f"agreement {sample.agreement:.3f}"
-    return "matches, with an excuse" if sample.status == "pass" and sample.excused else _OUTCOMES[sample.status]
+    return "matches, up to rounding" if sample.status == "pass" and sample.excused else _OUTCOMES[sample.status]
 
 
 def _severity(output: OutputResult) -> float:
@@ -60,7 +60,7 @@ def error_table(report: Report) -> Table:
     names = dict.fromkeys(output.name for sample in report.samples for output in sample.outputs)
     in_order = (worst[name] for name in names if name in worst)
     rows = [[x.name, x.dtype, *map(number, (x.max_error, x.passes_at, x.tolerance)), at] for x, at in in_order]
-    return Table("Outputs", ["output", "dtype", "largest error", "passes at", "tolerance", "worst input"], rows)
+    return Table("Outputs", ["output", "dtype", "largest error", "relative error", "tolerance", "worst input"], rows)
 
 
 def input_table(report: Report, most: int) -> Table:
@@ -121,8 +121,8 @@ def notes(report: Report, most: int | None = None) -> list[str]:
     found = [f"{x.name} on {x.provider}, {note}" for x in _by_weight(report) for note in sample_notes(x)]
     if most is not None and len(found) > most:
         found[most:] = [f"{len(found) - most} more notes are in the JSON report"]
-    warnings = [f"warning: {warning}" for warning in (*report.overflows, *report.warnings)]
-    return [*found, *(f"not proven: {gap}" for gap in report.gaps), *warnings]
+    first, last = ([f"warning: {warning}" for warning in given] for given in (report.warnings, report.overflows))
+    return [*first, *found, *(f"not proven: {gap}" for gap in report.gaps), *last]
 
 
 def as_text(report: Report) -> str:

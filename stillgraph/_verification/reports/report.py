@@ -123,6 +123,8 @@ class Report:
 
     @property
     def next_step(self) -> str:
+        if self.verdict == "fail" and self.gaps and self.summary.endswith(self.gaps[0]):
+            return "no input differs. Add the sample or the file that is missing, or leave out --require-coverage."
         if self.verdict == "fail":
             return "do not ship this file. --html report.html shows each input, and the manual's trouble.md the causes."
         if all(sample.derived for sample in self.samples):
