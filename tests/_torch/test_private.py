@@ -160,10 +160,11 @@ def test_no_other_folder_uses_private_names():
     others = {module: tree for module, tree in TREES.items() if not f"{module}.".startswith(insiders)}
     found = {module: names for module, tree in others.items() if (names := foreign_private_names(tree))}
     assert found == {
-        "stillgraph": {"_api", "_runtime", "_verification"},  # our own folders
+        "stillgraph": {"_api", "_runtime", "_sources", "_verification"},  # our own folders
         "stillgraph._runtime.timing": {"_kernel_time"},  # the end of names in onnxruntime's profile
         "stillgraph._sources.checkpoints": {"_extra_state", "_metadata", "_orig_mod"},  # as checkpoints hold them
         "stillgraph._sources.kinds": {"_orig_mod"},  # what torch.compile has wrapped
+        "stillgraph._sources.sample_files": {"_core"},  # NumPy's module, as checkpoints name it
         "stillgraph._verification.references.evidence": {"_fft"},  # the start of operators' names
         "stillgraph.exporters.from_torch.dispatch.clock": {"_ns"},  # as in time_ns
         "stillgraph.exporters.from_torch.dispatch.complex_calls": {"_like", "_unsafe_view", "_conj"},  # have rules

@@ -1,11 +1,17 @@
 """Where rounding decides eager's own result, a right file does not fail and a wrong one does not pass."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import stillgraph
+from stillgraph._sources.cases import NOISE_RUNS, Case, Replay
+from stillgraph._sources.source import Source
+from stillgraph._verification.compare.comparison import compare
+from stillgraph._verification.references import eager
 
 GENERATOR = torch.Generator().manual_seed(0)
 WEIGHT, IMAGE = torch.randn(1, 3, 3, 3, generator=GENERATOR), torch.rand(1, 3, 32, 32, generator=GENERATOR)
@@ -116,3 +122,19 @@ def test_a_near_tie_at_a_cut_hides_no_other_fault(fault, tied, verdicts, path):
     model.head = filtered
     report = stillgraph.verify(model, path, [x], derive=False)
     assert report.verdict in verdicts, report
+
+
+@pytest.mark.parametrize(("error", "status"), [(5e-4, "pass"), (2e-3, "unknown"), (2e-2, "fail")])
+def test_noise_excuses_up_to_ten_tolerances_however_noisy_eager_is(error, status):
+    want = torch.linspace(1, 1.1, 50).numpy()
+    case = Case("a", [want], ["x"], outputs=[want], output_names=["y"], tables=[0])
+    case.replays = lambda: [Replay([want * (1 + 5e-4)], 0.0)] * NOISE_RUNS
+    assert compare(case, [want * (1 - error)], None, False).status == status
+
+
+def test_replays_are_made_once_and_none_for_decisions_that_the_model_lacks():
+    source = Source(heat)
+    case = eager.eager_case(source, "a", source.call_of((IMAGE,), None))
+    with mock.patch.object(eager, "_run", wraps=eager._run) as run:
+        assert len(list(case.replays())) == len(list(case.replays())) == 2 * NOISE_RUNS + 1
+    assert run.call_count == 2 * NOISE_RUNS + 3  # one looks for decisions, and one for ties

@@ -20,7 +20,6 @@ SUMS = {
     "layer norm": lambda x: (F.layer_norm(x, x.shape[1:]), F.layer_norm(x, x.shape[3:])),
     "running sums": lambda x: x.view(-1, 2).cumsum(0),
     "running products": lambda x: (x.flatten().clamp(max=4) * 2.0**-20 + 1).cumprod(0),
-    "softmax": lambda x: (x.flatten() / 850).softmax(0) * x.numel(),
 }
 
 
@@ -33,6 +32,18 @@ def frames():
 @pytest.mark.parametrize("name", SUMS)
 def test_a_long_sum(name, path):
     judge.check(SUMS[name], frames(), path, verify=False, capacity=110_000 if name == "filtered" else None)
+
+
+def test_a_long_softmax(path):
+    """Against float64, since eager's own sum is off by 1e-4 on a CPU with AVX2."""
+
+    def model(x):
+        return (x.flatten() / 850).softmax(0) * x.numel()
+
+    stillgraph.export(model, frames()[0], path, verify=False)
+    for (x,) in frames():
+        (got,), _ = judge.File(path).run((x,))
+        assert abs(got - model(x.double()).numpy()).max() < 2e-6
 
 
 def test_a_layer_norm_in_an_opset_that_lacks_the_operator(path):
