@@ -11,6 +11,11 @@ pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("support.judge", "support.serving")
 
 
+def pytest_collectstart():
+    """So that the weights which a test module makes as it is imported are the same in each run."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"

@@ -86,3 +86,16 @@ def test_a_right_file_passes(name, path, tmp_path):
     report = stillgraph.verify(RIGHT[name], path, X, save_reference=tmp_path / "reference.zip")
     assert report.passed, report
     assert stillgraph.verify(tmp_path / "reference.zip", path).passed
+
+
+@pytest.mark.parametrize("seed", [27, 63, 96, 116])  # with each, a value lies within one bit of the threshold
+def test_a_near_decision_on_widened_float16_is_excused(seed, path):
+    torch.manual_seed(seed)
+    layer = nn.Linear(32, 32).half()
+
+    def above(threshold):
+        return lambda x: x[layer(x.half()).float() > threshold]
+
+    stillgraph.export(above(0.1), (X[0],), path, verify=False)
+    assert stillgraph.verify(above(0.1), path, X).passed
+    assert stillgraph.verify(above(0.12), path, X).verdict == "fail"

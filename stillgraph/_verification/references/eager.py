@@ -184,14 +184,14 @@ def _replays(
         except Exception:
             return None
 
-    def near(seed: int, margin: float) -> Iterator[Replay]:
+    def near(seed: int, margin: float, has_halves: bool = False) -> Iterator[Replay]:
         if not source.is_torch:
             for result in source.results_near(call, margin, seed):
                 yield Replay([to_array(x) for _, x in named_tensors(result)], margin, ["a comparison, a rank or NMS"])
             return
         nonlocal may_decide
         for sign in (1, -1):
-            mode = NearDecisions(margin, seed, sign)
+            mode = NearDecisions(margin, seed, sign, has_halves)
             if may_decide and (arrays := outputs(call, mode)) is not None:
                 may_decide = mode.has_decided
                 yield from [Replay(arrays, margin, list(mode.flipped))] if mode.flipped else []
@@ -217,7 +217,7 @@ def _replays(
         yield from [] if noisy is None else [Replay(noisy, 0.0, [OTHER_ROUNDING])]
         return
     for seed, margin in enumerate(MARGINS[1:], 1):
-        yield from near(seed, margin * (_HALF_FACTOR if is_half else 1))
+        yield from near(seed, margin * (_HALF_FACTOR if is_half else 1), is_half)
     for seed in range(NOISE_RUNS):
         noise = RoundingNoise(seed)
         if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:

@@ -52,10 +52,10 @@ _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _is_rounded(x: Tensor) -> Tensor:
+def _is_rounded(x: Tensor, may_be_half: bool = False) -> Tensor:
     """Values with few bits, such as 0, 0.5 or 17, come from exact arithmetic in every runtime."""
     mantissa = torch.frexp(x.double() if x.dtype == torch.float64 else x.float()).mantissa * (
-        1 << 11 if x.itemsize > 2 else 1 << 6
+        1 << 11 if x.itemsize > 2 and not may_be_half else 1 << 6
     )
     return (mantissa != mantissa.round()) & x.isfinite()
 
@@ -229,9 +229,10 @@ def _widened(x: Tensor) -> Tensor:
 
 
 class NearDecisions(TorchDispatchMode):
-    def __init__(self, margin: float, seed: int, sign: int) -> None:
+    def __init__(self, margin: float, seed: int, sign: int, has_halves: bool = False) -> None:
+        """With `has_halves`, a float32 value may be a 16-bit one that was widened."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._margin, self._seed, self._sign = margin, seed, sign
+        self._margin, self._seed, self._sign, self._has_halves = margin, seed, sign, has_halves
         self._calls = 0
         self.flipped: dict[str, None] = {}
         self.has_decided = False
@@ -242,7 +243,8 @@ class NearDecisions(TorchDispatchMode):
         return (uniform.sign() if ends_only else uniform).to(x.device) * (self._sign * self._margin)
 
     def _nudged(self, x: Tensor, scale: float | Tensor) -> Tensor:
-        return torch.where(_is_rounded(x), x + self._noise(x, ends_only=True) * scale, x).to(x.dtype)
+        moved = x + self._noise(x, ends_only=True) * scale
+        return torch.where(_is_rounded(x, self._has_halves), moved, x).to(x.dtype)
 
     def _note(self, what: str, plain: Tensor, nudged: Tensor) -> None:
         self.has_decided = True
@@ -296,7 +298,7 @@ class NearDecisions(TorchDispatchMode):
             return x.double() + self._noise(x, ends_only=False) * (0.25 / self._margin)
         size = x.abs().nan_to_num(0, 0, 0) + 0.1 * _magnitudes(x)
         noise = self._key_noise(x, sorted_axis) * size.clamp(min=0 if ties_are_ordered else 1e-30)
-        return x.double() + (torch.where(_is_rounded(x), noise, 0) if ties_are_ordered else noise)
+        return x.double() + (torch.where(_is_rounded(x, self._has_halves), noise, 0) if ties_are_ordered else noise)
 
     def _rank(self, name: str, func: Operator, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, is_free = args[0], _is_open_on_ties(name, result, kwargs)
