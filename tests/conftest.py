@@ -1,6 +1,7 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["STILLGRAPH_VERIFY_PASSES"] = "1"
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", YOLO_AUTOINSTALL="false", YOLO_OFFLINE="true")
 
 import pytest
 import torch

@@ -122,10 +122,9 @@ def test_fit_prepares_a_photo_as_timm_does(cli):
 
 @pytest.mark.slow
 def test_a_yolo_checkpoint_finds_what_predict_finds(cli):
-    import ultralytics
+    from stillgraph._sources.named.from_ultralytics import load, ultralytics
 
-    from stillgraph._sources.named.from_ultralytics import load
-
+    assert Image.open.__module__ == "PIL.Image"
     yolo = ultralytics.YOLO("yolo11n.yaml")
     yolo.model.load_state_dict(load("yolo11n.yaml", pretrained=True).network.state_dict())
     yolo.save("best.pt")

@@ -92,7 +92,7 @@ def test_the_page_in_a_browser(exported):
         "--headless",
         *quiet.split(),
         "--user-data-dir=profile",
-        "--window-size=1100,2400",
+        "--window-size=1100,4800",
         "--screenshot=page.png",
     ]
     subprocess.run(

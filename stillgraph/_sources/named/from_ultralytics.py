@@ -9,13 +9,16 @@ from unittest import mock
 import numpy as np
 import torch
 import torchvision  # noqa: F401  once it is imported, Ultralytics takes its NMS
-import ultralytics
 from PIL import Image
-from ultralytics.data import augment
-from ultralytics.utils import ASSETS, nms, ops
 
 from stillgraph._base.errors import UsageError
 from stillgraph._sources.named.model import NamedModel
+
+# Its import replaces Pillow's `open` with one that installs a package when a photo is damaged.
+with mock.patch.object(Image, "open", Image.open):
+    import ultralytics
+    from ultralytics.data import augment
+    from ultralytics.utils import ASSETS, nms, ops
 
 _FOUND_SHARE = 0.01  # of an untrained model's anchors
 _UNTRAINED = "has no trained weights. It gets seeded ones with which it finds boxes, so that the check has some."
