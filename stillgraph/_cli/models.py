@@ -145,6 +145,8 @@ def _whole_numbers(source: str, name: str, arguments: dict[str, Any]) -> dict[st
 
 def _is_factory(source: str, name: str) -> bool:
     """Such as `timm:create_model`, where a library also has models by name."""
+    with contextlib.suppress(UsageError):
+        loader(source)  # it comes first, since it guards the library's import
     try:
         return all(map(str.isidentifier, name.split("."))) and callable(_factory(source, name))
     except UsageError:

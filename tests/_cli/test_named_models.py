@@ -1,6 +1,7 @@
 """Models by name, and samples that are text or sound. The models are small and made here, so nothing is downloaded."""
 
 import json
+import subprocess
 import sys
 import unicodedata
 from importlib import metadata
@@ -136,6 +137,14 @@ def test_a_yolo_checkpoint_finds_what_predict_finds(cli):
     boxes, scores, labels = run((fitted := run.fit("photo.png")).array)
     assert len(scores) and labels.tolist() == want.boxes.cls.tolist()
     assert fitted.boxes_to_photo(boxes) == pytest.approx(want.boxes.xyxy.numpy(), abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_damaged_photo_makes_ultralytics_install_nothing(tmp_path):
+    (tmp_path / "bad.jpg").write_text("no photo")
+    command = [sys.executable, *"-m stillgraph export ultralytics:yolo11n.yaml --samples bad.jpg -o y.onnx".split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "bad.jpg is not a whole JPEG" in done.stderr and "heif" not in done.stdout
 
 
 def test_a_package_adds_a_library(cli, monkeypatch):
