@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -29,6 +28,8 @@ for _other in (files.inspect, files.diff, files.hooks):
 
 def _tell_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib import metadata
+
         print(f"stillgraph {metadata.version('stillgraph')}")
         raise typer.Exit
 

@@ -74,12 +74,11 @@ def _tensors_of(sample: Path | Prepared) -> Sequence[torch.Tensor]:
 def _with_varying_length(source: NamedSource, longest: int, options: Options) -> Options:
     assert isinstance(options.capacity, dict)
     axis, (*smaller, most) = _AXES[source.named.takes], source.named.lengths
-    capacity = {axis: (*smaller, max(most, longest)), **options.capacity}
+    tiers = *smaller, max(most, longest)
     if axis not in options.capacity:
-        tiers = ":".join(map(str, (*smaller, max(most, longest))))
-        print(f"Note: the length may vary, as with --capacity {axis}={tiers}.", file=sys.stderr)
+        print(f"Note: the length may vary, as with --capacity {axis}={':'.join(map(str, tiers))}.", file=sys.stderr)
     axes = {name: {1: axis} for name in source.named.input_names}
-    return dataclasses.replace(options, dynamic_axes=axes, capacity=capacity)
+    return dataclasses.replace(options, dynamic_axes=axes, capacity={axis: tiers, **options.capacity})
 
 
 def _with_padding(source: NamedSource, samples: list[Path | Prepared]) -> list[Path | Prepared]:

@@ -10,8 +10,6 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from scipy import signal
-from scipy.io import wavfile
 
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import Array
@@ -32,6 +30,9 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 def read_recording(path: Path, rate: int) -> Array:
     """A WAV file as one channel of float32 from -1 to 1, with `rate` samples a second."""
+    from scipy import signal  # slow to import, and every export imports this file
+    from scipy.io import wavfile
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", wavfile.WavFileWarning)  # of the chunks that editors add

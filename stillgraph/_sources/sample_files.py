@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import zipfile
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -87,7 +88,6 @@ def load_torch_file(path: Path) -> Any:
     """Beside tensors, it takes the plain holders that training scripts leave in a checkpoint. They run no code."""
     import argparse
     import pickle
-    import re
 
     import torch
 
