@@ -14,7 +14,7 @@ from stillgraph._base.manifest import Manifest
 from stillgraph._base.options import USUAL_OPSET
 from stillgraph._base.refusals import LimitKind
 from stillgraph._onnx.files import read_model, static_faults
-from stillgraph._onnx.restrictions import target_faults
+from stillgraph._onnx.restrictions import in_float64, target_faults
 from stillgraph._runtime.providers import LoadError, Session
 from stillgraph._runtime.toolchains.process import ToolchainError
 from stillgraph._sources.cases import Case
@@ -107,6 +107,11 @@ def _require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[st
         line = lines.get(broken[0].node)
         where = f", from {line.caller or line}" if line else ""
         warnings.append(f"{len(broken)} nodes break a rule of {job.target.name}, first {broken[0]}{where}")
+    if not job.target.has_float64 and (wide := {str(lines[name].short) for name in in_float64(model) if name in lines}):
+        warnings.append(
+            f"{job.target.name} has no float64, in which the model computes at {', '.join(sorted(wide))}. "
+            "Convert those values to float32, as with astype(np.float32)"
+        )
     return len(model.graph.node)
 
 
@@ -155,7 +160,7 @@ def _more_room(job: Job, limits: Sequence[PlannedLimit], report: Report | None) 
     for limit in (x for x in limits if x.site not in job.capacity):
         needs = [(x.needed.get(limit.site, 0), x.derived) for x in samples]
         most = max((need for need, derived in needs if not derived), default=0)
-        if limit.kind == LimitKind.ROUNDS and any(need > limit.capacity for need, _ in needs):
+        if limit.kind in (LimitKind.ROUNDS, LimitKind.ASSIGNMENT) and any(need > limit.capacity for need, _ in needs):
             more[limit.site] = 4 * limit.capacity
         elif limit.kind in _SIZED_BY_SAMPLES and limit.origin == "samples" and most > limit.capacity:
             more[limit.site] = 2 * most

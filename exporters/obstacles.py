@@ -26,6 +26,7 @@ from stillgraph.exporters.from_torch.capture import Entered
 from stillgraph.exporters.from_torch.control.entries import Entries
 from stillgraph.exporters.from_torch.hooks import patching
 from stillgraph.exporters.from_torch.hooks.registry import Hook
+from stillgraph.exporters.from_torch.values.following import NumPy
 from stillgraph.exporters.from_torch.values.tensor import Traced
 from stillgraph.exporters.jobs.session import CaptureSession
 from stillgraph.exporters.lowering import oracle
@@ -104,4 +105,4 @@ class _Replay:
                 node = make(prims.INPUT, [], x.shape, x.dtype, place=f"{target} {number} {place}")
                 self._values[node] = x
                 stand_ins.append(Traced.holding(node, x.device))
-            return call.with_tensors(stand_ins)[0][0]
+            return call.with_tensors(stand_ins, scoped.get(NumPy).array_over)[0][0]

@@ -176,7 +176,7 @@ def _warnings(fitted: Fitted, captured: Captured, written: Written) -> list[str]
     warnings += ["the file was not verified"] if written.report is None else _doubts(job, written.report)
     if job.options.stateful and not fitted.ports.is_stream:
         warnings.append("no call reads what an earlier one left, so the file has no state")
-    warnings += [*captured.warnings, *fitted.session.example.warnings()]
+    warnings += captured.warnings
     until = ", and until a reset" if fitted.ports.is_stream else ""
     warnings += [
         f"{x.line}: {x.message}; there, exact is false{until}" for x in written.limits if x.kind == LimitKind.BRANCH

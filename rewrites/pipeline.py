@@ -9,6 +9,7 @@ PIPELINE = (
     "padding.bound_by_branches",
     "optimize.share_layers",
     "legalize.unroll_recurrent",
+    "nms.expand_assignments",
     "nms.expand_nms",
     "padding.fuse_filters",
     "legalize.keep_tails",

@@ -20,7 +20,7 @@ _verification.reports _verification.compare _verification.references _verificati
 exporters.lowering exporters.to_onnx
 exporters.from_torch.control exporters.from_torch.values exporters.from_torch.dispatch exporters.from_torch.hooks
 exporters.from_torch.explore exporters.from_torch.explore.merging exporters.from_torch.explore.resuming
-exporters.from_torch.stateful exporters.from_torch
+exporters.from_torch.stateful exporters.from_numpy exporters.from_torch
 exporters.from_onnx.reading exporters.from_onnx.rules exporters.from_onnx
 exporters.jobs exporters.diagnosis exporters.precision exporters.batches exporters
 _api _tools _cli

@@ -18,6 +18,7 @@ from stillgraph._heap.places import putting_back
 from stillgraph._heap.watch import Watcher
 from stillgraph._torch.modules import in_eval_mode
 from stillgraph._torch.precision import without_tf32
+from stillgraph.exporters.from_numpy.follower import Follower
 from stillgraph.exporters.from_torch.control import redirect
 from stillgraph.exporters.from_torch.control.restarts import Restart, Restarts, Topic
 from stillgraph.exporters.from_torch.control.turns import LoopLimits
@@ -142,13 +143,14 @@ class _Runner:
         self.subject, self.heap, self._redirector = subject, heap, redirector
         self._watcher, self._draws, self.resuming = Watcher(heap), Draws(heap), ResumingAtStops()
         self._clock = Clock(subject.two_items.size if subject.two_items else None)
+        self._numpy = Follower()
         self._awareness, self._unfinished = ExportAwareness(self._watcher), UnfinishedPaths(heap)
         self._watcher.on_new_code, self._watcher.on_native_call = self._on_new_code, self._on_native_call
         self._watcher.on_new_library_code = self._on_new_library_code
         has_state_in_objects = bool(subject.carrier and subject.carrier.includes_arguments)
         self._arguments = Arguments(subject.model, subject.call, has_state_in_objects)
         shared = self._watcher, redirector, self._draws, self._clock, ComplexMemory(), self._arguments, self.resuming
-        self._instruments = Instruments(*shared, kernels)
+        self._instruments = Instruments(*shared, kernels, self._numpy)
 
     def prepare(self, entered: Entered) -> None:
         for code, variables in entered:
@@ -165,6 +167,7 @@ class _Runner:
     def _on_native_call(self, frame: FrameType, function: Any) -> None:
         self._draws.on_native_call(frame, function)
         self._clock.on_native_call(frame, function)
+        self._numpy.on_native_call(frame, function)
 
     def _on_new_library_code(self, frame: FrameType) -> None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] in _COMPUTING_LIBRARIES:
@@ -177,6 +180,7 @@ class _Runner:
     def run(self, merging: Merging, guide: Guide) -> End:
         self._restore()
         self._clock.begin_run()
+        self._numpy.begin_run()
         run = Run(self.subject, guide, self._instruments, merging)
         end = run.to_end()
         if self.subject.carrier:

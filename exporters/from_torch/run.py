@@ -21,7 +21,8 @@ from stillgraph._python.callers import HiddenState
 from stillgraph._python.editing import is_at_fused_test, with_tests_apart
 from stillgraph._python.exits import Continuation, leads_to_raise, side_taken
 from stillgraph._python.origins import current_line
-from stillgraph._sources.trees import Call, Outline
+from stillgraph._sources.trees import Call, Outline, as_tensor, has_entries
+from stillgraph.exporters.from_numpy.follower import Follower
 from stillgraph.exporters.from_torch.control import caches, entries, redirect
 from stillgraph.exporters.from_torch.control.restarts import Restart, Topic
 from stillgraph.exporters.from_torch.control.turns import OutOfTurns
@@ -42,6 +43,7 @@ from stillgraph.exporters.from_torch.explore.points import End, Fork
 from stillgraph.exporters.from_torch.explore.states import OuterState
 from stillgraph.exporters.from_torch.stateful.arguments import Arguments
 from stillgraph.exporters.from_torch.stateful.carrier import Carrier
+from stillgraph.exporters.from_torch.values.following import NumPy
 from stillgraph.exporters.from_torch.values.layouts import layout_of
 from stillgraph.exporters.from_torch.values.stand_ins import IdentityGuard
 from stillgraph.exporters.from_torch.values.tensor import Traced
@@ -87,6 +89,7 @@ class Instruments:
     arguments: Arguments
     resuming: Resuming
     kernels: Kernels
+    numpy: Follower
     gradients: Gradients = field(default_factory=Gradients)
     needed_caches: cached_calls.NeededCaches = field(default_factory=cached_calls.NeededCaches)
 
@@ -97,6 +100,7 @@ class Run:
     def __init__(self, subject: Subject, guide: Guide, shared: Instruments, merging: Merging) -> None:
         self._subject, self._guide, self._watcher = subject, guide, shared.watcher
         self._draws, self._clock, self._arguments = shared.draws, shared.clock, shared.arguments
+        self._numpy = shared.numpy
         self._tracer = tracer = Tracer(shared.watcher.heap, shared.complex_memory, shared.gradients)
         tracer.on_unseen_change = shared.watcher.note_unseen_change
         answers = Oracle(self._choose, guide.loops.note_question, self._assumed, line=current_line)
@@ -113,6 +117,7 @@ class Run:
             **{type(x): x for x in (shared.redirector, shared.watcher, shared.kernels, shared.needed_caches)},
             caches.Bypass: caches.Bypass(cached_calls.call),
             Resumer: self._resumer,
+            NumPy: shared.numpy,
             IdentityGuard: merging.guard,
             TensorReader: TensorReader(tracer.argument, tracer.depends_on_data),
             OuterState: OuterState(
@@ -127,7 +132,8 @@ class Run:
             with at(NOWHERE):
                 stand_ins = [Traced.holding(port.real, x.device, layout_of(x)) for port, x in pairs]
             try:
-                end = contextvars.copy_context().run(self._returned, subject, *call.with_tensors(stand_ins))
+                given = call.with_tensors(stand_ins, self._numpy.array_of_input)
+                end = contextvars.copy_context().run(self._returned, subject, *given)
             except (Exception, Unsupported) as error:
                 if subject.carrier and not self._entries.abandoned:
                     subject.carrier.end_run()
@@ -170,8 +176,8 @@ class Run:
             outline, leaves = Outline.of(returned)
             for leaf in filter(is_stand_in, leaves):
                 leaf.require_returnable()
-            tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             with at(NOWHERE):  # the model has returned, so the current line is the export's caller's
+                tensors = [as_tensor(leaf) for leaf in leaves if has_entries(leaf)]
                 self._arguments.look(self._tracer.overwritten_choices)
                 written = self._arguments.outputs(real)
                 state = carrier.next_state(self._watcher.heap, real) if carrier else []
@@ -182,6 +188,7 @@ class Run:
         if self._entries.abandoned:
             raise self._entries.abandoned
         redirect.apply_pending()
+        self._numpy.check()
         if self._watcher.heap.is_stale:
             raise Restart(
                 Topic.OBJECTS, "a counter or a list that was only added to is read", len(self._watcher.heap.entered)

@@ -19,6 +19,7 @@ from stillgraph._sources.samples import Input
 from stillgraph._sources.source import Source
 from stillgraph._sources.trees import Call
 from stillgraph._verification.references.eager import eager_case
+from stillgraph.exporters.from_numpy.unfollowed import refuse_unfollowed_writes
 from stillgraph.exporters.from_onnx.read import read
 from stillgraph.exporters.from_torch.capture import Entered, capture
 from stillgraph.exporters.from_torch.dispatch.assumptions import TwoItems
@@ -117,6 +118,7 @@ class CaptureSession:
             program, ports = boundary.without_unread_state(program, ports)
         refuse_unknown_numbers(program)
         refuse_readings(program)
+        refuse_unfollowed_writes(program)
         program = with_checks(program, self.shared_decisions)
         asked = {axis.name: job.capacity.get(axis.name) or job.capacity.get(EVERY_SITE) for axis in ports.state_axes}
         proven = self.carrier.proven if self.carrier else {}

@@ -146,8 +146,10 @@ class Builder:
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """Runtimes have few kernels for narrow integers, booleans and bfloat16."""
-    if dtype in (torch.bool, torch.uint8, torch.int8, torch.int16):
+    if dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16):
         return torch.int32
+    if dtype in (torch.uint32, torch.uint64):
+        return torch.int64
     return torch.float32 if dtype == torch.bfloat16 else dtype
 
 

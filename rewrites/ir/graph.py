@@ -147,7 +147,7 @@ def constant(value: torch.Tensor) -> Node:
     node = _new(prims.CONSTANT, (), shape, value.dtype, {})
     node.value = value
     if not node.is_float:
-        node.bounds = (int(value.min()), int(value.max())) if value.numel() else (0, 0)
+        node.bounds = (int(value.numpy().min()), int(value.numpy().max())) if value.numel() else (0, 0)
     alike.append(node)
     current().constant_bytes += value.nbytes
     return node

@@ -24,7 +24,8 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
-_COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS)
+_SUBJECTS["assignment"] = "steps of an assignment"
+_COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS, LimitKind.ASSIGNMENT)
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
 _ONLY_IF_USED += ["first_call", "renews_arguments", "classes"]

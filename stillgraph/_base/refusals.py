@@ -20,6 +20,7 @@ class LimitKind(enum.StrEnum):
     ROUNDS = "rounds"
     KEPT = "kept"
     TURNS = "turns"
+    ASSIGNMENT = "assignment"
     AXIS = "axis"
     STATE = "state"
 

@@ -74,6 +74,8 @@ def is_value(value: Any) -> bool:
 class StandInClass(type):
     """The metaclass of all that a capture gives a model in the place of its values."""
 
+    is_array = False  # its instances hold the entries of a NumPy array
+
 
 def is_stand_in(value: Any) -> bool:
     return issubclass(type(type(value)), StandInClass)

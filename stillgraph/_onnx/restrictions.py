@@ -37,6 +37,13 @@ class _FileNode:
         return [] if tensor.data_location == tensor.EXTERNAL else list(numpy_helper.to_array(tensor).flat)
 
 
+def in_float64(model: onnx.ModelProto) -> list[str]:
+    """The names of the nodes that give one."""
+    types = inferred(model)
+    wide = {name for name, value in types.items() if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE}
+    return [node.name for node in model.graph.node if not wide.isdisjoint(node.output)]
+
+
 def target_faults(model: onnx.ModelProto, target: Target) -> list[Fault]:
     types, nodes = inferred(model), list(all_nodes(model.graph))
     constants = {tensor.name: tensor for tensor in model.graph.initializer}

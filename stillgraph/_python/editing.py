@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from bytecode import BinaryOp, Bytecode, Compare, Instr
 from bytecode.instr import InstrLocation
 
-from stillgraph._python.flow import flow_of
+from stillgraph._python.flow import CALLS, OPERANDS, flow_of
 from stillgraph._python.versions import PYTHON
 
 _TESTS_RESULT = 16  # a bit of a comparison's argument
@@ -86,6 +86,67 @@ def with_operand_filtered(code: CodeType, index: int, function: Callable[[Any], 
     """The last one of that instruction."""
     extra = Filter(function).instructions
     return edited(code, lambda at, instruction: [*extra, instruction] if at == index else [instruction]).to_code()
+
+
+def with_operands_filtered(
+    code: CodeType, index: int, function: Callable[[tuple[Any, ...]], Sequence[Any]]
+) -> CodeType:
+    """Of an instruction that `OPERANDS` lists, in the order of the stack. Its like on the lines beside it get the same."""
+    instructions = flow_of(code).instructions
+    extra, line = operands_filtered(instructions[index].opname, function), _line_of(code, index)
+
+    def edit(at: int, own: Instr) -> list[Any]:
+        is_alike = (instructions[at].opname, instructions[at].arg) == (
+            instructions[index].opname,
+            instructions[index].arg,
+        )
+        is_done = instructions[at - 1].opname == "UNPACK_SEQUENCE" or isinstance(instructions[at - 2].argval, Filter)
+        is_beside = is_alike and not is_done and abs(_line_of(code, at) - line) <= 1
+        return [*extra, own] if at == index or is_beside else [own]
+
+    return edited(code, edit).to_code()
+
+
+def _line_of(code: CodeType, index: int) -> int:
+    positions = flow_of(code).instructions[index].positions
+    return (positions and positions.lineno) or 0
+
+
+def with_callees_filtered(
+    code: CodeType, names: Container[object], function: Callable[[Any], Any], also: int | None = None
+) -> CodeType:
+    """For each call of something under one of the `names`, and the call at `also`."""
+    flow = flow_of(code)
+    calls = [at for at, one in enumerate(flow.instructions) if one.opname in CALLS and at + 1 in flow.depths]
+    for call in reversed([at for at in calls if at == also or _callee_name(code, at) in names]):
+        code = with_callee_filtered(code, call, function)
+    return code
+
+
+def operands_filtered(name: str, function: Callable[[tuple[Any, ...]], Sequence[Any]]) -> list[tuple[Any, ...]]:
+    reversing = Filter(lambda operands: function(operands)[::-1])
+    return [("BUILD_TUPLE", OPERANDS[name]), *reversing.instructions, ("UNPACK_SEQUENCE", OPERANDS[name])]
+
+
+def with_orderings_filtered(code: CodeType, compared: Callable[[Any], Sequence[Any]]) -> CodeType:
+    """`compared` gets the operands of each `<` and its like."""
+    flow = flow_of(code)
+
+    def edit(index: int, own: Instr) -> list[Any]:
+        is_ordering = own.name == "COMPARE_OP" and flow.instructions[index].argval in ("<", "<=", ">", ">=")
+        return [*operands_filtered(own.name, compared), own] if is_ordering else [own]
+
+    return edited(code, edit).to_code()
+
+
+def _callee_name(code: CodeType, call: int) -> object:
+    """`sort` of `np.sort(x)`, of `x.sort()` and of `sort(x)`."""
+    flow = flow_of(code)
+    loaded = flow.depths[call + 1] + 1
+    last = next(at for at in reversed(range(call)) if flow.depths.get(at, loaded + 1) <= loaded - 1)
+    while flow.instructions[last + 1].opname in ("LOAD_ATTR", "LOAD_METHOD") and flow.depths[last + 1] == loaded:
+        last += 1
+    return flow.instructions[last - (flow.instructions[last].opname == "PUSH_NULL")].argval
 
 
 def is_at_fused_test(frame: FrameType) -> bool:

@@ -16,6 +16,9 @@ _NO_NEXT |= {"JUMP_BACKWARD_NO_INTERRUPT"}
 _SEES_ALL_VARIABLES = {"locals", "vars", "eval", "exec", "dir"}
 _STEERING = ("POP_JUMP_", "JUMP_", "POP_TOP", "NOP", "NOT_TAKEN", "PRECALL")
 CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
+# The operators and subscripts, with their numbers of operands.
+OPERANDS = {"BINARY_OP": 2, "COMPARE_OP": 2, "CONTAINS_OP": 2, "BINARY_SUBSCR": 2}
+OPERANDS |= {"BINARY_SLICE": 3, "STORE_SUBSCR": 3, "STORE_SLICE": 4}
 
 
 def effect(instruction: dis.Instruction, jump: bool = False) -> int:
@@ -146,21 +149,27 @@ class Flow:
 
     def _live_from(self, starts: list[int]) -> frozenset[str]:
         sees_all = not _SEES_ALL_VARIABLES.isdisjoint(self.code.co_names)
-        plain = (name for name in self.code.co_varnames if sees_all or self._is_read(name, starts))
+        plain = (name for name in self.code.co_varnames if sees_all or not self._read_later[name].isdisjoint(starts))
         return frozenset((*plain, *self.code.co_cellvars, *self.code.co_freevars))
 
-    def _is_read(self, name: str, starts: list[int]) -> bool:
-        todo, seen = list(starts), set()
-        while todo:
-            instruction = self.instructions[index := todo.pop()]
-            if "FAST" in instruction.opname and name in variables_of(instruction):
+    @functools.cached_property
+    def _read_later(self) -> dict[str, set[int]]:
+        """For each variable, the instructions from which on it may be read before it is assigned."""
+        sources: dict[int, list[int]] = {}
+        reads, stores = ({name: set[int]() for name in self.code.co_varnames} for _ in range(2))
+        for index, instruction in enumerate(self.instructions):
+            for after, _ in (*self.following(index), *self.handlers(index)):
+                sources.setdefault(after, []).append(index)
+            for name in reads.keys() & variables_of(instruction) if "FAST" in instruction.opname else ():
                 is_stored_first = instruction.opname.startswith("STORE") and variables_of(instruction)[0] == name
-                if not is_stored_first and instruction.opname != "STORE_FAST_STORE_FAST":
-                    return True
-            elif index not in seen:
-                seen.add(index)
-                todo += [after for after, _ in (*self.following(index), *self.handlers(index))]
-        return False
+                (stores if is_stored_first or instruction.opname == "STORE_FAST_STORE_FAST" else reads)[name].add(index)
+        for name, found in reads.items():
+            todo = list(found)
+            while todo:
+                earlier = set(sources.get(todo.pop(), ())) - found - stores[name]
+                found |= earlier
+                todo += earlier
+        return reads
 
     @property
     def has_handlers(self) -> bool:

@@ -16,10 +16,10 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 from types import CodeType, FrameType, MethodDescriptorType, WrapperDescriptorType
-from typing import Any
+from typing import Any, Literal
 
 from stillgraph._python import versions
-from stillgraph._python.flow import CALLS, effect, flow_of
+from stillgraph._python.flow import CALLS, OPERANDS, effect, flow_of
 from stillgraph._python.versions import PYTHON
 
 EMPTY = object()  # an unbound variable, or the unused half of a callee
@@ -72,6 +72,24 @@ class Frame:
     @property
     def is_comparing(self) -> bool:
         return self.instruction.opname == "COMPARE_OP"
+
+    @property
+    def operation(self) -> Literal["subscript", "store", "in place", "other"] | None:
+        """What kind of operator it is at, if it is at one."""
+        name, symbol = self.instruction.opname, self.instruction.argrepr
+        if name not in OPERANDS or name.startswith("STORE_"):
+            return "store" if name in OPERANDS else None
+        if name == "BINARY_OP" and symbol.endswith("="):
+            return "in place"
+        return "subscript" if name in ("BINARY_SUBSCR", "BINARY_SLICE") or symbol == "[]" else "other"
+
+    @property
+    def drops_result(self) -> bool:
+        """Whether nothing reads what this instruction gives."""
+        flow = flow_of(self.frame.f_code)
+        taking = flow.instructions[self.index + 1]
+        is_dead = taking.opname == "STORE_FAST" and taking.argval not in flow.live_after(self.index + 1)
+        return is_dead or taking.opname == "POP_TOP"
 
     def may_pass_only(self, value: Any) -> bool:
         """Whether the call in progress has no other argument, and passes this one by position."""

@@ -18,7 +18,6 @@ from stillgraph._sources.source import Signature, Source
 from stillgraph._sources.trees import Call, describe, unique_names
 from stillgraph._sources.variation import Variation
 from stillgraph._torch.modules import modules_of
-from stillgraph._torch.private import pytree
 from stillgraph.rewrites.padding.padder import MAX_TENSOR_BYTES
 
 Model = Callable[..., Any]
@@ -112,19 +111,17 @@ def require_room(name: str, tensor: torch.Tensor) -> None:
 
 def example_input(source: Source, args: Any, kwargs: Mapping[str, Any] | None, name: str) -> Input:
     source.require_fit(call := source.call_of(args, kwargs))
-    if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(call.with_tensors(call.tensors))):
-        raise UsageError(
-            "An argument is a NumPy array, which would be frozen into the graph. Pass torch.from_numpy(array)."
-        )
     if not call.tensors:
-        raise UsageError("The arguments hold no tensor. Pass them as a tuple, as in export(model, (image,), path).")
+        raise UsageError(
+            "The arguments hold no tensor or array. Pass them as a tuple, as in export(model, (image,), path)."
+        )
     named = dict(zip(unique_names(source.input_names(call)), call.tensors, strict=True))
     device = device_of(source.model)
     if device.type == "meta":
         raise UsageError(
             "The model's weights are meta tensors, which have no values. Load real weights; inputs may be meta."
         )
-    real = {own: tensor.device for own, tensor in named.items() if not tensor.is_meta and tensor.dim()}
+    real = {own: x.device for own, x in named.items() if not x.is_meta and x.dim() and any(x is y for y in call.leaves)}
     for own, tensor in named.items():
         if len(set(real.values())) > 1:
             raise UsageError(f"The inputs are on several devices: {', '.join(f'{n} on {d}' for n, d in real.items())}.")

@@ -1,4 +1,4 @@
-"""The tensors inside a model's arguments and results, and their names.
+"""The tensors and NumPy arrays inside a model's arguments and results, and their names.
 
 They are in pytree order. Those inside any other object follow the order of its attributes.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import inspect
-import itertools
 import re
 import types
 from collections import Counter, OrderedDict, defaultdict
@@ -46,6 +46,26 @@ def _is_struct(value: Any) -> bool:
     return isinstance(value, tuple) and hasattr(value, "n_fields")
 
 
+def has_entries(value: Any) -> bool:
+    """Whether it is a tensor, or a NumPy array of real numbers, or a stand-in for either."""
+    if not isinstance(value, np.ndarray):
+        return isinstance(value, torch.Tensor) or (is_stand_in(value) and type(value).is_array)
+    if value.dtype == object:
+        return all(isinstance(entry, (int, float, np.integer, np.floating)) for entry in value.flat)
+    return value.dtype.kind in "biuf" and value.itemsize <= 8
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """Of what `has_entries`. An array of Python's numbers gives float64."""
+    if not isinstance(value, np.ndarray):
+        tensor: torch.Tensor = value if isinstance(value, torch.Tensor) else value.as_tensor()
+        return tensor
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray | np.matrix):
+        raise UsageError(f"A file cannot take or give a NumPy {type(value).__name__}. Use plain arrays in its place.")
+    dtype = np.float64 if value.dtype == object else value.dtype.newbyteorder("=")
+    return torch.from_numpy(np.array(value, dtype, order="C"))
+
+
 def _is_leaf(value: Any) -> bool:
     return _is_struct(value) or is_stand_in(value)
 
@@ -57,6 +77,8 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
         return dict(zip(map(_Attribute, value.__match_args__), value, strict=True))
     if kind is types.MappingProxyType:
         return dict(value)
+    if kind is np.ndarray and value.dtype == object and any(map(has_entries, value.flat)):
+        return dict(enumerate(value.flat))
     if callable(value) or parts.native_base(kind) not in _OPENED or parts.is_inert(value) or is_stand_in(value):
         return None
     if isinstance(value, (enum.Enum, torch.SymInt, torch.SymFloat, torch.SymBool)):
@@ -85,6 +107,8 @@ def _blank_like(value: Any) -> Any:
     kind: Any = type(value)
     if isinstance(value, (tuple, types.MappingProxyType)):
         return None
+    if kind is np.ndarray:
+        return np.empty_like(value)
     base: Any = parts.native_base(kind)
     blank = base.__new__(kind)
     if isinstance(value, defaultdict):
@@ -99,8 +123,8 @@ def _filled(blank: Any, like: Any, fields: dict[Any, Any]) -> Any:
         return kind(fields.values() if _is_struct(like) else fields)
     items = {key: held for key, held in fields.items() if type(key) is not _Attribute}
     made = tuple.__new__(kind, items.values()) if blank is None else blank
-    for key, held in items.items() if isinstance(made, dict) else ():
-        base.__setitem__(made, key, held)
+    for key, held in items.items() if isinstance(made, (dict, np.ndarray)) else ():
+        base.__setitem__(made, np.unravel_index(key, made.shape) if kind is np.ndarray else key, held)
     if isinstance(made, list):
         list.extend(made, items.values())
     for slot in parts.slots_of(kind):
@@ -150,7 +174,7 @@ class _Tree:
             leaf = Leaf(value, own, (*path, *map(_step_text, steps, keys)))
             fields = None if id(value) in around or parts.is_value(value) else fields_of(value)
             inner = fields and cls.of(fields, own, leaf.path, (*around, id(value)), opens_all)
-            is_opened = inner and (opens_all or any(isinstance(x.value, torch.Tensor) for x in inner.leaves()))
+            is_opened = inner and (opens_all or any(has_entries(x.value) for x in inner.leaves()))
             children.append(_Object(value, inner) if inner and is_opened else leaf)
         return cls(spec, children)
 
@@ -201,11 +225,11 @@ def path_text(leaf: Leaf) -> str:
 
 def named_tensors(result: Any, default: str = "output") -> list[tuple[str, torch.Tensor]]:
     """The tensors in order, each with its nearest dict key or field name."""
-    return [(leaf.name, leaf.value) for leaf in leaves_of(result, default) if isinstance(leaf.value, torch.Tensor)]
+    return [(leaf.name, as_tensor(leaf.value)) for leaf in leaves_of(result, default) if has_entries(leaf.value)]
 
 
 def tensor_paths(result: Any) -> list[tuple[str, ...]]:
-    return [leaf.path for leaf in leaves_of(result) if isinstance(leaf.value, torch.Tensor)]
+    return [leaf.path for leaf in leaves_of(result) if has_entries(leaf.value)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,8 +247,8 @@ class Outline:
         """Also gives all leaves."""
         tree = _Tree.of(result, "output", (), (), opens_all=True)
         leaves = list(tree.leaves())
-        tensors = [leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)]
-        others = {leaf.path: leaf.value for leaf in leaves if not isinstance(leaf.value, torch.Tensor)}
+        tensors = [leaf for leaf in leaves if has_entries(leaf.value)]
+        others = {leaf.path: leaf.value for leaf in leaves if not has_entries(leaf.value)}
         outline = cls(
             [leaf.name for leaf in tensors],
             [leaf.path for leaf in tensors],
@@ -288,14 +312,21 @@ class Call:
         tree = _Tree.of(both, "input", (), (), opens_all=False)
         return cls([leaf.value for leaf in tree.leaves()], tree)
 
-    @property
+    @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+        """With one for each array."""
+        return [as_tensor(leaf) for leaf in self.leaves if has_entries(leaf)]
 
-    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def with_tensors(
+        self, tensors: Sequence[torch.Tensor], as_array: Callable[[torch.Tensor], Any] = torch.Tensor.numpy
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Where it has an array, that place gets an array again."""
         rest = iter(tensors)
-        leaves = (next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves)
-        args, kwargs = self._tree.built(leaves, {})
+
+        def new(leaf: Any) -> Any:
+            return next(rest) if isinstance(leaf, torch.Tensor) else as_array(next(rest).cpu())
+
+        args, kwargs = self._tree.built((new(leaf) if has_entries(leaf) else leaf for leaf in self.leaves), {})
         return args, kwargs
 
     def replaced(self, tensors: Sequence[torch.Tensor]) -> Call:
@@ -318,23 +349,16 @@ class Call:
 
     def names(self, model: Callable[..., Any]) -> list[str]:
         """A name for each tensor."""
-        names = [re.sub(r"\W", "_", leaf.name) for leaf in self._named(model) if isinstance(leaf.value, torch.Tensor)]
+        names = [re.sub(r"\W", "_", leaf.name) for leaf in self._named(model) if has_entries(leaf.value)]
         return names if len(names) == len(self.tensors) else ["input"] * len(self.tensors)
 
     def roots(self, model: Callable[..., Any]) -> dict[str, Any]:
         """By name, the objects that every run shares: the model, and the arguments that hold no tensor."""
         around = {id(child.like) for child in _objects(self._tree)}
-        shared = [leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor) and id(leaf) not in around]
+        shared = [leaf for leaf in self.leaves if not has_entries(leaf) and id(leaf) not in around]
         names = {id(leaf.value): path_text(leaf) for leaf in self._named(model)}
         found = {names.get(id(leaf), "an argument"): leaf for leaf in shared if not parts.is_value(leaf)}
         return {"self": model, **found, ARGUMENTS: tuple(shared)}
-
-    def warnings(self) -> list[str]:
-        """About the arguments that become no input."""
-        args, kwargs = self.with_tensors(self.tensors)
-        leaves = _Tree.of([*args, *kwargs.values()], "", (), (), opens_all=True).leaves()
-        arrays = [leaf.name for leaf in leaves if isinstance(leaf.value, np.ndarray)]
-        return [f"the NumPy array {x} in the arguments is fixed at export; as a tensor it is an input" for x in arrays]
 
     def check_like(self, first: Call, label: str, shape_of: ShapeOf) -> None:
         """A file has one shape for each input, and the first call's other arguments are part of it."""
@@ -359,10 +383,10 @@ def describe(array: torch.Tensor | np.ndarray[Any, Any]) -> str:
 
 
 def _outline(call: Call, shape_of: ShapeOf) -> list[str]:
-    plain, places = (int, float, str, bool, type(None)), itertools.count()
+    plain, places = (int, float, str, bool, type(None)), enumerate(call.tensors)
     return [
-        f"{str(leaf.dtype).removeprefix('torch.')}[{', '.join(map(str, shape_of(next(places), leaf)))}]"
-        if isinstance(leaf, torch.Tensor)
+        f"{str(leaf.dtype).removeprefix('torch.')}[{', '.join(map(str, shape_of(*next(places))))}]"
+        if has_entries(leaf)
         else repr(leaf)
         if isinstance(leaf, plain)
         else type(leaf).__name__

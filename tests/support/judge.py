@@ -16,7 +16,12 @@ EAGER_ERRORS = (AssertionError, LookupError, RuntimeError, ValueError, Arithmeti
 
 
 def arrays(tree):
-    return [leaf.detach().cpu().numpy() for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    leaves = [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor | np.ndarray)]
+    return [leaf if isinstance(leaf, np.ndarray) else leaf.detach().cpu().numpy() for leaf in leaves]
+
+
+def copied(args):
+    return pytree.tree_map_only(np.ndarray, np.copy, pytree.tree_map_only(torch.Tensor, torch.clone, args))
 
 
 def assert_static(path):
@@ -97,7 +102,7 @@ class File:
             self.reset()
         try:
             with torch.no_grad():
-                want = arrays(model(*pytree.tree_map_only(torch.Tensor, torch.clone, args)))
+                want = arrays(model(*copied(args)))
         except EAGER_ERRORS as error:
             assert not exact, f"eager raises {error!r}, yet exact is true"
             return "raises"

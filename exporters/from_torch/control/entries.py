@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import BuiltinFunctionType, EllipsisType, FrameType, MethodDescriptorType, MethodWrapperType, NoneType
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 
 from stillgraph._base import scoped
@@ -50,8 +51,7 @@ class Entry:
         return self.frame.f_back
 
     def frame_states(self, continuation: Continuation | None) -> list[FrameState]:
-        is_in_mode = self.call[0].__name__ == "__torch_function__"
-        return frame_states(self.frame, continuation, lambda callee: is_in_mode and _is_torchs(callee))
+        return frame_states(self.frame, continuation, _FORWARDERS.get(self.call[0].__name__, lambda callee: False))
 
 
 def _is_torchs(callee: Any) -> bool:
@@ -59,6 +59,14 @@ def _is_torchs(callee: Any) -> bool:
     holder = getattr(callee, "__objclass__", None) or getattr(callee, "__self__", None)
     module = getattr(callee, "__module__", None) or getattr(holder, "__module__", "")
     return isinstance(callee, (BuiltinFunctionType, MethodDescriptorType)) and module.partition(".")[0] in _TORCH
+
+
+# By the entry's name: the functions in C that only hand their arguments over to it.
+_FORWARDERS: dict[str, Callable[[Any], bool]] = {
+    "__torch_function__": _is_torchs,
+    "__array_function__": lambda callee: type(callee) is type(np.sum),
+    "__array_ufunc__": lambda callee: type(callee) is np.ufunc,
+}
 
 
 @dataclass
@@ -98,6 +106,12 @@ class Entries:
 def current() -> Entry | None:
     entries = scoped.find(Entries)
     return entries.current if entries else None
+
+
+def is_void() -> bool:
+    """Whether the run has gone on after a signal that ends it."""
+    entries = scoped.find(Entries)
+    return entries is not None and bool(entries.abandoned or entries.refusal)
 
 
 def notes() -> dict[str, Any]:

@@ -69,6 +69,8 @@ def _constructing(callee: Any) -> Any:
 
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     dtype = dtype_made_by(kind)
+    if not kwargs and len(args) == 1 and is_stand_in(args[0]) and args[0].as_tensor() is not None:
+        return torch.as_tensor(args[0], dtype=dtype)
     if not kwargs and len(args) == 1 and type(args[0]) is not torch.Size and isinstance(args[0], (list, tuple)):
         return torch.tensor(args[0], dtype=dtype)
     if not kwargs and args and all(isinstance(size, (int, torch.SymInt, torch.Size)) for size in args):

@@ -23,7 +23,7 @@ from stillgraph._base.lines import SourceLine
 from stillgraph._base.refusals import Refused
 from stillgraph._heap.heap import Heap
 from stillgraph._heap.watch import unwatched
-from stillgraph._python.editing import with_inner, with_replaced
+from stillgraph._python.editing import with_inner, with_replaced, with_tests_apart
 from stillgraph._python.frames import function_of
 from stillgraph._python.jumps import stops_of
 from stillgraph._python.origins import is_looping_builtin, line_from, model_frames, outward, owner
@@ -41,6 +41,7 @@ class Redirector:
         self._new: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the old code
         self._pending: dict[int, tuple[CodeType, Any, SourceLine]] = {}  # with its function, and where that was called
         self._attempts: Counter[int] = Counter()
+        self.without_stops: dict[int, CodeType] = {}  # by the id of the code that has them
 
     def wants(self, code: CodeType, variables: dict[str, Any]) -> bool:
         return self._rewritten(code, variables) is not code
@@ -124,17 +125,22 @@ def may_be_edited(code: CodeType) -> bool:
 
 
 def edit_running(code: CodeType, edit: Callable[[CodeType], CodeType], topic: Topic, purpose: str) -> None:
-    """Starts the capture again with the edited code. Returns if that has stops, or the topic's budget is spent."""
+    """Starts the capture again with the edited code. Returns if it cannot be edited, or the topic's budget is spent."""
     edit_all([code], edit, topic, purpose)
 
 
 def edit_all(codes: list[CodeType], edit: Callable[[CodeType], CodeType], topic: Topic, purpose: str) -> None:
     apply_pending()
-    codes = [code for code in codes if may_be_edited(code) and not stops_of(code)]
+    redirector = scoped.get(Redirector)
+    # Without its other edits a run only takes longer. For these, code gives up its stops, and may get them again.
+    plain = redirector.without_stops if topic is Topic.NUMPY else {}
+    codes = [code for code in codes if may_be_edited(code) and (id(code) in plain or not stops_of(code))]
     subject = (codes[0].co_filename, codes[0].co_firstlineno) if codes and topic is Topic.CODE else None
     if codes and may_learn(topic, subject):
         for code in sorted(codes, key=lambda code: -len(with_inner(code))):  # an outer one holds its inner ones
-            scoped.get(Redirector).replace_running(code, edit(code))
+            redirector.replace_running(code, new := edit(plain.get(id(code), code)))
+            if topic is Topic.STOPS:
+                redirector.without_stops[id(new)] = with_tests_apart(code)
         names = ", ".join(code.co_qualname for code in codes)
         raise Restart(topic, f"{names} {'have' if codes[1:] else 'has'} been edited, {purpose}", subject)
 

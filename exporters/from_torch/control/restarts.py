@@ -29,6 +29,7 @@ class Topic(enum.Enum):
     """What a restart adds to."""
 
     CODE = "edited code"
+    NUMPY = "the instructions that give data to NumPy"
     STOPS = "functions that can resume"
     MERGING = "the plan for merging"
     JOINS = "what may not join"
@@ -38,7 +39,7 @@ class Topic(enum.Enum):
 
 
 # Past these, the capture goes on without what it could still learn.
-_BUDGETS = {Topic.CODE: 16, Topic.STOPS: 32, Topic.MERGING: 12, Topic.STATE: 256}
+_BUDGETS = {Topic.CODE: 16, Topic.NUMPY: 500, Topic.STOPS: 32, Topic.MERGING: 12, Topic.STATE: 256}
 
 
 class Restart(Abandoned):

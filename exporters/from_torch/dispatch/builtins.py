@@ -21,7 +21,7 @@ from stillgraph._python.rewriting import Rewrites
 from stillgraph.exporters.from_torch.control import entries, loops, plain_calls, text
 from stillgraph.exporters.from_torch.dispatch import blame, clock
 from stillgraph.exporters.from_torch.values import numbers
-from stillgraph.exporters.from_torch.values.stand_ins import IdentityGuard, undisguised
+from stillgraph.exporters.from_torch.values.stand_ins import IdentityGuard, is_data_array, undisguised
 from stillgraph.exporters.from_torch.values.tensor import Traced
 from stillgraph.exporters.lowering.oracle import is_capturing
 
@@ -49,6 +49,7 @@ def _on_numbers(original: Callable[..., Any], operation: str) -> Callable[..., A
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and is_capturing():
             value = args[0].item() if isinstance(args[0], torch.Tensor) and args[0].numel() == 1 else args[0]
+            value = value.as_number() if is_data_array(value) else value
             return numbers.apply(operation, value) if numbers.is_symbolic(value) else original(value)
         return original(*args, **kwargs)
 
@@ -60,9 +61,12 @@ def _extreme(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def without_a_branch(a: Any, b: Any) -> Any:
         """Of an int and a float, the data decides the result's type, so there Python's own comparison is a branch."""
-        is_of_one_kind = {undisguised(type(a)), undisguised(type(b))} in ({int}, {float})
+        kind = undisguised(type(a))
+        is_of_one_kind = kind is undisguised(type(b)) and numbers.NUMPY_KINDS.get(kind, kind) in (int, float)
         is_from_data = numbers.is_symbolic(a) or numbers.is_symbolic(b)
-        return numbers.apply(original.__name__, a, b) if is_of_one_kind and is_from_data else None
+        return (
+            numbers.of_kind(numbers.apply(original.__name__, a, b), kind) if is_of_one_kind and is_from_data else None
+        )
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if not args or kwargs.keys() - ({"key", "default"} if len(args) == 1 else {"key"}):
@@ -112,7 +116,15 @@ def _enumerate(*args: Any, **kwargs: Any) -> Any:
     return plain
 
 
+def _map(*args: Any, **kwargs: Any) -> Any:
+    """`map(int, box)` calls what the rewritten code would."""
+    if len(args) == 2 and (args[0] is int or args[0] is float) and is_stand_in(args[1]):
+        args = _GLOBALS[args[0]], args[1]
+    return looping_builtins.REPLACEMENTS[map](*args, **kwargs)
+
+
 def _whole_number(value: Any) -> Any:
+    value = value.as_number() if is_data_array(value) else numbers.as_python(value)
     is_whole_tensor = isinstance(value, Traced) and not value.is_floating_point() and value.numel() == 1
     if is_whole_tensor or type(value) is numbers.DataInt or type(value) is numbers.DataBool:
         return (value.item() if is_whole_tensor else value) + 0
@@ -169,6 +181,7 @@ _GLOBALS: dict[Any, Any] = {
     min: _extreme(min),
     max: _extreme(max),
     **looping_builtins.REPLACEMENTS,
+    map: _map,
     math: _module_with(math, _MATH),
     operator: _module_with(operator, _OPERATOR),
     time: _module_with(time, _TIME),

@@ -70,7 +70,7 @@ def unknown_number() -> Any:
 
 def refuse_unknown_numbers(program: Program) -> None:
     for node in order(program.roots):
-        if node.op is prims.NOISE and node.attrs["draw"] > _FIRST_UNKNOWN:
+        if node.op is prims.NOISE and _FIRST_UNKNOWN < node.attrs["draw"] < 2 * _FIRST_UNKNOWN:
             raise _refusal(node.line)
 
 

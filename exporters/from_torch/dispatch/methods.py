@@ -13,7 +13,7 @@ from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.dispatch import pieces
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
 from stillgraph.exporters.from_torch.values.complex_tensor import TracedComplex
-from stillgraph.exporters.from_torch.values.stand_ins import is_data_list
+from stillgraph.exporters.from_torch.values.stand_ins import is_data_array, is_data_list
 from stillgraph.exporters.from_torch.values.tensor import Traced, is_subclass_stand_in
 from stillgraph.exporters.from_torch.values.views import View
 from stillgraph.exporters.lowering import oracle
@@ -51,6 +51,11 @@ def _linspace_for(start: Any, end: Any, *_: Any, **__: Any) -> Operator:
     kinds = "_".join("Tensor" if isinstance(x, torch.Tensor) else "Scalar" for x in (start, end))
     found: Operator = getattr(torch.ops.aten.linspace, kinds, torch.ops.aten.linspace.default)
     return found
+
+
+def _from_array(function: Any, array: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    is_copied = function is torch.tensor or bool(options.get("copy"))
+    return array.for_torch().to(device or torch.get_default_device(), dtype, copy=is_copied)
 
 
 class PythonMethods(TorchFunctionMode):
@@ -91,6 +96,8 @@ class PythonMethods(TorchFunctionMode):
             return self._set_data(func, *args)
         if name in ("tensor", "as_tensor", "asarray", "new_tensor") and args:
             data = args[-1] if name == "new_tensor" else args[0]
+            if is_data_array(data) and name != "new_tensor":
+                return _from_array(func, *args, **kwargs)
             if not isinstance(data, torch.Tensor) and tracer.depends_on_data([data]):
                 dtype = kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None)
                 device = kwargs.get("device") or (args[0].device if name == "new_tensor" else None)

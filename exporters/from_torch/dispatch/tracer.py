@@ -29,6 +29,7 @@ from stillgraph.exporters.from_torch.dispatch.writes import broadcast_views, in_
 from stillgraph.exporters.from_torch.values import numbers, strides
 from stillgraph.exporters.from_torch.values.complex_tensor import TracedComplex
 from stillgraph.exporters.from_torch.values.memory import QUANTISED, RealTensors
+from stillgraph.exporters.from_torch.values.stand_ins import is_data_array
 from stillgraph.exporters.from_torch.values.tensor import Traced
 from stillgraph.exporters.from_torch.values.views import Layout
 from stillgraph.exporters.lowering import oracle
@@ -88,7 +89,7 @@ class Tracer(private.TorchDispatchMode):
         return any(
             type(value) is TracedComplex or self.real.is_traced(value)
             if isinstance(value, torch.Tensor)
-            else numbers.is_symbolic(value)
+            else numbers.is_symbolic(value) or is_data_array(value)
             for value in _leaves(values)
         )
 

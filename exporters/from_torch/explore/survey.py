@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from stillgraph._heap import parts
@@ -22,8 +23,8 @@ from stillgraph.exporters.from_torch.dispatch.tracer import Tracer
 from stillgraph.exporters.from_torch.explore import traversal
 from stillgraph.exporters.from_torch.explore.states import beside_frames
 from stillgraph.exporters.from_torch.values import numbers
-from stillgraph.exporters.from_torch.values.sharing import is_shared_with_numpy
-from stillgraph.exporters.from_torch.values.stand_ins import stand_in_class
+from stillgraph.exporters.from_torch.values.sharing import is_shared_with_numpy, overlaps, root_of
+from stillgraph.exporters.from_torch.values.stand_ins import is_data_array, stand_in_class
 from stillgraph.exporters.from_torch.values.tensor import Traced
 from stillgraph.exporters.from_torch.values.views import Storage
 
@@ -100,8 +101,8 @@ def variables_of(held: FrameState) -> list[Reference]:
 def _put_on_stack(held: FrameState, index: int) -> Put | None:
     """For the `n` of `n += f(x)`. Other objects there may be the interpreter's own, as a list that it builds is."""
     value = held.waiting[index]
-    is_number = type(value) in (bool, int, float) or numbers.is_symbolic(value)
-    can_put = is_number and held.frame.can_assign_waiting(index)
+    is_number = type(value) in (bool, int, float, *numbers.NUMPY_KINDS) or numbers.is_symbolic(value)
+    can_put = (is_number or type(value) is np.ndarray) and held.frame.can_assign_waiting(index)
     return functools.partial(held.frame.assign_waiting, index) if can_put else None
 
 
@@ -129,6 +130,7 @@ class Survey:
         self.references: list[Reference] = []
         self._holders: dict[int, list[Reference]] = {}
         self._tensors: list[torch.Tensor] = []
+        self.arrays: list[np.ndarray[Any, Any]] = []  # the real ones
         traversal.walk([*self.roots, *self.entries, *(Reference(x, None, None) for x in others[::-1])], self._visit)
 
     def is_fixed(self, value: Any) -> bool:
@@ -144,6 +146,10 @@ class Survey:
             return []
         if issubclass(kind, torch.Tensor):
             self._tensors.append(value)
+        elif issubclass(kind, np.ndarray):
+            self.arrays.append(value)
+            if not value.dtype.hasobject:  # its base is no reference that the model uses
+                return []
         if kind is not tuple and self.is_fixed(value):
             return []
         if (named := members(value, reference.pattern)) is not None:
@@ -169,12 +175,29 @@ class Survey:
     def _sharers(self) -> Counter[Storage | int]:
         return Counter(map(self.memory_of, self._tensors))
 
-    def shares_memory(self, tensor: torch.Tensor) -> bool:
-        return self._sharers[self.memory_of(tensor)] > 1
+    def shares_memory(self, value: Any) -> bool:
+        """For a tensor or an array."""
+        if type(value) is np.ndarray:
+            return len(self.sharing_with(value)) > 1
+        return self._sharers[self.memory_of(value.tensor if is_data_array(value) else value)] > 1
 
-    def can_copy(self, tensor: torch.Tensor) -> bool:
-        """Whether only the tensors of this survey reach its memory, and it is nothing but a value."""
+    def sharing_with(self, array: np.ndarray[Any, Any]) -> list[Any]:
+        """The real arrays, and the tensors, that lie in the memory of this real one."""
+        mirrors = (getattr(self.memory_of(x), "mirror", x) for x in self._tensors)
+        pairs = zip(self._tensors, mirrors, strict=True)
+        tensors = [
+            x for x, real in pairs if real is not None and is_shared_with_numpy(real) and overlaps(real, [array])
+        ]
+        return [*(x for x in self.arrays if root_of(x) is root_of(array) or np.may_share_memory(x, array)), *tensors]
+
+    def can_copy(self, tensor: Any) -> bool:
+        """Whether only the tensors and arrays of this survey reach its memory, and it is nothing but a value."""
         kind = type(tensor)
+        if is_data_array(tensor):
+            return not tensor.is_read_only and self.can_copy(tensor.tensor)
+        if kind is np.ndarray:
+            is_alone = root_of(tensor).base is None and root_of(tensor) not in self._heap
+            return is_alone and tensor.flags.writeable and not self.shares_memory(tensor)
         is_plain = kind is torch.Tensor or (issubclass(kind, Traced) and kind.plain is torch.Tensor)
         if (
             not is_plain

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from stillgraph._base import scoped
 from stillgraph._base.errors import UsageError, first_line
 from stillgraph._python.callers import mark_as_forwarding
 from stillgraph._torch import private
@@ -32,11 +33,15 @@ def resolve(entry: Hook) -> tuple[Any, str]:
     return owner, name
 
 
+class Patched(dict[int, Callable[..., Any]]):
+    """What has taken the place of each function in C, by its id. Names that were imported before still have that."""
+
+
 @contextlib.contextmanager
 def applied(hooks: Sequence[Hook], is_active: Callable[[], bool]) -> Iterator[Counter[str]]:
     """Patches all targets. Yields how often each one fired."""
     fired: Counter[str] = Counter()
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as undo, scoped.providing({Patched: Patched(scoped.find(Patched) or {})}):
         for entry in hooks:
             _patch(entry, undo, fired, is_active)
         yield fired
@@ -77,6 +82,7 @@ def _patch(entry: Hook, undo: contextlib.ExitStack, fired: Counter[str], is_acti
         undo.callback(lambda: delattr(owner, name) if name in vars(owner) else None)
     kind = type(inspect.getattr_static(owner, name, None))
     functools.update_wrapper(dispatch, original, updated=())
+    scoped.get(Patched)[id(inspect.unwrap(original))] = dispatch
     setattr(owner, name, kind(dispatch) if kind in (staticmethod, classmethod) else dispatch)
 
 

@@ -58,6 +58,8 @@ def hook(target: str) -> Callable[[F], F]:
 def _load_packaged() -> None:
     for name in ("photos", "random", "torch", "torchvision", "transformers"):
         importlib.import_module(f"{__package__}.for_{name}")  # they register
+    for name in ("opencv", "scipy"):
+        importlib.import_module(f"stillgraph.exporters.from_numpy.for_{name}")
 
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:
@@ -70,11 +72,12 @@ def _load_packaged() -> None:
 
 
 def _is_in_use(entry: Hook) -> bool:
-    """transformers is no dependency, and its private methods come and go."""
-    if not (entry.is_built_in and entry.target.startswith("transformers.")):
+    """These packages are no dependencies, and their private methods come and go."""
+    if not (entry.is_built_in and entry.target.startswith(("transformers.", "cv2.", "scipy.", "PIL."))):
         return True
-    module, owner, method = entry.target.rsplit(".", 2)
-    return hasattr(getattr(sys.modules.get(module), owner, None), method)
+    path, _, name = entry.target.rpartition(".")
+    module, _, attribute = path.rpartition(".")
+    return hasattr(sys.modules.get(path) or getattr(sys.modules.get(module), attribute, None), name)
 
 
 def registered() -> list[Hook]:

@@ -9,13 +9,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from stillgraph._heap.differences import listed
 from stillgraph._heap.heap import Heap
 from stillgraph._heap.parts import MISSING
-from stillgraph._heap.places import Place
+from stillgraph._heap.places import Place, places_holding
 from stillgraph._sources.trees import unique_names
 from stillgraph.exporters.from_torch.control.restarts import Topic, may_learn
 from stillgraph.exporters.from_torch.stateful import unread
@@ -26,6 +27,7 @@ from stillgraph.exporters.from_torch.stateful.scratch import Scratch
 from stillgraph.exporters.from_torch.stateful.size_caches import SizeCaches
 from stillgraph.exporters.from_torch.values import numbers, views
 from stillgraph.exporters.from_torch.values.memory import RealTensors
+from stillgraph.exporters.from_torch.values.sharing import root_of
 from stillgraph.exporters.from_torch.values.tensor import Traced
 from stillgraph.exporters.lowering import oracle
 from stillgraph.rewrites.ir import ops, sizes
@@ -61,7 +63,7 @@ class Carrier:
         self.includes_arguments = includes_arguments
         self._places, self._written = self._changes.places, self._changes.written
         self._owned: set[int] = set()  # values at export that only their place holds, so a stand-in may replace them
-        self._scratch = Scratch()
+        self._scratch, self._numpy_paths = Scratch(), set[str]()
         self._axes: dict[Growing, Axis] = {}
         # Until it turns out otherwise, the first call may just set something up, as when it clamps a weight.
         self._may_settle, self.size_caches = True, SizeCaches(axes)
@@ -154,7 +156,10 @@ class Carrier:
         if self._changes.logs.have_other_holders(heap):
             start_again("a log has another name", len(heap))
         try:
+            known_paths = len(self._numpy_paths)
             state = self._taken(heap, real, [place.get() for place in self._places.values()])
+            if len(self._numpy_paths) > known_paths:
+                self._start_again(heap)
             if self._may_settle and state.outlines == self._first.outlines and state != self._first:
                 state = state.apart()
             has_grown = bool(self._changes) and self._plan.widen(state.outlines, state.leaves)
@@ -206,9 +211,21 @@ class Carrier:
         heap.restore()
         initial = [place.initial for place in self._places.values()]
         self._owned = {id(part) for value in initial for part in heap.held_once(value)}
+        self._owned |= {id(x) for place in self._places.values() for x in self._arrays_owned_by(place, heap)}
         self._plan = StatePlan(self.size_caches.is_of_sizes)
         self._first = self._taken(heap, RealTensors(), initial, is_first=True)
         self._settle(f"a call changes {listed(self._changes.paths) or 'a log'}")
+
+    def _arrays_owned_by(self, place: Place, heap: Heap) -> list[Any]:
+        """Its first array and that one's base, if it holds data later, and only the state's places reach its memory."""
+        array = place.initial
+        if type(array) is not np.ndarray or place.path not in self._numpy_paths:
+            return []
+        root, holders = root_of(array), places_holding(heap, array)
+        is_alone = all(other is array or other is root or root_of(other) is not root for other in heap.arrays)
+        is_alone &= root is array or not heap.holders_of(root)
+        is_held_here = holders and all(holder.key in self._places for holder in holders)
+        return [array, root] if is_alone and is_held_here else []
 
     def _settle(self, reason: str, subject: Hashable = None) -> NoReturn:
         while self._plan.widen(self._first.outlines, self._first.leaves):
@@ -225,7 +242,8 @@ class Carrier:
         start_again(reason, subject)
 
     def _taken(self, heap: Heap, real: RealTensors, values: list[Any], is_first: bool = False) -> _State:
-        outliner = Outliner(lambda value: value in heap and not (is_first and id(value) in self._owned), real.is_traced)
+        owned = self._owned if is_first else ()
+        outliner = Outliner(lambda value: value in heap and id(value) not in owned, real.is_traced, self._numpy_paths)
         outlines = self._outlines(values, outliner, heap)
         apart = set(outliner.leaves)
         known = {key for key, x in outliner.leaves.items() if key[2] is not None and not real.is_traced(x)}

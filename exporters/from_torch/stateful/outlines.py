@@ -8,14 +8,19 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
+from stillgraph._base import scoped
 from stillgraph._base.refusals import Unsupported
 from stillgraph._heap import parts
 from stillgraph._heap.parts import is_stand_in
 from stillgraph._sources import trees
 from stillgraph.exporters.from_torch.stateful.unread import is_unread, read
 from stillgraph.exporters.from_torch.values import numbers
+from stillgraph.exporters.from_torch.values.following import NumPy
+from stillgraph.exporters.from_torch.values.sharing import root_of
+from stillgraph.exporters.from_torch.values.stand_ins import is_data_array
 
 LeafKey = tuple[str, torch.dtype, int | None]  # its path, its dtype, and its rank unless it is a Python number
 
@@ -44,17 +49,30 @@ class StateOutline:
 class Outliner:
     """Outlines all places of one state, so that an object that two of them hold stays one."""
 
-    def __init__(self, stays: Callable[[Any], bool], depends_on_data: Callable[[torch.Tensor], bool]) -> None:
-        """What `stays` was there before the run, and is known by its identity."""
-        self._stays, self._depends_on_data = stays, depends_on_data
+    def __init__(
+        self, stays: Callable[[Any], bool], depends_on_data: Callable[[torch.Tensor], bool], numpy_paths: set[str]
+    ) -> None:
+        """What `stays` was there before the run, and is known by its identity.
+
+        `numpy_paths` learns where NumPy holds data. Its arrays and scalars elsewhere stay the real ones.
+        """
+        self._stays, self._depends_on_data, self._numpy_paths = stays, depends_on_data, numpy_paths
+        self._memories: dict[int, Any] = {}  # the real arrays that own the memory of those so far
+        self._copied: set[int] = set()  # the ids of those for which a leaf has a copy
         self._seen: dict[int, tuple[Any, StateOutline | None]] = {}
         self.leaves: dict[LeafKey, Any] = {}
 
     def of(self, value: Any, path: str) -> StateOutline:
-        if type(value) in (bool, int, float) or numbers.is_symbolic(value):
+        kind = numbers.numpy_kind(value)
+        if is_data_array(value) or (kind and is_stand_in(value)):
+            self._numpy_paths.add(path)
+        if type(value) in (bool, int, float) or numbers.is_symbolic(value) or (kind and path in self._numpy_paths):
             if (node := numbers.node_of(value)) is None:
                 raise NotCarriable(path, "it is beyond int64")
-            return self._leaf((path, node.dtype, None), value)
+            leaf = self._leaf((path, node.dtype, None), value)
+            return (
+                StateOutline((leaf.key, kind), lambda made: numbers.of_kind(leaf.build(made), kind)) if kind else leaf
+            )
         if is_unread(value):  # it has been put in another place
             read(value)
         if parts.is_value(value):
@@ -66,8 +84,10 @@ class Outliner:
                 raise NotCarriable(path, "it holds itself")
             return known
         self._seen[id(value)] = value, None
-        is_tensor = isinstance(value, torch.Tensor) and _can_be_input(value)
-        found = self._leaf((path, value.dtype, value.dim()), value) if is_tensor else self._container(value, path)
+        if isinstance(value, torch.Tensor) and _can_be_input(value):
+            found = self._leaf((path, value.dtype, value.dim()), value)
+        else:
+            found = self._array(value, path) or self._container(value, path)
         self._seen[id(value)] = value, found
         return found
 
@@ -80,9 +100,32 @@ class Outliner:
         self.leaves[key] = value
         return StateOutline(key, lambda made: made[key])
 
+    def _array(self, value: Any, path: str) -> StateOutline | None:
+        if type(value) is np.ndarray and path in self._numpy_paths:
+            root = root_of(value)
+            if root.base is not None or self._stays(root) or (value := scoped.get(NumPy).array_for(value)) is None:
+                return None
+            self._note_memory(root, path, is_copied=True)
+        if not is_data_array(value):
+            return None
+        leaf, dtype = self._leaf((path, value.tensor.dtype, value.ndim), value.tensor), value.dtype
+        key = leaf.key, dtype
+        return StateOutline(
+            key, lambda made: made.setdefault(key, scoped.get(NumPy).array_over(leaf.build(made), dtype))
+        )
+
+    def _note_memory(self, root: Any, path: str, is_copied: bool) -> None:
+        if id(root) in (self._memories if is_copied else self._copied):
+            raise NotCarriable(path, "it shares its memory with another array", way_out="Keep a copy().")
+        self._memories[id(root)] = root
+        self._copied |= {id(root)} if is_copied else set()
+
     def _constant(self, value: Any, path: str) -> StateOutline:
         """An object that cannot be built anew, such as an array or a function. It serves for as long as it is equal."""
         key = self._fingerprint(value, path)
+        for part in parts.reachable(value, lambda part: self._stays(part) or is_stand_in(part)):
+            if isinstance(part, np.ndarray):
+                self._note_memory(root_of(part), path, is_copied=False)
 
         def build(made: dict[Hashable, Any]) -> Any:
             if self._fingerprint(value, path) != key:

@@ -67,7 +67,7 @@ def _steps(index: Node) -> list[int]:
         indices[tuple(int(own == axis and n > 1) for own, n in enumerate(indices.shape))] for axis in range(index.rank)
     ]
     return [
-        int(corner - indices[(0,) * index.rank]) if n > 1 else 1
+        abs(int(corner - indices[(0,) * index.rank])) if n > 1 else 1
         for corner, n in zip(corners, indices.shape, strict=True)
     ]
 

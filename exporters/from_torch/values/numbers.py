@@ -19,6 +19,7 @@ from stillgraph._base import scoped
 from stillgraph._python.frames import Frame
 from stillgraph.exporters.from_torch.control import caches, entries, loops, redirect, text
 from stillgraph.exporters.from_torch.control.entries import Entries, entry
+from stillgraph.exporters.from_torch.values.following import NumPy
 from stillgraph.exporters.from_torch.values.stand_ins import (
     ADOPTED,
     StandIn,
@@ -29,13 +30,17 @@ from stillgraph.exporters.from_torch.values.stand_ins import (
 )
 from stillgraph.exporters.from_torch.values.symbolic import DTYPES, SymbolicNode
 from stillgraph.exporters.lowering import arithmetic, oracle
-from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.graph import Node, Size, scalar
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PYTHON_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+# NumPy's scalars for which there are stand-ins, each with the kind of Python number that its node is.
+NUMPY_KINDS: dict[type, type] = {
+    np.dtype(code).type: {"b": bool, "f": float}.get(np.dtype(code).kind, int) for code in "?bBhHiIlLqQefd"
+}
 # The others, such as `math.sqrt` and `int`, give Python's own numbers.
-_NUMPY_OPERATORS = set("add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge".split())
+_NUMPY_OPERATORS = set(
+    "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and or xor lshift rshift".split()
+)
 
 
 def is_symbolic(value: Any) -> bool:
@@ -46,8 +51,8 @@ def node_of(number: Any) -> Node | None:
     """None for what is no bool, float or int of 64 bits."""
     if is_symbolic(number):
         return value_of(number)
-    kind = next((kind for kind in DTYPES if isinstance(number, kind)), None)
-    if kind is None or (kind is int and not arithmetic.fits_int64(number, number)):
+    kind = NUMPY_KINDS.get(type(number)) or next((kind for kind in DTYPES if isinstance(number, kind)), None)
+    if kind is None or (kind is int and not arithmetic.fits_int64(int(number), int(number))):
         return None
     return scalar(kind(number), DTYPES[kind])
 
@@ -87,7 +92,21 @@ def stand_in_for(number: Any) -> Any:
     """A new one, also for a plain number."""
     value = node_of(number)
     assert value is not None
-    return _holding(value)
+    return scoped.get(NumPy).scalar(value, kind) if (kind := numpy_kind(number)) else _holding(value)
+
+
+def of_kind(number: Any, kind: type) -> Any:
+    """A Python number as that scalar of NumPy's, which must be able to hold it. Any other `kind` changes nothing."""
+    if kind not in NUMPY_KINDS:
+        return number
+    return scoped.get(NumPy).scalar(value_of(number), kind) if is_symbolic(number) else kind(number)
+
+
+def as_python(number: Any) -> Any:
+    """What `item()` gives of a scalar of NumPy's."""
+    if not isinstance(number, np.generic):
+        return _holding(value_of(number)) if numpy_kind(number) else number
+    return number.item()
 
 
 def adopted(result: Any) -> Any:
@@ -102,7 +121,7 @@ def plain(number: Any) -> Any:
         return number
     node = number.node
     found = node.guard_float() if node.is_float() else node.guard_bool() if node.is_bool() else node.guard_int()
-    return kind(found) if (kind := _numpy_kind(number)) else found
+    return kind(found) if (kind := numpy_kind(number)) else found
 
 
 @entry
@@ -110,8 +129,10 @@ def apply(name: str, *operands: Any) -> Any:
     """Python's operator or `math` function `name`."""
     if name == "eq" and scoped.find(Entries) is None and not any(is_symbolic(settled(operand)) for operand in operands):
         return operator.eq(*map(settled, operands))  # keys are compared when a run's changes are listed
-    if any(isinstance(x, (np.generic, np.ndarray)) or (is_symbolic(x) and _numpy_kind(x)) for x in operands):
-        return _with_numpy(name, operands)
+    if any(numpy_kind(x) or isinstance(x, np.ndarray) for x in operands):
+        if name in _NUMPY_OPERATORS:
+            return scoped.get(NumPy).operate(name, *operands)
+        operands = tuple(map(as_python, operands))
     if not all(is_symbolic(operand) or isinstance(operand, Number) for operand in operands):
         return NotImplemented
     with oracle.building():
@@ -130,38 +151,10 @@ def _plainly(name: str, operands: tuple[Any, ...]) -> Any:
     return function(*map(plain, operands))
 
 
-def _with_numpy(name: str, operands: tuple[Any, ...]) -> Any:
-    """Python's arithmetic, rounded to the type that NumPy gives the operands: beside a float32, that is float32."""
-    kinds = [_numpy_kind(x) or _PYTHON_KINDS[value_of(x).dtype] if is_symbolic(x) else type(x) for x in operands]
-    if not set(kinds) <= {bool, int, float, np.bool_, np.int64, np.float64, np.float32}:
-        return _plainly(name, operands)
-    own = [_holding(value_of(x)) if is_symbolic(x) else x.item() if isinstance(x, np.generic) else x for x in operands]
-    if name not in _NUMPY_OPERATORS:
-        return apply(name, *own)
-    common = type(sum(kind(1) for kind in kinds))
-    result = apply(name, *(map(_in_float32, own) if common is np.float32 else own))
-    if type(result) is bool or type(result) is DataBool:
-        return result
-    is_float = issubclass(type(result), (float, DataFloat))
-    kind = np.float32 if common is np.float32 else np.float64 if is_float else np.int64
-    result = _in_float32(result) if kind is np.float32 else result
-    if not is_symbolic(result):
-        return kind(result)
-    result = DataFloat32(result.node) if kind is np.float32 else result
-    result.numpy_kind = kind
-    return result
-
-
-def _numpy_kind(number: Any) -> Any:
-    """The type that eager has for a stand-in, if it is NumPy's. It decides the type of the next result."""
-    return getattr(number, "numpy_kind", None)
-
-
-def _in_float32(number: Any) -> Any:
-    if not is_symbolic(number):
-        return float(np.float32(number))
-    with oracle.building():
-        return number_of(ops.cast(ops.cast(value_of(number), torch.float32), torch.float64))
+def numpy_kind(number: Any) -> Any:
+    """The class that it has in eager, if it is a scalar of NumPy's."""
+    kind = undisguised(type(number)) if is_symbolic(number) else type(number)
+    return kind if kind in NUMPY_KINDS else None
 
 
 class _DataNumber(StandIn):
@@ -169,7 +162,6 @@ class _DataNumber(StandIn):
 
     plain: ClassVar[type] = Number
     node: Any
-    numpy_kind: type | None = None
 
     __class__ = apparent_class
     __array_priority__ = 1  # NumPy's scalars then leave `scalar * n` to us
@@ -195,11 +187,13 @@ class _DataNumber(StandIn):
     @entry
     def __int__(self) -> int:
         redirect.request()
+        scoped.get(NumPy).divert(value_of(self))
         return int(plain(apply("trunc", self)))
 
     @entry
     def __float__(self) -> float:
         redirect.request()
+        scoped.get(NumPy).divert(value_of(self))
         return float(plain(self))
 
     @entry
@@ -207,7 +201,7 @@ class _DataNumber(StandIn):
         """A dict or a set keeps the hash, so from now on no join may give this number another value."""
         caches.keep_out_of_caches(self)
         if self.node.pinned is None:
-            number = plain(self)
+            number = plain(as_python(self))
             with oracle.building():
                 self.node = SymbolicNode(scalar(number, value_of(self).dtype), pinned=number)
         return hash(self.node.pinned)
@@ -233,7 +227,7 @@ class _DataNumber(StandIn):
     @entry
     def __repr__(self) -> str:
         if self.node.pinned is not None:
-            return repr(self.node.pinned)
+            return repr(plain(self))
         return text.PLACEHOLDER if text.is_only_logged() else repr(self._for_text())
 
     @entry
@@ -248,6 +242,7 @@ class _DataNumber(StandIn):
 
     @entry
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        scoped.get(NumPy).divert(value_of(self))
         return np.asarray(plain(self), dtype)
 
     @entry
@@ -269,9 +264,12 @@ class _DataNumber(StandIn):
 class _DataWhole(_DataNumber):
     @entry
     def __index__(self) -> int:
+        if entries.is_void():  # NumPy swallows what is raised here, and asks again until its stack overflows
+            return 0
         frame = Frame.of(call.caller) if (call := entries.current()) else None
         if frame and frame.is_testing_truth:  # it is what a container's `__len__` gave, and only its sign is read
             return 1 if apply("gt", self, 0) else -1 if apply("lt", self, 0) else 0
+        scoped.get(NumPy).divert(value_of(self))
         return int(plain(self))
 
 
@@ -300,13 +298,6 @@ class DataFloat(_DataNumber, torch.SymFloat):  # type: ignore[misc]
         return apply("is_integer", self)
 
 
-class DataFloat32(DataFloat):
-    """What arithmetic with a NumPy float32 gives. Its node is a float64, as torch expects of a number."""
-
-    plain = np.float32  # type: ignore[assignment]
-    numpy_kind = np.float32
-
-
 class DataBool(_DataWhole, torch.SymBool):
     plain = bool
 
@@ -320,9 +311,9 @@ def are_identical(a: Any, b: Any) -> bool:
     if a is b or not (is_symbolic(a) or is_symbolic(b)):
         return a is b
     kind = undisguised(type(a))
-    if kind is not undisguised(type(b)) or kind is float:
+    if kind is not undisguised(type(b)) or kind not in (bool, int, np.bool_):
         return False
-    return bool(a == b) and (kind is bool or (bool(a >= -5) and bool(a <= 256)))
+    return bool(a == b) and (kind is not int or (bool(a >= -5) and bool(a <= 256)))
 
 
 def counting(length: Any) -> Iterator[int]:

@@ -24,11 +24,11 @@ def is_shared_with_numpy(tensor: torch.Tensor) -> bool:
 def overlaps(tensor: torch.Tensor, arrays: Iterable[np.ndarray[Any, Any]]) -> bool:
     storage = tensor.untyped_storage()
     start = storage.data_ptr()
-    spans = ((array.ctypes.data, array.ctypes.data + array.nbytes) for array in map(_root, arrays))
+    spans = ((array.ctypes.data, array.ctypes.data + array.nbytes) for array in map(root_of, arrays))
     return any(low < start + storage.nbytes() and start < high for low, high in spans)
 
 
-def _root(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def root_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array

@@ -84,12 +84,29 @@ class StandIn(metaclass=Disguised):
     def as_subscript(self) -> Any:
         return self
 
+    def as_tensor(self) -> Any:
+        """For an array: its entries, as a file takes and gives them."""
+        return None
+
+    def as_columns(self) -> Any:
+        """For a list: an item whose numbers and arrays are each a `Column` of those of all items."""
+        return None
+
     def call_with(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes a call of torch's in which it is an argument. Only a container is asked."""
         raise NotImplementedError
 
     def require_returnable(self) -> None:
         """It is among the model's results."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """The numbers or arrays that stand in one place of all items of a list."""
+
+    entries: Any  # a tensor, with an axis for the items unless `is_ragged`
+    dtype: Any  # NumPy's
+    is_ragged: bool = False  # they differ in length, and lie end to end
 
 
 ADOPTED: dict[type, type[StandIn]] = {}  # torch's symbolic numbers, which act as ours do
@@ -103,6 +120,11 @@ def stand_in_class(value: Any) -> type[StandIn] | None:
 def is_data_list(value: Any) -> bool:
     """Whether it stands for a list whose length depends on the data."""
     return isinstance(type(value), Disguised) and type(value).plain is list and value.held_items() is not None
+
+
+def is_data_array(value: Any) -> bool:
+    """Whether it stands for a NumPy array."""
+    return isinstance(type(value), Disguised) and type(value).is_array
 
 
 def class_names() -> set[str]:

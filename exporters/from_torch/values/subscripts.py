@@ -10,6 +10,7 @@ import torch
 
 from stillgraph._heap.parts import is_stand_in
 from stillgraph.exporters.from_torch.values import numbers
+from stillgraph.exporters.from_torch.values.stand_ins import is_data_array
 from stillgraph.exporters.lowering.oracle import MAX_VALUES
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -25,6 +26,8 @@ def _is_mask(part: Any) -> bool:
 def as_key(key: Any) -> Any:
     if type(key) is tuple:
         return tuple(map(as_key, key))
+    if type(key) is list and any(map(is_data_array, key)):
+        return list(map(as_key, key))
     return key.as_subscript() if is_stand_in(key) else key
 
 
@@ -43,7 +46,7 @@ def _parts(key: Any) -> list[Any]:
 
 
 def _number(value: Any) -> Any:
-    value = value.item() if isinstance(value, (torch.Tensor, np.generic)) else value
+    value = value.item() if isinstance(value, torch.Tensor) or is_data_array(value) else numbers.as_python(value)
     return value if value is None or isinstance(value, torch.SymInt) else value.__index__()
 
 
@@ -92,6 +95,8 @@ def _with_single_row(key: Any) -> Any:
 
 def put(x: torch.Tensor, key: Any, value: Any) -> None:
     view, indices = _basic(x, _with_single_row(key))
+    if is_data_array(value):
+        raise TypeError("can't assign a numpy.ndarray to a tensor")
     if not isinstance(value, torch.Tensor):
         value = tensor_from(value, x.dtype)
     if indices:
@@ -106,6 +111,10 @@ def tensor_from(data: Any, dtype: torch.dtype | None = None) -> Any:
     """`torch.tensor(data)` for nested lists that may hold traced tensors and numbers."""
     if isinstance(data, torch.Tensor):
         return data.to(dtype or data.dtype, copy=True)
+    if is_data_array(data):
+        return tensor_from(data.for_torch(), dtype)
+    if kind := numbers.numpy_kind(data):
+        return tensor_from(numbers.as_python(data), dtype or torch.from_numpy(np.zeros(0, kind)).dtype)
     if isinstance(data, numbers.SYMBOLIC):
         kinds = {
             torch.SymInt: torch.int64,

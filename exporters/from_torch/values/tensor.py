@@ -11,17 +11,20 @@ from typing import Any, NoReturn, cast
 
 import torch
 
+from stillgraph._base import scoped
 from stillgraph._base.refusals import Unsupported
 from stillgraph._python.frames import is_called_by, is_looped_over
 from stillgraph._torch.private import NO_TORCH_FUNCTION, READ_SCALAR, TensorMeta, adopt_sizes, wrapper_tensor
 from stillgraph.exporters.from_torch.control import entries, redirect, text
 from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.values import layouts, numbers, subscripts, views
+from stillgraph.exporters.from_torch.values.following import NumPy
 from stillgraph.exporters.from_torch.values.stand_ins import (
     Disguised,
     StandIn,
     StateBuilder,
     apparent_class,
+    is_data_array,
     undisguised,
 )
 from stillgraph.exporters.from_torch.values.strides import strides_of
@@ -188,22 +191,30 @@ class Traced(torch.Tensor, StandIn, metaclass=TracedClass):  # type: ignore[meta
         return operator.index(self.long().item())  # type: ignore[arg-type]
 
     @entry
-    def numpy(self, *_: Any, **__: Any) -> Any:
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.dtype == torch.bfloat16 or (self.device.type != "cpu" and not force):
+            raise TypeError(f"can't convert a {self.dtype} tensor on {self.device} to numpy")
+        if self.requires_grad and not force:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+        array = self._real_array()
+        return scoped.get(NumPy).array_over(self.detach().cpu()) if array is None else array
+
+    def _real_array(self) -> Any:
+        """What does not depend on the data can be given to any function in C."""
         memory, chain = self.stands_for.memory, self.stands_for.chain
         with oracle.building():
-            if memory.value.is_constant and views.is_plain(chain, memory) and chain.is_static:
-                memory.mirror = memory.value.value.contiguous().clone() if memory.mirror is None else memory.mirror
-                array = memory.mirror.view(chain.dims).numpy()
-                if memory.origin is not None or memory.is_read_only:
-                    array.flags.writeable = False
-                return array
-        raise Unsupported(
-            "This tensor leaves torch for NumPy, where no export can follow it.",
-            "Write these lines with torch's functions, or replace the function with a hook.",
-        )
+            if not (memory.value.is_constant and views.is_plain(chain, memory) and chain.is_static):
+                return None
+            memory.mirror = memory.value.value.contiguous().clone() if memory.mirror is None else memory.mirror
+            array = memory.mirror.view(chain.dims).numpy()
+            if memory.origin is not None or memory.is_read_only:
+                array.flags.writeable = False
+            return array
 
+    @entry
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return self.numpy().astype(dtype or self.numpy().dtype, copy=bool(copy))
+        array = self.numpy()
+        return array.__array__(dtype) if is_data_array(array) else array.astype(dtype or array.dtype, copy=bool(copy))
 
     def as_subclass(self, cls: Any) -> Any:
         with oracle.building():

@@ -8,7 +8,7 @@ and writing undoes it step by step.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Literal, TypeAlias
 
 import torch
@@ -34,12 +34,13 @@ class Storage:
         self.is_overlapped = False  # by another storage, which would miss a write
         self.is_read_only = False  # a copy was made of it so that paths can join, or it is such a copy
         self.mirror: torch.Tensor | None = None  # has the value, and NumPy may write to it
+        self.before_write: Callable[[], None] | None = None  # of a copy that serves only while it is read
         # Copies that eager does not make when the condition holds, so that it would write to both.
         self._twins: list[tuple[weakref.ref[Storage], Node]] = []
 
     @property
     def is_private(self) -> bool:
-        return self.origin is None and not self.is_overlapped
+        return self.origin is None and not self.is_overlapped and not self.before_write
 
     def current(self) -> Node:
         if self.mirror is not None:
@@ -60,6 +61,8 @@ class Storage:
         return [(twin, shared) for reference, shared in self._twins if (twin := reference()) is not None]
 
     def write(self, view: Node, value: Node) -> None:
+        if self.before_write:
+            self.before_write()
         if self.is_overlapped or self.is_read_only:
             raise Unsupported(
                 "This tensor shares its memory with another one, and the model writes to it.",

@@ -22,6 +22,10 @@ def filtered_index(mask: Node, places: Node) -> Node:
     return make(prims.FILTERED_INDEX, [mask, places], places.shape, torch.int64)
 
 
+def assignment(costs: Node) -> Node:
+    return make(prims.ASSIGNMENT, [costs], costs.shape[:1], torch.int64)
+
+
 def nms(boxes: Node, scores: Node, groups: Node | None, threshold: float) -> Node:
     inputs = [boxes, scores] if groups is None else [boxes, scores, groups]
     kept = make(prims.NMS_COUNT, inputs, (), torch.int64, threshold=threshold)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir import sizes
+from stillgraph.rewrites.ir import bounds, sizes
 from stillgraph.rewrites.ir.graph import Node, make
 from stillgraph.rewrites.ir.ops.broadcasting import Operand, as_nodes, broadcast_shape, expand
 from stillgraph.rewrites.ir.primitives.record import Primitive, Trait
@@ -73,7 +73,10 @@ def cast(x: Node, dtype: torch.dtype) -> Node:
 
 
 def _holds_all(wide: torch.dtype, other: torch.dtype) -> bool:
-    return torch.promote_types(wide, other) == wide
+    if wide.is_floating_point or other.is_floating_point:
+        return wide.is_floating_point and (not other.is_floating_point or torch.promote_types(wide, other) == wide)
+    (low, high), (least, most) = bounds.of_dtype(wide), bounds.of_dtype(other)
+    return low <= least and most <= high
 
 
 def clamp_index(index: Node, last: int) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import torch
@@ -113,6 +114,32 @@ NMS_COUNT = Primitive(
     lambda shape, *inputs, threshold: torch.tensor(len(greedy_nms(*inputs, threshold=threshold))),
     ("threshold",),
     bounds=_up_to_all,
+    last_stage=Stage.CAPTURED,
+)
+
+
+def _assignment_shape(node: Node) -> KnownShape:
+    expect_ranks(node, 2)
+    return known_shape(node.inputs[0])[:1]
+
+
+def _assignment(shape: Dims, costs: Tensor) -> Tensor:
+    from scipy.optimize import linear_sum_assignment
+
+    found = torch.full(shape, -1)
+    with contextlib.suppress(ValueError):  # there is none
+        rows, columns = map(torch.from_numpy, linear_sum_assignment(costs.numpy()))
+        found[rows] = columns
+    return found
+
+
+ASSIGNMENT = Primitive(
+    "assignment",
+    "For each row, its column in SciPy's cheapest assignment, or -1",
+    Types((FLOAT,), INT64),
+    _assignment_shape,
+    _assignment,
+    bounds=lambda node: (-1, max(bounds.of(node.inputs[0].shape[1])[1] - 1, -1)),
     last_stage=Stage.CAPTURED,
 )
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from stillgraph._base.errors import UsageError, first_line
@@ -23,6 +24,8 @@ from stillgraph._sources.source import Source
 from stillgraph._sources.trees import (
     Call,
     Leaf,
+    as_tensor,
+    has_entries,
     named_leaves,
     named_tensors,
     path_text,
@@ -45,6 +48,7 @@ from stillgraph._verification.references.evidence import (
     OtherVectors,
     RoundingNoise,
 )
+from stillgraph._verification.references.numpy_decisions import NumPyDecisions
 
 Model = Callable[..., Any]
 _Result = tuple[list[tuple[str, Array]], list[tuple[str, ...]]]  # all outputs by name, and the paths of those returned
@@ -57,6 +61,12 @@ _HALF_FACTOR = 100  # margins are for float32
 def _watcher_for(model: Model, call: Call) -> Watcher:
     with in_eval_mode(model):
         return Watcher(Heap(call.roots(model), is_eager=True))
+
+
+def _decisions_in(call: Call, watcher: Watcher) -> NumPyDecisions:
+    decisions = NumPyDecisions(has_arrays=any(isinstance(leaf, np.ndarray) for leaf in call.leaves))
+    watcher.on_new_code = decisions.on_new_code
+    return decisions
 
 
 @contextlib.contextmanager
@@ -80,13 +90,13 @@ def _run(model: Model, watcher: Watcher, call: Call, mode: Any = None, *, is_ran
         result = contextvars.copy_context().run(call_model, model, args, kwargs)
     named, after = named_tensors(result), _argument_tensors(model, call, args, kwargs)
     written = [leaf for path in call.written if (leaf := after.get(path) or before.get(path))]
-    named += [(f"{leaf.name}_written", leaf.value) for leaf in written]
+    named += [(f"{leaf.name}_written", as_tensor(leaf.value)) for leaf in written]
     return [(name, to_array(tensor)) for name, tensor in named], tensor_paths(result)
 
 
 def _argument_tensors(model: Model, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Leaf]:
     leaves = named_leaves(call.argument_names(model), args, kwargs) if call.written else []
-    return {path_text(leaf): leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor)}
+    return {path_text(leaf): leaf for leaf in leaves if has_entries(leaf.value)}
 
 
 def eager_case(source: Source, name: str, call: Call, derived: bool = False, state: CarriedState | None = None) -> Case:
@@ -99,7 +109,7 @@ def eager_case(source: Source, name: str, call: Call, derived: bool = False, sta
 def _case(source: Source, name: str, call: Call, derived: bool, state: CarriedState | None, is_random: bool) -> Case:
     case = Case(name, [to_array(tensor) for tensor in call.tensors], source.input_names(call), derived)
     watcher, before = _watcher_for(source.model, call), _generators(call)
-    run = functools.partial(_run, source.model, watcher, is_random=is_random)
+    run, decisions = functools.partial(_run, source.model, watcher, is_random=is_random), _decisions_in(call, watcher)
     try:
         with _for_inference(source.model, watcher):
             started = time.perf_counter()
@@ -111,7 +121,7 @@ def _case(source: Source, name: str, call: Call, derived: bool, state: CarriedSt
         raise
     except Exception as error:
         return _having_raised(case, error)
-    return _answered(case, result, functools.partial(_replays, source, call, is_random, ()))
+    return _answered(case, result, functools.partial(_replays, source, call, is_random, (), decisions))
 
 
 def seconds_in_eager(source: Source, call: Call) -> float:
@@ -169,6 +179,7 @@ def _replays(
     call: Call,
     is_random: bool,
     earlier: Sequence[Call],
+    decisions: NumPyDecisions,
     in_float16: bool = False,
     probes_only: bool = False,
 ) -> Iterator[Replay]:
@@ -177,7 +188,7 @@ def _replays(
 
     def outputs(call: Call, mode: Any) -> list[Array] | None:
         try:
-            with _for_inference(source.model, watcher):
+            with _for_inference(source.model, watcher), decisions.seen_by(mode):
                 for other in earlier:
                     _run(source.model, watcher, other, mode, is_random=is_random)
                 return _arrays(_run(source.model, watcher, call, mode, is_random=is_random))
@@ -263,6 +274,7 @@ def stream_cases(source: Source, calls: Sequence[tuple[str, Call, bool]]) -> lis
 
 def _stream(source: Source, calls: Sequence[tuple[str, Call, bool]], is_random: bool) -> list[Case]:
     watcher, cases = _watcher_for(source.model, calls[0][1]), list[Case]()
+    decisions = _decisions_in(calls[0][1], watcher)
     with _for_inference(source.model, watcher):
         for name, call, derived in calls:
             earlier = [own for _, own, _ in calls[: len(cases)]]
@@ -273,5 +285,5 @@ def _stream(source: Source, calls: Sequence[tuple[str, Call, bool]], is_random: 
                 raise
             except Exception as error:
                 return [*cases[:-1], _having_raised(cases[-1], error)]
-            _answered(cases[-1], result, functools.partial(_replays, source, call, is_random, earlier))
+            _answered(cases[-1], result, functools.partial(_replays, source, call, is_random, earlier, decisions))
     return cases

@@ -75,7 +75,7 @@ def _scale_beside(threshold: float, x: Tensor) -> Tensor:
     return torch.where(threshold < _NEGLIGIBLE * magnitudes, magnitudes, threshold)
 
 
-def _place(what: str) -> str:
+def place_of(what: str) -> str:
     return f"{what} at {current_line().short}"
 
 
@@ -114,7 +114,7 @@ class LowerIndexFirst(TorchDispatchMode):
         keys = torch.where(x.isnan(), torch.nan, ranks) if "median" in name else ranks
         places = (keys.topk(given["k"], axis, is_falling) if name == "topk" else func(keys, *args[1:], **kwargs))[1]
         if not torch.equal(places, result[1]):
-            self.flipped[_place(name)] = None
+            self.flipped[place_of(name)] = None
             if x.is_floating_point() and x.shape[axis] > _FEW_SCORES and bool((x == x.flatten()[0]).all()):
                 self.flipped[ALL_TIED] = None
         return _taken(x, places, axis)
@@ -157,7 +157,7 @@ class OtherVectors(TorchDispatchMode):
         if is_same and all(
             (gram - torch.eye(gram.shape[-1], device=gram.device)).abs().max() <= slack for gram in grams
         ):
-            self.flipped[_place(FACTORISATIONS[name])] = None
+            self.flipped[place_of(FACTORISATIONS[name])] = None
             for part, own in zip(result, other, strict=True):
                 part.copy_(own)
         return result
@@ -246,10 +246,14 @@ class NearDecisions(TorchDispatchMode):
         moved = x + self._noise(x, ends_only=True) * scale
         return torch.where(_is_rounded(x, self._has_halves), moved, x).to(x.dtype)
 
+    def seen(self, x: Tensor, threshold: float | None = None) -> Tensor:
+        """As a comparison with a number of that size sees it, or else a rounding."""
+        return self._nudged(x, _magnitudes(x) if threshold is None else _scale_beside(threshold, x))
+
     def _note(self, what: str, plain: Tensor, nudged: Tensor) -> None:
         self.has_decided = True
         if plain.shape != nudged.shape or not torch.equal(plain.nan_to_num(), nudged.nan_to_num()):
-            self.flipped[_place(what)] = None
+            self.flipped[place_of(what)] = None
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -270,12 +274,11 @@ class NearDecisions(TorchDispatchMode):
             return self._rank(name, func, result, args, kwargs)
         if name in _COMPARISONS or name in _ROUNDINGS or (func is CONVERT and not result.is_floating_point()):
             has_threshold = name in _COMPARISONS and not isinstance(args[1], Tensor)
-            scale = _scale_beside(abs(args[1]), x) if has_threshold else _magnitudes(x)
-            nudged = func(self._nudged(x, scale), *args[1:], **kwargs)
+            nudged = func(self.seen(x, abs(args[1]) if has_threshold else None), *args[1:], **kwargs)
             self._note("a comparison" if name in _COMPARISONS else "a rounding", result, nudged)
             return nudged
         if func is READ_SCALAR:  # Python may compare or round it
-            self._note("a number", x, nudged := self._nudged(x, _magnitudes(x)))
+            self._note("a number", x, nudged := self.seen(x))
             return nudged.item()
         return result
 
@@ -293,7 +296,7 @@ class NearDecisions(TorchDispatchMode):
         is_odd = x.argsort(dim=axis, stable=True).argsort(dim=axis) % 2
         return (2.0 * is_odd - 1) * (self._sign * self._margin)
 
-    def _keys(self, x: Tensor, ties_are_ordered: bool, sorted_axis: int | None) -> Tensor:
+    def keys(self, x: Tensor, ties_are_ordered: bool, sorted_axis: int | None) -> Tensor:
         if not x.is_floating_point():
             return x.double() + self._noise(x, ends_only=False) * (0.25 / self._margin)
         size = x.abs().nan_to_num(0, 0, 0) + 0.1 * _magnitudes(x)
@@ -305,7 +308,7 @@ class NearDecisions(TorchDispatchMode):
         if name == "topk" and not named_arguments(func, args, kwargs)["sorted"]:
             args, kwargs = args[:4], kwargs | {"sorted": True}  # torch leaves the order open, and files sort
         sorted_axis = named_arguments(func, args, kwargs)["dim"] if name == "sort" else None
-        nudged = func(self._keys(x, not is_free, sorted_axis), *args[1:], **kwargs)
+        nudged = func(self.keys(x, not is_free, sorted_axis), *args[1:], **kwargs)
         if not isinstance(result, tuple):
             self._note(name, result, nudged)
             return nudged
@@ -323,7 +326,7 @@ class NearDecisions(TorchDispatchMode):
             threshold += _OVERLAP_FACTOR * float(self._noise(scores[0], ends_only=True))
         elif self._margin in FLOAT16_MARGINS and float(np.float16(threshold)) != threshold:  # the runtime rounds it
             threshold *= 1 + self._sign * FLOAT16_MARGINS[0]
-        keys = self._keys(scores, ties_are_ordered=True, sorted_axis=0)
+        keys = self.keys(scores, ties_are_ordered=True, sorted_axis=0)
         keep = greedy_nms(boxes, keys, groups, threshold=threshold).to(result.device)
         self._note("NMS", result, keep)
         return keep

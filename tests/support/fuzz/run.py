@@ -28,7 +28,7 @@ if __name__ == "__main__":
 
 import torch
 from support import judge, ordinary, serving
-from support.fuzz import batches, loops, networks, rows, served, state, streams, sums
+from support.fuzz import arrays, batches, loops, networks, rows, served, state, streams, sums
 
 import stillgraph
 from stillgraph.exporters.from_torch import capture
@@ -40,13 +40,14 @@ FIRST_SERVED = 2_000_000  # and those with varying sizes, batches and state from
 FIRST_TRACED = 3_000_000  # these go through torch's tracing exporter first, whose file is then the reference
 FIRST_BEYOND = 4_000_000  # in these, something passes from call to call, or from item to item
 FIRST_SUM = 5_000_000  # programs with long sums
+FIRST_ARRAY = 6_000_000  # programs that mix NumPy and torch
 LAYERS_OFF = {"--no-merging": ("MergePlanner", Merging), "--no-resuming": ("ResumingAtStops", Resuming)}
 EXPECTED = Path(__file__).with_name("expected.json")  # the ranges that were stored, and their seeds that are not right
 
 
 def family_of(seed):
     if seed >= FIRST_SUM:
-        return sums
+        return sums if seed < FIRST_ARRAY else arrays
     if seed >= FIRST_BEYOND:
         return [streams, batches, streams, batches, state][seed % 5]
     if seed >= FIRST_SERVED:
@@ -59,7 +60,7 @@ def options_for(seed):
     options = {"opset": r.choice([11, 13, 16, 18, 18, 18, 21]), "simplify": r.random() < 0.8}
     options["target"] = r.choice([None, None, None, "tensorrt", "webgpu", "cuda", "openvino"])
     if seed >= FIRST_BEYOND:
-        return options | ({} if family_of(seed) in (state, sums) else family_of(seed).options(seed))
+        return options | ({} if family_of(seed) in (state, sums, arrays) else family_of(seed).options(seed))
     if seed >= FIRST_SERVED:
         return options | (served.options(seed) if seed < FIRST_TRACED else {"opset": None, "capacity": None})
     options |= {"stateful": False} if family_of(seed) is state else {}  # each sample gets new globals

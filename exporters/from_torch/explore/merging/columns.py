@@ -12,6 +12,7 @@ from stillgraph.exporters.from_torch.explore.merging import forms
 from stillgraph.exporters.from_torch.explore.merging.copies import copied
 from stillgraph.exporters.from_torch.explore.merging.forms import Form, NumberForm, TensorForm
 from stillgraph.exporters.from_torch.values import numbers
+from stillgraph.exporters.from_torch.values.following import NumPy
 from stillgraph.exporters.from_torch.values.memory import RealTensors
 from stillgraph.exporters.from_torch.values.symbolic import DTYPES
 from stillgraph.exporters.lowering.common import as_extent
@@ -28,7 +29,7 @@ class Columns:
         self.nodes: list[Node] = []
         for leaf in forms.leaves(form):
             if isinstance(leaf, NumberForm):
-                self.nodes.append(ops.full([0], 0, DTYPES[leaf.kind]))
+                self.nodes.append(ops.full([0], 0, DTYPES[numbers.NUMPY_KINDS.get(leaf.kind, leaf.kind)]))
                 continue
             self.nodes.append(ops.full([0, *(size for size in leaf.sizes if size is not None)], 0, leaf.dtype))
             if leaf.is_ragged:
@@ -50,7 +51,7 @@ class Columns:
 
     def _row(self, item: Any) -> Iterator[Node]:
         for leaf, value in zip(forms.leaves(self.form), forms.leaf_values(item, self.form), strict=True):
-            node = numbers.node_of(value) or scoped.get(RealTensors).node(value)
+            node = numbers.node_of(value) or scoped.get(RealTensors).node(forms.tensor_of(value))
             if isinstance(leaf, TensorForm) and leaf.is_ragged:
                 yield from (node, ops.reshape(sizes.node(node.shape[0]), [1]))
             else:
@@ -64,10 +65,11 @@ class Columns:
         for leaf in forms.leaves(self.form):
             column = next(nodes)
             if isinstance(leaf, NumberForm):
-                yield numbers.number_of(ops.pick(column, 0, index))
+                yield numbers.of_kind(numbers.number_of(ops.pick(column, 0, index)), leaf.kind)
                 continue
             value = _piece(column, next(nodes), index) if leaf.is_ragged else ops.pick(column, 0, index)
-            yield copied(value, leaf.device, "unknown" if value.rank else None, is_read_only=True)
+            copy = copied(value, leaf.device, "unknown" if value.rank else None, is_read_only=True)
+            yield copy if leaf.array_dtype is None else scoped.get(NumPy).array_over(copy, leaf.array_dtype)
 
 
 def _piece(joined: Node, lengths: Node, index: Size) -> Node:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
+from stillgraph._base import scoped
 from stillgraph.exporters.from_torch.values import numbers
+from stillgraph.exporters.from_torch.values.following import NumPy
+from stillgraph.exporters.from_torch.values.stand_ins import is_data_array
 from stillgraph.exporters.from_torch.values.tensor import Traced
+from stillgraph.exporters.lowering import oracle
 from stillgraph.exporters.lowering.arithmetic import fits_int64
 from stillgraph.rewrites.ir.primitives.shapes import known_shape
 
@@ -27,6 +33,7 @@ class TensorForm:
     dtype: torch.dtype
     device: torch.device
     sizes: tuple[int | None, ...]
+    array_dtype: np.dtype[Any] | None = None  # where the items are NumPy's
 
     @property
     def is_ragged(self) -> bool:
@@ -56,9 +63,21 @@ def number_kind(value: Any) -> type | None:
     """None for what no scalar node can stand for. NaN is found in a list by its identity."""
     if type(value) is numbers.DataInt or type(value) is numbers.DataFloat or type(value) is numbers.DataBool:
         return value.plain
+    if kind := numbers.numpy_kind(value):
+        return kind if numbers.is_symbolic(value) or kind is not np.uint64 or value < 2**63 else None
     kind = type(value)
     is_number = kind is bool or (kind is float and value == value) or (kind is int and fits_int64(value, value))
     return kind if is_number else None
+
+
+def is_array(value: Any) -> bool:
+    """A stand-in for one, or a real one that can be given a stand-in."""
+    return is_data_array(value) or (type(value) is np.ndarray and value.dtype.type in numbers.NUMPY_KINDS)
+
+
+def tensor_of(value: Any) -> Any:
+    """The tensor that holds the entries of an array. Anything else is left as it is."""
+    return scoped.get(NumPy).array_for(value).tensor if is_array(value) else value
 
 
 def members_of(value: Any) -> list[Any]:
@@ -71,6 +90,10 @@ def form_of(value: Any, depth: int = _DEEPEST) -> Form | None:
         return NumberForm(number)
     if value is None or kind is str:
         return ValueForm(value)
+    if is_array(value):
+        with oracle.building():
+            form = form_of(tensor_of(value))
+        return dataclasses.replace(form, array_dtype=value.dtype) if isinstance(form, TensorForm) else None
     if issubclass(kind, torch.Tensor):
         sizes = known_shape(value.stands_for.chain) if issubclass(kind, Traced) else tuple(value.shape)
         return None if None in sizes[1:] else TensorForm(value.dtype, value.device, sizes)
@@ -85,7 +108,7 @@ def _joint(a: Form | None, b: Form | None) -> Form | None:
     if a == b or a is None or b is None:
         return a if a == b else None
     if isinstance(a, TensorForm) and isinstance(b, TensorForm) and a.sizes and b.sizes:
-        a, b = (TensorForm(x.dtype, x.device, (None, *x.sizes[1:])) for x in (a, b))
+        a, b = (dataclasses.replace(x, sizes=(None, *x.sizes[1:])) for x in (a, b))
         return a if a == b else None
     if (
         isinstance(a, GroupForm)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from stillgraph._base import scoped
 from stillgraph.exporters.from_torch.explore.merging import forms
 from stillgraph.exporters.from_torch.explore.merging.forms import Form, NumberForm, TensorForm
+from stillgraph.exporters.from_torch.values import numbers
 from stillgraph.exporters.from_torch.values.memory import RealTensors
-from stillgraph.exporters.from_torch.values.stand_ins import is_data_list
+from stillgraph.exporters.from_torch.values.stand_ins import Column, is_data_list
 from stillgraph.exporters.from_torch.values.tensor import Traced
 from stillgraph.exporters.lowering import oracle
 from stillgraph.rewrites.ir import sizes
@@ -25,7 +27,7 @@ def call(items: DataList, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if column is not None:
         form, rest = items.head.form, (*args[1:], *kwargs.values())
         has_only_an_axis = set(kwargs) <= {"dim", "axis"} and len(rest) <= 1 and all(type(x) is int for x in rest)
-        if name in _JOINING and isinstance(form, TensorForm) and has_only_an_axis:
+        if name in _JOINING and isinstance(form, TensorForm) and form.array_dtype is None and has_only_an_axis:
             joined = _joined(name, items, column, form, rest[0] if rest else 0)
             if joined is not None:
                 return joined
@@ -45,8 +47,27 @@ _JOINING = ("stack", "cat", "concat", "concatenate")
 
 def as_subscript(items: DataList) -> Any:
     """A list of ints becomes a tensor."""
-    column = _column(items) if items.head.form == NumberForm(int) else None
+    form = items.head.form
+    is_whole = isinstance(form, NumberForm) and numbers.NUMPY_KINDS.get(form.kind, form.kind) is int
+    column = _column(items) if is_whole else None
     return list(items) if column is None else column
+
+
+def as_columns(items: DataList) -> Any:
+    form, leaves = items.head.form, list(forms.leaves(items.head.form))
+    with oracle.building():
+        if not leaves or not all(forms.fits(item, form) for item in items.tail):
+            return None
+        nodes, found = iter(items.head.with_items(items.tail).nodes), []
+        for leaf in leaves:
+            entries = Traced.holding(next(nodes), torch.device("cpu"))
+            if isinstance(leaf, NumberForm):
+                found.append(Column(entries, np.dtype(leaf.kind)))
+            elif leaf.array_dtype is None:
+                return None
+            else:
+                found.append(Column(entries, leaf.array_dtype, leaf.is_ragged and bool(next(nodes))))
+        return forms.built(form, iter(found))
 
 
 def _is_scalar(form: Form) -> bool:
@@ -77,7 +98,10 @@ def _joined(name: str, items: DataList, column: torch.Tensor, form: TensorForm, 
 
 
 def _as_tensor(items: DataList, column: torch.Tensor, dtype: torch.dtype | None = None, device: Any = None) -> Any:
-    own = torch.get_default_dtype() if items.head.form == NumberForm(float) else column.dtype
+    form = items.head.form
+    own = torch.get_default_dtype() if form == NumberForm(float) else column.dtype
+    if isinstance(form, NumberForm) and form.kind in numbers.NUMPY_KINDS:
+        own = torch.from_numpy(np.zeros(0, form.kind)).dtype
     if dtype is None and own != torch.get_default_dtype() and not items:
         return torch.tensor([], device=device)
     if dtype is not None and not dtype.is_floating_point and dtype not in (own, torch.int64, torch.bool):

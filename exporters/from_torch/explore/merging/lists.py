@@ -12,6 +12,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any
 
+import numpy as np
+
+from stillgraph._base import scoped
 from stillgraph._base.refusals import Unsupported
 from stillgraph._python.origins import owner
 from stillgraph.exporters.from_torch.control import redirect
@@ -21,6 +24,7 @@ from stillgraph.exporters.from_torch.explore.merging.columns import Columns
 from stillgraph.exporters.from_torch.explore.merging.copies import refuse_identity
 from stillgraph.exporters.from_torch.explore.merging.forms import Form, NumberForm, TensorForm
 from stillgraph.exporters.from_torch.values import numbers
+from stillgraph.exporters.from_torch.values.following import NumPy
 from stillgraph.exporters.from_torch.values.stand_ins import Disguised, StandIn, StateBuilder
 from stillgraph.exporters.lowering import oracle
 from stillgraph.rewrites.ir import ops, sizes
@@ -83,7 +87,11 @@ class DataList(StandIn, metaclass=ContainerClass):
         if has_tensors or not all(forms.fits(item, form) for item in self.tail):
             raise Unsupported("The model returns a list of tensors whose length depends on the data.")
 
-    as_subscript, call_with = list_calls.as_subscript, list_calls.call
+    as_subscript, as_columns, call_with = list_calls.as_subscript, list_calls.as_columns, list_calls.call
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        entry(scoped.get(NumPy).divert)()
+        return np.array(list(self), dtype)
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
@@ -126,7 +134,9 @@ class DataList(StandIn, metaclass=ContainerClass):
         return longer
 
     def __contains__(self, value: Any) -> bool:
-        if self.head.form != NumberForm(int) or any(forms.number_kind(x) is not int for x in (value, *self.tail)):
+        form = self.head.form
+        is_whole = isinstance(form, NumberForm) and numbers.NUMPY_KINDS.get(form.kind, form.kind) is int
+        if not (is_whole and _is_whole(value) and all(forms.fits(item, form) for item in self.tail)):
             return bool(_on_plain_list("__contains__")(self, value))
         return bool(_holds(self, value))
 
@@ -147,6 +157,7 @@ class DataList(StandIn, metaclass=ContainerClass):
             self.append(self.pop())  # the model may change it, so it must be the list's own
         if type(index) is int and -len(self.tail) <= index < 0:
             return self.tail[index]
+        index = numbers.as_python(index)
         if forms.number_kind(index) is not int or self.tail or forms.is_mutable(self.head.form):
             return _on_plain_list("__getitem__")(self, index)
         place = index + length_of(self) if index < 0 else index
@@ -191,11 +202,16 @@ class DataList(StandIn, metaclass=ContainerClass):
 
 
 def _size_of(number: Any) -> Any:
-    return as_size(numbers.value_of(number)) if numbers.is_symbolic(number) else number
+    return as_size(numbers.value_of(number)) if numbers.is_symbolic(number) else numbers.as_python(number)
+
+
+def _is_whole(number: Any) -> bool:
+    kind = forms.number_kind(number)
+    return kind is not None and numbers.NUMPY_KINDS.get(kind, kind) is int
 
 
 def _is_plain_slice(key: slice) -> bool:
-    return key.step is None and all(x is None or forms.number_kind(x) is int for x in (key.start, key.stop))
+    return key.step is None and all(x is None or _is_whole(x) for x in (key.start, key.stop))
 
 
 def _is_cuttable(items: DataList) -> bool:

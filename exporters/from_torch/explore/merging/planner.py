@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 
+from stillgraph._python.origins import current_line
 from stillgraph.exporters.from_torch.control.restarts import Restart, Topic, may_learn
 from stillgraph.exporters.from_torch.explore import points
 from stillgraph.exporters.from_torch.explore.layers import Merging
@@ -32,11 +33,13 @@ class MergePlanner(Merging):
 
     def __init__(self) -> None:
         self.plan = {}
+        # A variable may hold lists of unlike items in different loops. Then each form is kept with a line of its loop.
+        self._by_line: dict[Pattern, dict[int, Form]] = {}
         self.begin_exploration()
 
     def begin_exploration(self) -> None:
         self._found: Plan = {}
-        self._misses, self._is_sketching = 0, False  # only once two paths have failed to join
+        self._misses, self._is_sketching = 0, bool(self.plan)  # only once two paths have failed to join
         self._alike: dict[Hashable, list[JoinPoint]] = defaultdict(list)
         self._sketches: dict[JoinPoint, Sketch] = {}
         self._differences: dict[JoinPoint, str] = {}
@@ -46,7 +49,12 @@ class MergePlanner(Merging):
 
     def before_join(self, survey: Callable[[], Survey]) -> None:
         if self.plan:
-            follow_plan(self.plan, survey)
+            follow_plan(self._plan_here(), survey)
+
+    def _plan_here(self) -> Plan:
+        rivals = {pattern: found for pattern, found in self._by_line.items() if pattern in self.plan and len(found) > 1}
+        here = current_line().number if rivals else 0
+        return self.plan | {key: found[min(found, key=lambda line: abs(line - here))] for key, found in rivals.items()}
 
     def observe(
         self, point: JoinPoint, source: Point, name: Hashable, survey: Callable[[], Survey], is_new: bool
@@ -65,18 +73,28 @@ class MergePlanner(Merging):
 
     def _compare(self, sketch: Sketch, others: Collection[Sketch]) -> None:
         plans = [plan for other in others if (plan := differences(sketch, other)) is not None]
+        best = min(plans, key=len, default={})
         new = {
-            pattern: form for pattern, form in min(plans, key=len, default={}).items() if self._is_new(pattern, form)
+            pattern: form for pattern, form in best.items() if self._learn(pattern, form) or pattern not in self.plan
         }
         self._misses += bool(new)
-        for pattern, form in new.items():
-            earlier = self._found.get(pattern) or self.plan.get(pattern)
-            self._found[pattern] = (earlier and forms.common_form([form, earlier])) or form
-        if self._misses > _TOLERATED and may_learn(Topic.MERGING):
+        for pattern in new:
+            self._found[pattern] = next(iter(self._by_line.get(pattern, {}).values()), None)
+        # With a plan it learns at once, since a restart costs more the later it comes.
+        if self._misses > (0 if self.plan else _TOLERATED) and may_learn(Topic.MERGING):
             self.plan, self.guard = self.plan | self._found, GUARD
             names = dict.fromkeys(name for _, name, *_ in self._found if isinstance(name, str))
             raise Restart(Topic.MERGING, f"paths differ only in {', '.join(names) or 'unnamed values'}")
 
-    def _is_new(self, pattern: Pattern, form: Form | None) -> bool:
-        known = self.plan.get(pattern)
-        return pattern not in self.plan or (form is not None and forms.common_form([form, known]) not in (known, None))
+    def _learn(self, pattern: Pattern, form: Form | None) -> bool:
+        """Tells whether the plan lacks that form of a list's items."""
+        if form is None:
+            return False
+        known = self._by_line.setdefault(pattern, {})
+        for line, other in known.items():
+            if joint := forms.common_form([form, other]):
+                known[line] = joint
+                return joint != other or (len(known) == 1 and joint != self.plan.get(pattern))
+        is_new = current_line().number not in known
+        known.setdefault(current_line().number, form)
+        return is_new

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
+from stillgraph._base import scoped
 from stillgraph.exporters.from_torch.control.entries import entry
 from stillgraph.exporters.from_torch.explore.merging import forms, tables
 from stillgraph.exporters.from_torch.explore.merging.copies import Copied, copied, refuse_identity
@@ -16,7 +18,8 @@ from stillgraph.exporters.from_torch.explore.merging.lists import ContainerClass
 from stillgraph.exporters.from_torch.explore.merging.sketches import Plan
 from stillgraph.exporters.from_torch.explore.survey import Reference, Survey
 from stillgraph.exporters.from_torch.values import numbers, views
-from stillgraph.exporters.from_torch.values.stand_ins import IdentityGuard
+from stillgraph.exporters.from_torch.values.following import NumPy
+from stillgraph.exporters.from_torch.values.stand_ins import IdentityGuard, is_data_array
 
 
 def follow_plan(plan: Plan, surveyed: Callable[[], Survey]) -> None:
@@ -32,24 +35,33 @@ def follow_plan(plan: Plan, surveyed: Callable[[], Survey]) -> None:
         if kind := forms.number_kind(value):
             if kind is not float or not numbers.is_symbolic(value):  # it may be NaN, which `in` finds by its identity
                 reference.put(numbers.stand_in_for(value))
-        elif issubclass(type(value), torch.Tensor) and id(value) not in done:
+        elif _is_copyable(value) and id(value) not in done:
             done.add(id(value))
             holders = survey.holders(value)
-            is_done = type(value) is Copied and len(holders) == 1 and not survey.shares_memory(value)
+            is_done = _is_copy(value) and len(holders) == 1 and not survey.shares_memory(value)
             if not is_done and survey.can_copy(value) and survey.can_replace(value):
                 _copy_for(survey, value, holders)
 
 
-def _copy_for(survey: Survey, tensor: torch.Tensor, holders: list[Reference]) -> None:
+def _is_copyable(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) or forms.is_array(value)
+
+
+def _is_copy(value: Any) -> bool:
+    return type(value.tensor if is_data_array(value) else value) is Copied
+
+
+def _copy_for(survey: Survey, value: Any, holders: list[Reference]) -> None:
     """A write to one copy would miss the others, and one through a view would miss them all."""
-    is_shared = survey.shares_memory(tensor)
+    is_shared, tensor = survey.shares_memory(value), forms.tensor_of(value)
     view = survey.real.lift(tensor).stands_for
     is_empty = 0 in view.chain.shape
-    is_read_only = not is_empty and (is_shared or len(survey.holders(tensor)) > 1 or view.memory.is_read_only)
+    is_read_only = not is_empty and (is_shared or len(survey.holders(value)) > 1 or view.memory.is_read_only)
     layout = view.memory.layout if views.is_whole(view.chain, view.memory) else "unknown"
     for holder in holders:
         assert holder.put
-        holder.put(copied(view.node, tensor.device, layout, is_read_only))
+        copy = copied(view.node, tensor.device, layout, is_read_only)
+        holder.put(copy if tensor is value else scoped.get(NumPy).array_over(copy, value.dtype))
     view.memory.is_read_only |= is_shared and not is_empty
 
 
@@ -100,7 +112,7 @@ def _release(survey: Survey, items: list[Any], form: Form) -> bool:
     groups = (group for item in items for group in _containers(item, form))
     if any(survey.is_fixed(group) or len(survey.holders(group)) > 1 for group in groups if not _is_empty_tuple(group)):
         return False
-    tensors = [x for item in items for x in forms.leaf_values(item, form) if issubclass(type(x), torch.Tensor)]
+    tensors = [x for item in items for x in forms.leaf_values(item, form) if _is_copyable(x)]
     in_tuples = Counter(
         id(x) for item in items for group in _containers(item, form) if type(group) is tuple for x in group
     )
@@ -122,15 +134,17 @@ def _on_is(a: Any, b: Any) -> None:
     kinds = forms.number_kind(a), forms.number_kind(b)
     if kinds in ((int, int), (float, float)):
         may_have_been_one = bool(a == b) and (kinds[0] is float or not -5 <= a <= 256)
+    elif kinds[0] is kinds[1] and kinds[0] in numbers.NUMPY_KINDS:
+        may_have_been_one = kinds[0] is not np.bool_
     else:
-        may_have_been_one = type(a) is type(b) and (type(a) is Copied or type(a) is tuple)
+        may_have_been_one = type(a) is type(b) and (_is_copy(a) or type(a) is tuple)
     if may_have_been_one:
         entry(refuse_identity)()
 
 
 def _on_id(value: Any) -> None:
     kind = type(value)
-    if kind is Copied or isinstance(kind, ContainerClass) or kind is tuple or forms.number_kind(value):
+    if _is_copy(value) or isinstance(kind, ContainerClass) or kind is tuple or forms.number_kind(value):
         entry(refuse_identity)()
 
 

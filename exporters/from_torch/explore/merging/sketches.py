@@ -16,6 +16,7 @@ from stillgraph.exporters.from_torch.explore.merging.forms import Form
 from stillgraph.exporters.from_torch.explore.merging.lists import DataList
 from stillgraph.exporters.from_torch.explore.survey import Pattern, Reference, Survey, members
 from stillgraph.exporters.from_torch.values import numbers, views
+from stillgraph.exporters.from_torch.values.stand_ins import is_data_array
 from stillgraph.rewrites.ir.primitives.shapes import known_shape
 
 Plan = dict[Pattern, Form | None]  # what to replace; a list with the form of its items
@@ -56,6 +57,11 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
         return Sketch(id(value))
     if issubclass(kind, torch.Tensor):
         return _replaceable((value.dtype, value.dim()), reference, _detail_of_tensor(survey, value))
+    if forms.is_array(value):
+        detail = (
+            _detail_of_tensor(survey, value.tensor) if is_data_array(value) else (value.shape, hash(value.tobytes()))
+        )
+        return _replaceable(("array", value.dtype, value.ndim), reference, (detail, len(survey.holders(value))))
     if kind is tables.DataSet or kind is tables.DataDict:
         return _replaceable(id(kind.plain), reference, None)
     if (keys := tables.contents(value)) is not None:
@@ -68,7 +74,7 @@ def _sketch(survey: Survey, reference: Reference, depth: int) -> Sketch:
     inside = tuple(_sketch(survey, member, depth - 1) for member in held)
     if (kind is list or kind is DataList) and reference.put and reference.pattern:
         item_forms = [forms.form_of(member.value) for member in held]
-        if kind is DataList:
+        if kind is DataList and value.head.length.bounds[1]:
             item_forms.append(value.head.form)
         return Sketch("list", reference.pattern, id(kind), inside, tuple(item_forms))
     names = tuple(map(numbers.settled, value)) if issubclass(kind, dict) and named is not None else None
@@ -121,7 +127,7 @@ def _differences_of_entries(a: dict[Pattern | None, Sketch], b: dict[Pattern | N
     for pattern, sketch in (a | b).items():
         if pattern in a and pattern in b:
             plan |= differences(a[pattern], b[pattern]) or {}
-        elif pattern and sketch.kind in (int, float, bool):
+        elif pattern and sketch.kind in (int, float, bool, *numbers.NUMPY_KINDS):
             plan[pattern] = None
     return plan
 

@@ -49,13 +49,13 @@ class ResumePolicy:
 
     def allows(self, code: CodeType, cursor: Cursor) -> bool:
         """Whether this code may jump. Where it is time that it got stops, the capture starts again."""
-        if not (cursor.guide.may_resume and self.is_allowed) or sees_lifetimes(scoped.get(Tracer).heap):
+        if not self.is_allowed or sees_lifetimes(scoped.get(Tracer).heap):
             return False
         if stops_of(code):
-            return self.failures[id(code)] < _MOST_FAILURES
+            return cursor.guide.may_resume and self.failures[id(code)] < _MOST_FAILURES
         if id(code) not in self.tried and may_be_edited(code):
             self._branching[id(code)] = code
-            if self._is_worth_stops(cursor):
+            if cursor.guide.may_resume and self._is_worth_stops(cursor):
                 self._give_stops()
         return False
 
