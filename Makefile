@@ -13,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-slow test-exhaustive test-gpu test-toolchains test-newest test-lowest test-pythons \
 	test-newest-python env-newest env-lowest toolchain-table cuda-table conformance projects \
-	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-layers fuzz-sums sweep bench docs site
+	lint fuzz fuzz-loops fuzz-serving fuzz-files fuzz-beyond fuzz-layers fuzz-sums fuzz-arrays sweep sweep-numpy bench docs site
 
 # Without their dependencies: facenet-pytorch pins an old torch, OpenVINO would bring its telemetry, and
 # Ultralytics a second OpenCV.
@@ -107,7 +107,7 @@ test-newest-python: .pythons/$(NEWEST_PYTHON)
 		ONLY="$(or $(ONLY),tests/_heap tests/exporters/from_torch)"
 
 # `make conformance-loops` runs one suite. The longest stand first, for `make -j`.
-SUITES ?= operators detectors serving trained loops traced cases traps everyday holes projects costs toolchains
+SUITES ?= operators detectors serving trained arrays loops traced cases traps everyday holes projects costs toolchains
 conformance: $(WITH_TOOLCHAINS)
 	$(MAKE) --no-print-directory $(SUITES:%=conformance-%)
 
@@ -133,6 +133,7 @@ FILES ?= 1000
 BEYOND ?= 1300
 LAYERED ?= 1000
 SUMS ?= 700
+ARRAYS ?= 3000
 fuzz: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 0 $(PROGRAMS)
 
@@ -154,6 +155,12 @@ fuzz-layers: $(READY)
 fuzz-sums: $(READY)
 	$(BIN)/python -W ignore tests/support/fuzz/run.py 5000000 $$((5000000 + $(SUMS)))
 
+fuzz-arrays: $(READY)
+	$(BIN)/python -W ignore tests/support/fuzz/run.py 6000000 $$((6000000 + $(ARRAYS)))
+
+sweep-numpy: $(READY)
+	$(BIN)/python tests/support/numpy_sweep.py $(NUMPY_SWEEP)
+
 sweep: $(READY)
 	$(BIN)/python tests/support/sweep.py $(SWEEP)
 
@@ -162,6 +169,7 @@ bench: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/operators.py > docs/operators.md
+	$(BIN)/python docs/numpy_functions.py > docs/numpy_functions.md
 	$(BIN)/python docs/architecture.py
 
 site: $(READY)

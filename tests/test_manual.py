@@ -56,6 +56,12 @@ def test_the_operator_page_is_current():
     )
 
 
+def test_the_list_of_numpys_functions_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "numpy_functions.py"))["page"]()
+    stored = (ROOT / "docs" / "numpy_functions.md").read_text()
+    assert set(re.findall(r"`(.*?)`", page)) <= set(re.findall(r"`(.*?)`", stored))  # an older NumPy has fewer
+
+
 def test_the_pages_on_the_architecture_and_the_capture_are_current():
     for file, text in runpy.run_path(str(ROOT / "docs" / "architecture.py"))["pages"]().items():
         assert text == file.read_text(encoding="utf-8")

@@ -81,7 +81,8 @@ class Array(Dispatching, StandIn):
         self.reversed_axes, self.is_read_only = reversed_axes, is_read_only
 
     @property
-    def tensor(self) -> Traced:
+    def tensor(self) -> Any:
+        """A `Traced`."""
         return self._held[0]
 
     def like(self, tensor: torch.Tensor) -> Array:
@@ -229,7 +230,7 @@ class Array(Dispatching, StandIn):
         scoped.get(NumPy).divert()
         if self.ndim or self._dtype.kind not in "iu":
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
-        return operator.index(self.tensor.item())  # type: ignore[arg-type]
+        return operator.index(self.tensor.item())
 
     @entry
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -253,7 +254,7 @@ class Array(Dispatching, StandIn):
         return call(np.copy, self)
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self

@@ -31,8 +31,6 @@ def rule_for(function: Any) -> tuple[Rule | None, tuple[Any, ...]]:
 
 
 def by_rule(rule: Rule, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tables: lifting.Tables) -> Any:
-    if {"raise", "call"} & set(np.geterr().values()):
-        raise Unsupported("NumPy is set to raise on floating-point errors here.", "Leave that np.errstate() out.")
     if isinstance(function, np.ufunc) and len(args) == function.nin + 1:
         args, kwargs = args[:-1], kwargs | {"out": args[-1]}
     kwargs, out = dict(kwargs), kwargs.get("out")
@@ -98,5 +96,7 @@ def _blank(value: Any) -> Any:
         return type(value)(map(_blank, value))
     if type(value) is Array or isinstance(value, torch.Tensor):
         shape = [extent if type(extent) is int else 1 for extent in value.shape]
-        return np.zeros(shape, value.dtype) if type(value) is Array else torch.zeros(shape, dtype=value.dtype)
+        return (
+            torch.zeros(shape, dtype=value.dtype) if isinstance(value, torch.Tensor) else np.zeros(shape, value.dtype)
+        )
     return converting.blank(value)

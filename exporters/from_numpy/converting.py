@@ -18,6 +18,7 @@ from stillgraph.exporters.from_torch.dispatch.tracer import Tracer
 from stillgraph.exporters.from_torch.values import numbers
 from stillgraph.exporters.from_torch.values.stand_ins import Column, is_data_list, undisguised
 from stillgraph.exporters.from_torch.values.tensor import Traced
+from stillgraph.exporters.from_torch.values.views import Layout
 from stillgraph.exporters.lowering import oracle
 from stillgraph.exporters.lowering.composing import require_all
 from stillgraph.rewrites.ir import ops
@@ -56,7 +57,7 @@ def copy_of(real: np.ndarray[Any, Any]) -> Array:
         raise Unsupported("A uint64 from 2**63 on meets an array that depends on the data.")
     with oracle.building(), untraced():
         held = np.array(real, dtypes.of_torch(dtypes.held_as(dtype)), order="C")
-        layout = None if real.flags.c_contiguous else "unknown"
+        layout: Layout = None if real.flags.c_contiguous else "unknown"
         return Array(Traced.holding(constant(torch.from_numpy(held)), CPU, layout), dtype)
 
 
@@ -105,10 +106,10 @@ def require_within(whole: Any, dtype: DType) -> None:
 
 
 def _of_items(items: Any, wanted: DType | None) -> Array:
-    if is_data_list(items) and (columns := items.as_columns()) is not None:
-        if (found := _of_columns(columns, wanted)) is not None:
-            is_as_when_empty = found.ndim == 1 and (wanted is not None or found.dtype == np.float64)
-            return found if is_as_when_empty or items else copy_of(np.array([], wanted))
+    columns = items.as_columns() if is_data_list(items) else None
+    if (found := _of_columns(columns, wanted)) is not None:
+        is_as_when_empty = found.ndim == 1 and (wanted is not None or found.dtype == np.float64)
+        return found if is_as_when_empty or items else copy_of(np.array([], wanted))
     if not (arrays := [as_array(item, wanted) for item in items]):
         return copy_of(np.array([], wanted))
     if len({array.ndim for array in arrays}) > 1:
@@ -170,9 +171,9 @@ def blank(operand: Any) -> Any:
 
 def in_dtype(operand: Any, dtype: DType) -> torch.Tensor:
     """The operand of a ufunc, whose loop is for `dtype`."""
-    if type(operand) is Array and operand.dtype.kind in "iu" and dtype.kind in "iu" and not operand.ndim:
-        if not np.can_cast(operand.dtype, dtype):  # NumPy 1 chooses the dtype by a scalar's value
-            require_within(operand.tensor, dtype)
+    is_scalar = type(operand) is Array and operand.dtype.kind in "iu" and not operand.ndim
+    if is_scalar and dtype.kind in "iu" and not np.can_cast(operand.dtype, dtype):  # NumPy 1 goes by a scalar's value
+        require_within(operand.tensor, dtype)
     return as_array(operand, np.float64 if dtype == OBJECT else dtype).tensor
 
 
@@ -184,7 +185,7 @@ def in_common(*values: Any) -> tuple[list[torch.Tensor], DType]:
 
 def whole(value: Any) -> Any:
     """An int, which may depend on the data, as `operator.index` takes it."""
-    number = value.item() if isinstance(value, (Array, torch.Tensor)) else numbers.as_python(value)
+    number: Any = value.item() if isinstance(value, (Array, torch.Tensor)) else numbers.as_python(value)
     return number if type(number) is numbers.DataInt else number.__index__()
 
 

@@ -13,9 +13,9 @@ DType: TypeAlias = np.dtype[Any]
 
 OBJECT = np.dtype(object)  # of Python's floats only
 # torch has these dtypes, and hardly an operator for them. A uint64 from 2**63 on is flagged.
-UNSIGNED = {np.dtype("u2"): torch.uint16, np.dtype("u4"): torch.uint32, np.dtype("u8"): torch.uint64}
-_SHARED = {np.dtype(code): torch.from_numpy(np.zeros(0, code)).dtype for code in "?bBhiqefd"}
-_HELD_AS = {**_SHARED, **dict(zip(UNSIGNED, (torch.int32, torch.int64, torch.int64), strict=True))}
+UNSIGNED: dict[DType, torch.dtype] = {np.dtype(f"uint{bits}"): getattr(torch, f"uint{bits}") for bits in (16, 32, 64)}
+_SHARED: dict[DType, torch.dtype] = {np.dtype(code): torch.from_numpy(np.zeros(0, code)).dtype for code in "?bBhiqefd"}
+_HELD_AS = _SHARED | {dtype: torch.int32 if dtype.itemsize == 2 else torch.int64 for dtype in UNSIGNED}
 _HELD_AS[OBJECT] = torch.float64
 _OF_TORCH = {held: dtype for dtype, held in (_SHARED | UNSIGNED).items()}
 

@@ -114,9 +114,11 @@ class Follower(NumPy):
 
     @contextlib.contextmanager
     def _in_rule(self) -> Iterator[None]:
+        if {"raise", "call"} & set(np.geterr().values()):
+            raise Unsupported("NumPy is set to raise on floating-point errors here.", "Leave that np.errstate() out.")
         was_in_rule, self._is_in_rule = self._is_in_rule, True
         try:
-            with unwatched(), np.errstate(**({} if "raise" in np.geterr().values() else {"all": "ignore"})):
+            with unwatched(), np.errstate(all="ignore"):
                 yield
         finally:
             self._is_in_rule = was_in_rule
@@ -132,6 +134,8 @@ class Follower(NumPy):
             return NotImplemented  # that repeats the list
         if is_scalar and (result := scalars.on_nodes(name, operands)) is not None:
             return result
+        if name == "pow" and type(first) is Array and type(last) is int and last == 2:  # booleans then give int8
+            return self.call(np.square, first)
         return self.call(OPERATORS[name], *operands)
 
     def _with_other(self, name: str, operands: tuple[Any, ...]) -> Any:
@@ -160,7 +164,7 @@ class Follower(NumPy):
         redirect.edit_running(frame.frame.f_code, edit, Topic.NUMPY, _PURPOSE)
 
     def _takes_paths(self, number: Node) -> bool:
-        """In a model that has no arrays from the data, a small int is better plain: so is then all that is made of it."""
+        """Where no array depends on the data, a small int is better plain, as all that is made of it then is."""
         is_small = not number.is_float and number.bounds[1] - number.bounds[0] <= oracle.MAX_VALUES
         return not self._has_arrays and (is_small or number.is_constant)
 
@@ -170,9 +174,8 @@ class Follower(NumPy):
             return
         if not redirect.may_be_edited(caller.f_code) or (frame := Frame.of(caller)) is None or not frame.is_calling:
             return
-        if skipped := entries.notes().get(unfollowed.SKIPPED):
-            if not frame.drops_result:
-                self._refusal = Refused(skipped[0], "Replace it with a hook.", skipped[1])
+        if (skipped := entries.notes().get(unfollowed.SKIPPED)) and not frame.drops_result:
+            self._refusal = Refused(skipped[0], "Replace it with a hook.", skipped[1])
         operands = frame.operands() if frame.has_live_operands else []
         values = [list(x.values()) if type(x) is dict else x for x in operands]
         if frame.callee() is function and any(type(x) in (Array, Unfollowed) for x in converting.leaves(values)):
@@ -217,7 +220,7 @@ _ROUTING = Filter(_routed)
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    holder = getattr(function, "__self__", None)
+    holder: Any = getattr(function, "__self__", None)
     is_method = isinstance(holder, (np.ndarray, np.generic)) and type(function) is BuiltinFunctionType
     with unwatched():
         has_data = unfollowed.has_data([args, list(kwargs.values())]) and not (is_method and holder.dtype.kind in "OSU")

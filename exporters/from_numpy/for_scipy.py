@@ -45,7 +45,7 @@ def expit(original: Function, x: Any, /) -> Array:
 def softmax(original: Function, x: Any, axis: Any = None) -> Any:
     """Along the axes, or over all entries."""
     array = as_array(x)
-    powers = np.exp(array - amax(array, axis, keepdims=True))
+    powers = np.exp(np.subtract(array, amax(array, axis, keepdims=True)))
     return powers / sum_(as_array(powers), axis, keepdims=True)
 
 

@@ -25,14 +25,13 @@ def on_data(target: str) -> Callable[[F], F]:
     """Like `hook`, for the calls that depend on the data. The rule's result gets memory of its own."""
 
     def register(rule: F) -> F:
-        @functools.wraps(rule)
         def replacement(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             with unwatched():
                 has_data = unfollowed.has_data([args, list(kwargs.values())])
             return _followed(target, rule, original, *args, **kwargs) if has_data else original(*args, **kwargs)
 
         mark_as_forwarding(replacement.__code__)
-        hook(target)(replacement)
+        hook(target)(functools.wraps(rule)(replacement))
         return rule
 
     return register

@@ -51,7 +51,7 @@ def lifted(array: Real) -> Array:
         raise ValueError("assignment destination is read-only")
     with oracle.building():
         survey = _survey(tracer)
-        sharers = {id(x): x for x in (array, *survey.sharing_with(array))}
+        sharers: dict[int, Any] = {id(x): x for x in (array, *survey.sharing_with(array))}
         sharers |= {id(x): x for x in tracer.heap.arrays if root_of(x) is root}
         puts = {key: _setters(x, survey, tracer) for key, x in sharers.items() if isinstance(x, np.ndarray)}
         if root.base is not None and not (isinstance(root.base, torch.Tensor) and tracer.real.is_born(root.base)):

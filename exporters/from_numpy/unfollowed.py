@@ -185,7 +185,7 @@ def _has_out(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
 
 def _described(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[str]]:
-    """The arguments that it writes to, and the names of its results, from lines such as `blur(src, k[, dst]) -> dst`."""
+    """The arguments that it writes to, and the names of its results. OpenCV says `blur(src, k[, dst]) -> dst`."""
     written, results = [], list[str]()
     forms = re.findall(rf"^{function.__name__}\((.*)\) -> (.*)$", function.__doc__ or "", re.MULTILINE)
     for parameters, returned in forms:
@@ -208,7 +208,7 @@ def refuse_unfollowed_writes(program: Program) -> None:
     for node in order(program.roots):
         if node.op is prims.NOISE and node.attrs["draw"] > _FIRST_DRAW:
             raise Refused(
-                "This call is not followed. It may write to its array, and the result depends on that array afterwards.",
+                "This call is not followed. It may write to its array, on which the result depends.",
                 "Give it a copy(), or replace the function with a hook.",
                 node.line,
             )

@@ -1,8 +1,8 @@
 """Makes a linear assignment a fixed number of the steps that SciPy takes.
 
-Before: `assignment(costs)`. After: steps of a search for shortest augmenting paths (Crouse, 2016), each of which reaches
-one more column. Their number is a limit. A row whose best column is free takes one step, so a tracker needs about one
-for each of its matches.
+Before: `assignment(costs)`. After: steps of a search for shortest augmenting paths (Crouse, 2016), each of which
+reaches one more column. Their number is a limit. A row whose best column is free takes one step, so a tracker needs
+about one for each of its matches.
 """
 
 from __future__ import annotations
@@ -105,13 +105,23 @@ class _Search:
     @staticmethod
     def start(costs: Node, rows: Size) -> _Search:
         slots, columns = costs.shape
-        zero, no_owners = sizes.node(0), ops.full([columns], -1, torch.int64)
+        zero, dtype = sizes.node(0), costs.dtype
         return _Search(
-            *(costs, rows, zero, zero, ops.full((), 0, costs.dtype), zero, ops.full((), False, torch.bool)),
-            *(ops.full([slots], value, costs.dtype) for value in (0, torch.nan)),
-            ops.full([slots, slots], 0, torch.int32),
-            *(ops.full([columns], 0, costs.dtype), no_owners, ops.full([columns], torch.inf, costs.dtype)),
-            *(ops.full([columns], 0, torch.int64), _first_queue(columns)),
+            costs=costs,
+            rows=rows,
+            root=zero,
+            row=zero,
+            distance=ops.full((), 0, dtype),
+            steps=zero,
+            is_stuck=ops.full((), False, torch.bool),
+            row_prices=ops.full([slots], 0, dtype),
+            row_distances=ops.full([slots], torch.nan, dtype),
+            ancestors=ops.full([slots, slots], 0, torch.int32),
+            prices=ops.full([columns], 0, dtype),
+            owners=ops.full([columns], -1, torch.int64),
+            distances=ops.full([columns], torch.inf, dtype),
+            parents=ops.full([columns], 0, torch.int64),
+            queue=_first_queue(columns),
         )
 
     def step(self) -> _Search:

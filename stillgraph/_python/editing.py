@@ -91,7 +91,7 @@ def with_operand_filtered(code: CodeType, index: int, function: Callable[[Any], 
 def with_operands_filtered(
     code: CodeType, index: int, function: Callable[[tuple[Any, ...]], Sequence[Any]]
 ) -> CodeType:
-    """Of an instruction that `OPERANDS` lists, in the order of the stack. Its like on the lines beside it get the same."""
+    """Of an instruction that `OPERANDS` lists, in the stack's order. Its like on the lines beside it get the same."""
     instructions = flow_of(code).instructions
     extra, line = operands_filtered(instructions[index].opname, function), _line_of(code, index)
 

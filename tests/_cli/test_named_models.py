@@ -140,6 +140,22 @@ def test_a_yolo_checkpoint_finds_what_predict_finds(cli):
 
 
 @pytest.mark.slow
+def test_predict_exports_as_it_is_on_an_array(tmp_path):
+    from stillgraph._sources.named.from_ultralytics import load, ultralytics
+
+    yolo, options = ultralytics.YOLO("yolo11n.yaml"), {"imgsz": 320, "verbose": False}
+    yolo.model.load_state_dict(load("yolo11n.yaml", pretrained=True).network.state_dict())
+    photo = np.asarray(Image.open(PHOTOS / "astronaut.jpg").resize((400, 300)))
+    frames = [photo.copy(), photo[::-1].copy(), np.zeros_like(photo)]
+    wanted = [yolo.predict(frame, **options)[0].boxes.data.numpy() for frame in frames]
+    assert len(wanted[0]) and not len(wanted[2])
+    stillgraph.export(yolo.predict, (frames[0],), tmp_path / "y.onnx", kwargs=options)
+    run = stillgraph.load(tmp_path / "y.onnx")
+    for frame, want in zip(frames, wanted, strict=True):
+        np.testing.assert_allclose(run(frame)[1], want, atol=0.01)
+
+
+@pytest.mark.slow
 def test_a_damaged_photo_makes_ultralytics_install_nothing(tmp_path):
     (tmp_path / "bad.jpg").write_text("no photo")
     command = [sys.executable, *"-m stillgraph export ultralytics:yolo11n.yaml --samples bad.jpg -o y.onnx".split()]

@@ -39,8 +39,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     blanks = [None if bound is None else blank(bound) for bound in bounds]
     dtype = np.asarray(np.clip(blank(array), *blanks)).dtype
     if dtype.kind in "iu":  # an int beyond the dtype is no bound
-        low, high = range_of(dtype)
-        bounds = [sorted((low, x, high))[1] if type(x) is int else x for x in bounds]
+        bounds = [sorted((*range_of(dtype), x))[1] if type(x) is int else x for x in bounds]
     low, high = (x if x is None or (type(x) in (int, float) and x == x) else in_dtype(x, dtype) for x in bounds)
     tensor = cast(array, dtype).tensor
     if not isinstance(low, torch.Tensor) and not isinstance(high, torch.Tensor) and dtype.kind != "b":

@@ -57,7 +57,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     pairs = axes_of(own, left.ndim), axes_of(other, right.ndim)
     for first, second in zip(*pairs, strict=True):
         require_all(left.shape[first] == right.shape[second], "the axes to sum over differ in length")
-    return _product(lambda x, y: torch.tensordot(x, y, pairs), left, right)  # type: ignore[arg-type]
+    return _product(lambda x, y: torch.tensordot(x, y, pairs), left, right)
 
 
 @follows("einsum", keeps_order=False, limit="Of two operands or more.")

@@ -144,7 +144,7 @@ all_ = follows(with_methods("all"))(functools.partial(_truth, torch.all))
 @follows("count_nonzero")
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     counts = sum_(as_array(a, bool), axis, keepdims=keepdims)
-    is_python_int = axis is None and not keepdims and type(np.count_nonzero([])) is int  # up to NumPy 2.2
+    is_python_int = axis is None and not keepdims and isinstance(np.count_nonzero([]), int)  # up to NumPy 2.2
     return counts.tensor.item() if is_python_int else counts
 
 
@@ -206,7 +206,8 @@ def _quantile(
         is_near = (high - low) <= np.iinfo(array.dtype).max
         require_all(is_near, "NumPy's difference of two neighbours wraps round", "range")
     step = (places - below).to(rows.dtype)[(..., *[None] * (rows.dim() - 1))]
-    found = torch.where(step >= 0.5, high - (high - low) * (1 - step), low + (high - low) * step)
+    gap = (high - low).to(array.tensor.dtype) if array.dtype.kind == "f" else high - low
+    found = torch.where(step >= 0.5, high - gap * (1 - step), low + gap * step)
     return wrapped(_with_nan_of(rows, found).reshape([*shares.shape, *shape]), dtype)
 
 

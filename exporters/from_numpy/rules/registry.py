@@ -1,4 +1,4 @@
-"""The table of rules. A rule has the parameters of NumPy's function that it follows, and a call with others is refused."""
+"""The table of rules. A rule has those parameters of NumPy's function that it follows. Others are refused."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stillgraph.exporters.from_numpy.array import CPU, Array
-from stillgraph.exporters.from_numpy.converting import as_array, axes_of, extents, whole
+from stillgraph.exporters.from_numpy.converting import as_array, axes_of, blank, extents, whole
 from stillgraph.exporters.from_numpy.results import in_new_memory
 from stillgraph.exporters.from_numpy.rules.registry import follows, only, with_methods
 from stillgraph.exporters.from_numpy.rules.subscripts import along, subscript
@@ -24,6 +24,8 @@ copies = functools.partial(follows, gives_scalars=False, takes_objects=True)
 _LISTS: Any = type(np.meshgrid([]))  # tuples, from NumPy 2 on
 
 views("shape", may_give_tensors=False)(lambda a: as_array(a).shape)
+views("iscomplexobj", may_give_tensors=False)(lambda x: False)
+follows("result_type", may_give_tensors=False)(lambda *given: np.result_type(*map(blank, given)))
 views("ndim", may_give_tensors=False)(lambda a: as_array(a).ndim)
 views("size", may_give_tensors=False)(
     lambda a, axis=None: as_array(a).size if axis is None else as_array(a).shape[axis]

@@ -227,7 +227,7 @@ def fill_diagonal(a: Array, val: Any) -> None:
     assign(a, Array(is_on_it), val)
 
 
-@follows("ufunc.at", gives="nothing", target=1, limit="Of `add`.")
+@follows("ufunc.at", gives="nothing", target=1, limit="Of `add`, on floats and signed integers.")
 def at(ufunc: np.ufunc, a: Array, indices: Any, b: Any, /) -> None:
     found, added = _selection(a, indices), as_array(b)
     is_exact = a.dtype.kind == "f" or (a.dtype.kind == "i" and added.dtype.kind != "f")

@@ -83,9 +83,11 @@ def _unless_whole(formula: Formula) -> Formula:
     return lambda x: formula(x) if x.is_floating_point() else x
 
 
-_ALIKE = """add subtract multiply true_divide negative square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tanh arcsin
-    arccos arctan arctan2 hypot copysign signbit maximum minimum fmax fmin equal not_equal less less_equal greater
-    greater_equal logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor isnan isinf isfinite"""
+_ALIKE = """
+add subtract multiply true_divide negative square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tanh arcsin arccos
+arctan arctan2 hypot copysign signbit maximum minimum fmax fmin equal not_equal less less_equal greater greater_equal
+logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor isnan isinf isfinite
+"""
 FORMULAS: dict[str, Formula] = {
     **{name: getattr(torch, {"equal": "eq"}.get(name, name)) for name in _ALIKE.split()},
     **{name: _by_zero_is_zero(getattr(torch, name)) for name in ("floor_divide", "remainder", "fmod")},

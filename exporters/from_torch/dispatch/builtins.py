@@ -48,7 +48,7 @@ def _type(*args: Any, **kwargs: Any) -> Any:
 def _on_numbers(original: Callable[..., Any], operation: str) -> Callable[..., Any]:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and is_capturing():
-            value = args[0].item() if isinstance(args[0], torch.Tensor) and args[0].numel() == 1 else args[0]
+            value: Any = args[0].item() if isinstance(args[0], torch.Tensor) and args[0].numel() == 1 else args[0]
             value = value.as_number() if is_data_array(value) else value
             return numbers.apply(operation, value) if numbers.is_symbolic(value) else original(value)
         return original(*args, **kwargs)

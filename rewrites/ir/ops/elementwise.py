@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir import bounds, sizes
+from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, make
 from stillgraph.rewrites.ir.ops.broadcasting import Operand, as_nodes, broadcast_shape, expand
 from stillgraph.rewrites.ir.primitives.record import Primitive, Trait

@@ -74,6 +74,6 @@ def samples():
     frames = []
     for time, share in enumerate([0.6, 0.8, 0.8, 0, 0.9, 1, 0.5, 0, 0, 0.7, 0.7, 1]):
         corner = starts + time * speeds + random.normal(0, 0.5, (12, 2))
-        rows = np.c_[corner, corner + [20, 30], random.random(12) < share]
+        rows = np.c_[corner, corner + np.array([20, 30]), random.random(12) < share]
         frames.append((random.permutation(rows).astype(np.float32),))
     return frames

@@ -1,4 +1,4 @@
-"""A detector's filter followed by a tracker: predicted tracks are matched to detections by SciPy's assignment, and keep their ids."""
+"""A filter, and a tracker that matches its tracks to the detections by SciPy's assignment."""
 
 import torch
 from conformance.arrays._seeds import generator, seeded
