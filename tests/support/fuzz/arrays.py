@@ -84,7 +84,7 @@ results.append(seen)
 
 
 def _options(text):
-    return [option.strip() for option in text.replace("\n", ";").split(";")]
+    return [option.strip() for option in text.strip().replace("\n", ";").split(";") if option.strip()]
 
 
 class _Writer:

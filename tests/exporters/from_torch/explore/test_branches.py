@@ -263,7 +263,7 @@ def test_paths_beyond_the_budget_are_flagged_and_named(path):
     assert any("max_paths=4" in warning and "test_branches.py:" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize("other_side", [lambda x: 0, lambda x: "none", lambda x: torch.tensor(x.numpy())])
+@pytest.mark.parametrize("other_side", [lambda x: 0, lambda x: "none", lambda x: torch.tensor(x.numpy().tobytes()[0])])
 def test_a_side_that_cannot_be_in_the_graph_is_flagged_and_named(other_side, path):
     result = stillgraph.export(lambda x: x if x.sum() > 0 else other_side(x), (torch.ones(2),), path)
     assert any("test_branches.py:" in warning for warning in result.warnings)
