@@ -296,6 +296,8 @@ class _Flags:
 
     __slots__ = ("_array",)
 
+    _array: Array
+
     def __init__(self, array: Array) -> None:
         object.__setattr__(self, "_array", array)
 

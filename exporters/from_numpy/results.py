@@ -34,7 +34,7 @@ def is_in_order(value: Any) -> bool:
 def in_new_memory(result: Any, is_ordered: bool, gives_scalars: bool = True) -> Any:
     if isinstance(result, (tuple, list)):
         parts = [in_new_memory(part, is_ordered, gives_scalars) for part in result]
-        return result._make(parts) if hasattr(result, "_make") else type(result)(parts)
+        return type(result)(parts) if type(result) in (tuple, list) else type(result)(*parts)
     if type(result) is not Array:
         return result
     with oracle.building():

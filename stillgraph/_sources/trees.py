@@ -313,9 +313,13 @@ class Call:
         return cls([leaf.value for leaf in tree.leaves()], tree)
 
     @functools.cached_property
+    def _tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(as_tensor(leaf) for leaf in self.leaves if has_entries(leaf))
+
+    @property
     def tensors(self) -> list[torch.Tensor]:
-        """With one for each array."""
-        return [as_tensor(leaf) for leaf in self.leaves if has_entries(leaf)]
+        """A new list, with one for each array."""
+        return list(self._tensors)
 
     def with_tensors(
         self, tensors: Sequence[torch.Tensor], as_array: Callable[[torch.Tensor], Any] = torch.Tensor.numpy

@@ -36,7 +36,7 @@ def test_the_manifest_records_how_photos_are_fitted(fit, cli):
 
 def test_hooks_from_a_file(cli):
     Path("sorter.py").write_text(
-        "import torch\ndef order(x): return torch.from_numpy(x.numpy() * 2)\ndef build(): return order"
+        "import torch\ndef order(x): return torch.from_numpy(x.numpy().byteswap().byteswap() * 2)\ndef build(): return order"
     )
     Path("mine.py").write_text(
         "import stillgraph\n@stillgraph.hook('sorter.order')\n"
@@ -104,7 +104,7 @@ def test_dump_and_debug(cli, monkeypatch):
     verified = []
     monkeypatch.setattr(manager, "verify", lambda *args: verified.append(args[-1]))
     assert cli("export net.py:Net -o net.onnx --input photos/a.png --dump passes").status == 0
-    assert "04-expand_nms.txt" in os.listdir("passes") and not verified
+    assert list(Path("passes").glob("*-expand_nms.txt")) and not verified
     before = dict(os.environ)
     assert cli("export net.py:Net -o net.onnx --input photos/a.png --debug").status == 0
     assert "the pass pad_sizes" in verified and dict(os.environ) == before

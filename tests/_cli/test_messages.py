@@ -50,7 +50,7 @@ class Sorter(nn.Module):
         return self.in_numpy(x)
 
     def in_numpy(self, x):
-        return torch.from_numpy(x.numpy()[::-1].copy())
+        return torch.from_numpy(x.numpy()[::-1].byteswap().byteswap())
 
 
 def slope(x):
@@ -80,7 +80,7 @@ def test_the_hook_that_a_refusal_names_mends_it(model, target, replacement, path
 
 def test_no_hook_is_named_that_could_not_be_made(path):
     def inner(x):
-        return torch.from_numpy(x.numpy() + 1)
+        return torch.from_numpy(x.numpy().byteswap())
 
     message = refusal(inner, (torch.ones(2),), path)
     assert "@stillgraph.hook" not in message and "move this code" in message

@@ -86,10 +86,10 @@ def test_an_object_without_tensors_is_fresh_in_each_run_and_left_as_it_was(path)
     np.testing.assert_array_equal(stillgraph.load(path)(-X)[0], -X)
 
 
-def test_an_array_inside_an_object_is_named(path):
+def test_an_array_inside_an_object_is_an_input(path):
     options = types.SimpleNamespace(mean=np.ones(3, np.float32))
-    result = stillgraph.export(lambda x, options: x - torch.tensor(options.mean), (X, options), path)
-    assert "the NumPy array mean" in result.warnings[0]
+    stillgraph.export(lambda x, options: x - torch.tensor(options.mean), (X, options), path)
+    assert stillgraph.load(path)(X, mean=2 * options.mean)[0].tolist() == (X - 2).tolist()
 
 
 def test_tensors_inside_a_result_are_outputs(path):

@@ -7,7 +7,7 @@ import stillgraph
 
 
 def through_numpy(x, keep):
-    return torch.from_numpy(np.sort(x.numpy()))
+    return torch.from_numpy(np.i0(x.numpy()))
 
 
 def through_numpy_unasked(x, keep):
@@ -42,7 +42,7 @@ def wide_int(x, keep):
 @pytest.mark.parametrize(
     ("model", "problem", "line", "way_out"),
     [
-        (through_numpy, "NumPy", "np.sort(x.numpy())", "hook"),
+        (through_numpy, "NumPy", "np.i0(x.numpy())", "hook"),
         (through_numpy_unasked, "NumPy", "np.median", "hook"),
         (endless, "more than 1,024 turns", "while x.abs().max() > 0.1:", "--capacity turns=N"),
         (without_a_rule, "geqrf has no rule on a data-dependent axis", "torch.geqrf", "hook"),
@@ -74,7 +74,7 @@ X = torch.ones(2)
     ("model", "args", "options", "message"),
     [
         ("model.pt", (X,), {}, "module or a function"),
-        (torch.sin, (X.numpy(),), {}, "NumPy array"),
+        (torch.sin, (X.numpy(),), {}, "itself fails.*must be Tensor"),
         (torch.sin, (3,), {}, "no tensor"),
         (lambda x: 3, (X,), {}, "returns no tensor"),
         (lambda x: x[5], (X,), {}, r"itself fails.*IndexError.*test_refusals.py"),

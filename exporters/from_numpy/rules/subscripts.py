@@ -227,13 +227,15 @@ def fill_diagonal(a: Array, val: Any) -> None:
     assign(a, Array(is_on_it), val)
 
 
-@follows("ufunc.at", gives="nothing", target=1, limit="Of `add`, on floats and signed integers.")
+@follows("ufunc.at", gives="nothing", target=1, limit="Of `add`, where the array's kind of number holds the terms.")
 def at(ufunc: np.ufunc, a: Array, indices: Any, b: Any, /) -> None:
     found, added = _selection(a, indices), as_array(b)
-    is_exact = a.dtype.kind == "f" or (a.dtype.kind == "i" and added.dtype.kind != "f")
+    is_exact = added.dtype.kind in {"f": "fiub", "b": "b"}.get(a.dtype.kind, "iub")
     if ufunc is not np.add or not found.indices or not is_exact or a.is_read_only:
         raise Unsupported(f"numpy.{ufunc.__name__}.at is not followed with these arguments.")
-    aten.index_put_.default(found.view.tensor, found.indices, cast(added, a.dtype).tensor.clone(), True)
+    wide = a.dtype if a.dtype.kind in "fi" else np.dtype(np.int64)
+    total = aten.index_put.default(cast(found.view, wide).tensor, found.indices, cast(added, wide).tensor, True)
+    found.view.tensor.copy_(cast(Array(total), a.dtype).tensor)
 
 
 @follows("unravel_index")
