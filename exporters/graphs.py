@@ -25,10 +25,10 @@ from stillgraph.exporters.diagnosis.causes import Evidence, diagnose
 from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import Fitted
 from stillgraph.exporters.precision.approximation import Approximation
-from stillgraph.exporters.to_onnx.assembly import assemble
+from stillgraph.exporters.to_onnx.assembly import Assembled, assemble
 from stillgraph.exporters.to_onnx.saving import Staged
 from stillgraph.rewrites.ir.program import Program
-from stillgraph.rewrites.manager import run_passes
+from stillgraph.rewrites.manager import Step, run_passes
 from stillgraph.rewrites.passes import Context, Pass
 from stillgraph.rewrites.pipeline import passes_for
 from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
@@ -56,7 +56,7 @@ def write_graph(fitted: Fitted, files: Staged, example: Case) -> Written:
         _require_exact(job, written.report)
         made = Approximation(fitted, written.static, written.limits).written(files)
         warnings, manifest = made.assembled.warnings, made.assembled.manifest
-        nodes = _require_static(job, made.path, warnings, made.assembled.lines)
+        nodes = require_static(job, made.path, warnings, made.assembled.lines)
         written = Written(
             made.path, written.static, written.limits, manifest, nodes, warnings, made.report, made.seconds
         )
@@ -72,25 +72,36 @@ def _passes(job: Job) -> list[Pass]:
     return [each for each in passes_for(job.target) if each.name not in left_out]
 
 
+def static_program(fitted: Fitted, planner: Planner) -> list[Step]:
+    job = fitted.job
+    job.progress.enter("rewrite")
+    observe = job.dump.write if job.dump else None
+    return run_passes(fitted.program, _passes(job), Context(planner, job.target), job.verifies_passes, observe)
+
+
+def known_limits(fitted: Fitted) -> dict[str, PlannedLimit]:
+    return {limit.site: dataclasses.replace(limit) for limit in fitted.limits}
+
+
+def translated(fitted: Fitted, static: Program, limits: Sequence[PlannedLimit]) -> Assembled:
+    fitted.job.progress.enter("translate and simplify" if fitted.job.options.simplify else "translate")
+    return assemble(static, limits, fitted.input_names, fitted.output_names, fitted.file_options)
+
+
 def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
     job = fitted.job
-    observe = job.dump.write if job.dump else None
     real = [evaluator for evaluator, given in zip(fitted.evaluators, job.inputs, strict=True) if not given.is_noise]
     requested = dict(job.capacity)
     while True:
-        job.progress.enter("rewrite")
-        known = {limit.site: dataclasses.replace(limit) for limit in fitted.limits}
-        context = Context(Planner(requested, real, known), job.target)
-        steps = run_passes(fitted.program, _passes(job), context, job.verifies_passes, observe)
-        static, limits = steps[-1].program, list(context.planner.limits.values())
+        steps = static_program(fitted, planner := Planner(requested, real, known_limits(fitted)))
+        static, limits = steps[-1].program, list(planner.limits.values())
         for site in requested.keys() - job.capacity.keys():
-            context.planner.limits[site].origin = "samples"
-        job.progress.enter("translate and simplify" if job.options.simplify else "translate")
-        assembled = assemble(static, limits, fitted.input_names, fitted.output_names, fitted.file_options)
+            planner.limits[site].origin = "samples"
+        assembled = translated(fitted, static, limits)
         path, warnings = files.write(assembled.model, job.options.external_data), assembled.warnings
         manifest, lines = assembled.manifest, assembled.lines
         del assembled
-        nodes = _require_static(job, path, warnings, lines)
+        nodes = require_static(job, path, warnings, lines)
         evidence = Evidence(fitted, steps, limits, files.folder)
         report, seconds = _verify(path, example, evidence) if job.options.verify else (None, None)
         if not (more := _more_room(job, limits, report)):
@@ -98,7 +109,7 @@ def _in_float32(fitted: Fitted, files: Staged, example: Case) -> Written:
         requested |= more
 
 
-def _require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[str, SourceLine]) -> int:
+def require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[str, SourceLine]) -> int:
     """Returns the number of nodes, and adds what the target will not take to `warnings`."""
     model = read_model(path)
     if faults := static_faults(model):
@@ -115,7 +126,7 @@ def _require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[st
     return len(model.graph.node)
 
 
-def _cases(job: Job, example: Case) -> Iterator[Case]:
+def cases_of(job: Job, example: Case) -> Iterator[Case]:
     """The samples, and then calls that vary whatever may vary."""
     calls = ((given.name, given.load(), given.is_noise) for given in job.inputs)
     if not job.variation.is_stateful and not job.variation.written and example.name == job.inputs[0].name:
@@ -132,16 +143,16 @@ def _verify(path: Path, example: Case, evidence: Evidence) -> tuple[Report, floa
         checker = Checker(path, job.providers if job.options.precision == "float32" else ["cpu"], job.criteria)
         checker.reference_name = job.source.name
         checker.tries_neighbours &= not job.is_smaller_tier
-        report = checker.check_all(_cases(job, example), lambda *checked: job.progress.check())
+        report = checker.check_all(cases_of(job, example), lambda *checked: job.progress.check())
     except LoadError as error:
-        raise _not_loadable(error) from None
+        raise not_loadable(error) from None
     if report.verdict == "fail":
         job.progress.tell_of("find the cause")
         raise VerificationError(f"The export failed its check. {diagnose(evidence, report, path)}\n\n{report}", report)
     return report, checker.seconds if job.options.precision == "float32" else None
 
 
-def _not_loadable(error: LoadError) -> RefusalError:
+def not_loadable(error: LoadError) -> RefusalError:
     missing = re.search(r"implementation for (\w+)\((\d+)\)", str(error))
     if missing and int(missing[2]) > USUAL_OPSET:
         return RefusalError(

@@ -22,6 +22,7 @@ from stillgraph._torch import private
 from stillgraph._verification.references.carrying import CarriedState
 from stillgraph._verification.references.eager import eager_case
 from stillgraph._verification.reports.report import Report
+from stillgraph.exporters import later_graphs
 from stillgraph.exporters.batches import independence
 from stillgraph.exporters.cost import cost_of
 from stillgraph.exporters.from_torch.dispatch.gradients import refuse_if_from_autograd
@@ -29,6 +30,7 @@ from stillgraph.exporters.from_torch.hooks.export_flag import export_flag
 from stillgraph.exporters.from_torch.hooks.registry import registered
 from stillgraph.exporters.from_torch.stateful.changes import refusal
 from stillgraph.exporters.from_torch.stateful.outlines import NotCarriable
+from stillgraph.exporters.generation.export import export_generation
 from stillgraph.exporters.graphs import Written, write_graph
 from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import CaptureSession, Fitted
@@ -88,7 +90,7 @@ def run(job: Job) -> ExportResult:
             _isolated(job.progress),
             export_flag(job.options.in_onnx_export),
         ):
-            result = _export(job, files)
+            result = export_generation(job, files) if job.options.generate else _export(job, files)
             job.progress.tell_of("save")
             files.publish()
             return result
@@ -125,8 +127,8 @@ def _export(job: Job, files: Staged) -> ExportResult:
         session.shared_decisions = independence.shared_decisions(fitted, example.entered)
         fitted = session.fitted(job, captured, list(fired))
         independence.require_undisputed_samples(fitted)
-    if job.tiers:
-        written, for_example = write_tiers(fitted, captured, files, example)
+    if (has_later_graphs := later_graphs.are_worthwhile(fitted, captured)) or job.tiers:
+        written, for_example = write_tiers(fitted, captured, files, example, has_later_graphs)
     else:
         written = for_example = write_graph(fitted, files, example)
 
@@ -149,6 +151,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         state=list(dict.fromkeys(x.source for x in fitted.ports.state if x.source and not x.counts)),
         written=[output.argument for output in written.manifest.written],
         tiers={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.tiers},
+        later={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.later},
         own_hooks=[hook.target for hook in registered() if hook.target in fired and not hook.is_built_in],
         weights=data_path(job.path) if data_path(written.path).exists() else None,
     )

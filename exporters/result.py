@@ -53,6 +53,8 @@ class ExportResult:
     tiers: dict[Path, dict[str, int]] = field(default_factory=dict)  # the smaller files, with their capacities
     own_hooks: list[str] = field(default_factory=list)  # those of `hooks` that are not built in
     weights: Path | None = None  # their file, if they have one of their own
+    later: dict[Path, dict[str, int]] = field(default_factory=dict)  # the graphs for later calls, with their capacities
+    generates: bool = False
 
     def __str__(self) -> str:
         rewritten = ", ".join(f"{kind} x{times}" for kind, times in self.rewritten.items())
@@ -67,6 +69,9 @@ class ExportResult:
             head.append(f"Written arguments: {', '.join(self.written)} (their new values are outputs)")
         for path, capacities in self.tiers.items():
             head.append(f"Tier: {path.name}, with {', '.join(f'{site}={n}' for site, n in capacities.items())}")
+        for path, capacities in self.later.items():
+            sizes = ", ".join(f"{site}={n}" for site, n in capacities.items())
+            head.append(f"Later calls: {path.name}{sizes and f', with {sizes}'}")
         if self.weights:
             head.append(f"Weights: {self.weights.name}, which must stay beside it")
         head += formats.precision_lines(self.precision)
@@ -101,7 +106,8 @@ class ExportResult:
         if self.report is None:
             return f"check it with stillgraph verify MODEL {self.path} --samples FOLDER."
         if self.report.passed and not all(sample.derived for sample in self.report.samples):
-            return f"run it with stillgraph.load({str(self.path)!r}). In another runtime, test its output exact."
+            use = f"stillgraph.load({str(self.path)!r}){'.generate(...)' * self.generates}"
+            return f"run it with {use}. In another runtime, test its output exact."
         return self.report.next_step
 
     def _price(self, c: Capacity) -> str:

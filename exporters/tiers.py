@@ -1,9 +1,10 @@
-"""Writes one file for each tier of capacities."""
+"""Writes several graphs on one copy of the weights: one for each tier of capacities, and those for later calls."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 
 from stillgraph._base.refusals import LimitKind
 from stillgraph._runtime.providers import Session
@@ -12,15 +13,20 @@ from stillgraph._sources.samples import Input
 from stillgraph.exporters.graphs import Written, write_graph
 from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import Fitted
+from stillgraph.exporters.later_graphs import verified_with_later_graphs, write_later_graphs
 from stillgraph.exporters.lowering.captured import Captured
-from stillgraph.exporters.to_onnx.saving import Staged
+from stillgraph.exporters.to_onnx.saving import TIER, Staged
 from stillgraph.rewrites.planning.limits import EVERY_SITE, asked_for
 
 
-def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Case) -> tuple[Written, Written]:
+def write_tiers(
+    largest: Fitted, captured: Captured, files: Staged, example: Case, has_later_graphs: bool
+) -> tuple[Written, Written]:
     """Each is verified. Gives the largest, which lists the others, and the smallest that holds the example."""
-    job, session, smaller = largest.job, largest.session, []
+    job, session = largest.job, largest.session
     written = write_graph(largest, files.apart(), example)
+    files.write_sharing(written.path)
+    smaller, sources = list[tuple[Path, Mapping[str, int]]](), list[tuple[Job, Captured, Written]]()
     rounds = {x.site: x.capacity for x in written.limits if x.kind == LimitKind.ROUNDS and x.origin == "samples"}
     for_example = None
     for tier in job.tiers:
@@ -31,11 +37,15 @@ def write_tiers(largest: Fitted, captured: Captured, files: Staged, example: Cas
                 job.source, session.samples, job.options.max_paths, example.entered, own.capacity
             )
         made = write_graph(session.fitted(own, own_capture, largest.fired), files.apart(), example)
-        smaller.append((made.path, tier))
+        smaller.append((files.write_sharing(made.path, TIER, len(smaller) + 1), tier))
+        sources.append((own, own_capture, made))
         if own.inputs[0] is job.inputs[0] and (made.report is None or made.report.samples[0].status != "inexact"):
             for_example = for_example or made
-    written.path, written.manifest = files.write_tiers(written.path, written.manifest, smaller)
+    later = write_later_graphs(largest, [*sources, (job, captured, written)], files) if has_later_graphs else []
+    written.path, written.manifest = files.link(written.manifest, smaller, later)
     Session(written.path)
+    if later and job.options.verify:
+        written.report = verified_with_later_graphs(job, written.path, example)
     return written, for_example or written
 
 

@@ -8,6 +8,7 @@ from stillgraph.rewrites.passes import Pass, find_pass
 PIPELINE = (
     "padding.bound_by_branches",
     "optimize.share_layers",
+    "optimize.multiply_in_pieces",
     "legalize.unroll_recurrent",
     "nms.expand_assignments",
     "nms.expand_nms",

@@ -15,7 +15,7 @@ LAYERS = """
 _base _python
 rewrites.ir rewrites.analysis rewrites.planning rewrites.passes
 rewrites.nms rewrites.padding rewrites.batching rewrites.optimize rewrites.legalize rewrites
-_onnx _runtime.toolchains _runtime _torch _heap _sources _sources.named
+_onnx _runtime.toolchains _runtime _torch _heap _sources _sources.generation _sources.named
 _verification.reports _verification.compare _verification.references _verification
 exporters.lowering exporters.to_onnx
 exporters.from_torch.control exporters.from_torch.values exporters.from_torch.dispatch exporters.from_torch.hooks

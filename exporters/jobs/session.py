@@ -37,7 +37,7 @@ from stillgraph.rewrites.batching.shared_decisions import Trend, with_checks
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import current
 from stillgraph.rewrites.ir.program import Program
-from stillgraph.rewrites.planning import boundary
+from stillgraph.rewrites.planning import boundary, later_calls
 from stillgraph.rewrites.planning.limits import EVERY_SITE, PlannedLimit
 from stillgraph.rewrites.planning.ports import Axis, Port, Ports, Returned, WrittenArgument
 
@@ -59,8 +59,12 @@ class CaptureSession:
         return Carrier(self.job.capacity, bool(self.job.options.stateful), self.ports.axes) if may_have_state else None
 
     def _port(self, place: int, tensor: torch.Tensor) -> Port:
-        names, capacities = self.job.variation.axes.get(place, {}), self.job.variation.capacities
-        shape = [Axis(names[at], capacities[names[at]]) if at in names else n for at, n in enumerate(tensor.shape)]
+        variation = self.job.variation
+        axes = {
+            at: Axis(name, variation.capacities[name], variation.least.get(name, 0))
+            for at, name in variation.axes.get(place, {}).items()
+        }
+        shape = [axes.get(at, size) for at, size in enumerate(tensor.shape)]
         return Port(place, tensor.dtype, tuple(shape))
 
     def evaluator(self, given: Input, pads: bool = False) -> Evaluator:
@@ -110,22 +114,22 @@ class CaptureSession:
                 if self.job.dump:
                     self.job.dump.write_runs(self.journal)
 
-    def fitted(self, job: Job, captured: Captured, fired: list[str]) -> Fitted:
+    def fitted(self, job: Job, captured: Captured, fired: list[str], for_later_calls: bool = False) -> Fitted:
         """`job` is this session's, or that of one of its tiers."""
         program, ports, capacities = captured.program, self.ports, dict(job.variation.capacities)
         if self.carrier:
             ports = Ports(ports.tensors, self.carrier.state, captured.may_lose_state)
             program, ports = boundary.without_unread_state(program, ports)
-        refuse_unknown_numbers(program)
-        refuse_readings(program)
-        refuse_unfollowed_writes(program)
+        refuse_unfollowed(program)
+        if for_later_calls:
+            program, ports = later_calls.giving_changes_only(*later_calls.without_first_call(program, ports))
         program = with_checks(program, self.shared_decisions)
         asked = {axis.name: job.capacity.get(axis.name) or job.capacity.get(EVERY_SITE) for axis in ports.state_axes}
         proven = self.carrier.proven if self.carrier else {}
         for axis in ports.state_axes:
             capacities[axis.name] = min(asked[axis.name] or axis.capacity, proven.get(axis.name, axis.capacity))
         own = ports.resized(capacities)
-        program, limits = boundary.fitted(program, ports, own, functools.partial(_has_padding_read, job))
+        program, limits = boundary.fitted(program, ports, own, functools.partial(has_padding_read, job))
         for limit in (x for x in limits if x.kind == LimitKind.STATE):
             is_proven = proven.get(limit.site) == limit.capacity
             limit.origin = "proven" if is_proven else "user" if asked[limit.site] else "default"
@@ -140,7 +144,14 @@ class CaptureSession:
         return Fitted(self, job, program, own, limits, names, fired, captured.written, captured.returned)
 
 
-def _has_padding_read(job: Job, dtype: torch.dtype) -> bool:
+def refuse_unfollowed(program: Program) -> None:
+    """What the capture could not follow matters only if a result rests on it."""
+    refuse_unknown_numbers(program)
+    refuse_readings(program)
+    refuse_unfollowed_writes(program)
+
+
+def has_padding_read(job: Job, dtype: torch.dtype) -> bool:
     """The checks of a runtime and of a precision read all slots. A byte can fail only those of float16."""
     if dtype.itemsize == 1:
         return job.target.computes_in_float16 or job.options.precision == "float16"

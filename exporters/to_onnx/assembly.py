@@ -103,7 +103,14 @@ def _state_names(ports: Ports, taken: Sequence[str]) -> tuple[list[StatePair], s
         return [], None
     *names, reset = unique_names([*(x.name for x in ports.state), "state_is_lost", "reset"], taken)
     following = unique_names([f"{name}_next" for name in names], [*taken, *names, reset])
-    return list(map(StatePair, names, following)), reset
+    pairs, counts = list(map(StatePair, names, following)), dict[object, str]()
+    counts.update(zip((x.counts for x in ports.state), names, strict=False))
+    for place, carried in enumerate(ports.state):
+        if carried.is_kept:
+            pairs[place] = StatePair(names[place])
+        elif (axis := carried.appended_along) is not None:
+            pairs[place] = StatePair(names[place], following[place], axis, counts[carried.port.shape[axis]])
+    return pairs, reset if ports.calls == "all" else None
 
 
 def _written_outputs(
@@ -142,10 +149,11 @@ def assemble(
     )
     axes = dict(zip(ports.axes, unique_names([x.name for x in ports.axes], [*tensors, *results]), strict=True))
     state, reset = _state_names(ports, [*tensors, *axes.values(), *results])
-    inputs = [*tensors, *axes.values(), *(pair.input for pair in state), *filter(None, [reset])]
+    held = [pair.input for pair in state if ports.calls != "first"]
+    inputs = [*tensors, *axes.values(), *held, *filter(None, [reset])]
     if state:
         following = [*program.outputs[len(outputs) :], ops.reshape(ops.invert(status.exact), [1])]
-        results |= dict(zip((pair.output for pair in state), following, strict=True))
+        results |= {pair.output: value for pair, value in zip(state, following, strict=True) if pair.output}
     draws = sorted((x for x in order(program.roots) if x.op is prims.NOISE), key=lambda x: x.attrs["draw"])
     noise = dict(zip(unique_names(["noise"] * len(draws), [*inputs, *results]), draws, strict=True))
     described = [
@@ -171,7 +179,7 @@ def assemble(
             for name, port in zip(tensors, ports.tensors, strict=True)
         ],
         [Noise(name, x.attrs["distribution"], x.attrs["draw"]) for name, x in noise.items()],
-        [[*outputs, *(pair.output for pair in state)][place] for place in status.narrowed],
+        [name for place in status.narrowed if (name := [*outputs, *(pair.output for pair in state)][place])],
         options.precision,
         any(_has_few_bits(x) for x in order((options.float32_program or program).roots)),
         state,
@@ -179,6 +187,7 @@ def assemble(
         first_call=options.given.is_first_call,
         renews_arguments=options.renews_arguments,
         classes=list(options.classes),
+        calls=ports.calls,
     )
     visible, named = len(results), {node: name for name, node in results.items()}
     inner_names = {node: named.get(node) or f"/network_value_{place}" for place, node in enumerate(inner)}

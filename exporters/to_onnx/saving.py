@@ -24,7 +24,7 @@ from stillgraph._onnx.common_work import find_cuts
 from stillgraph._onnx.external_data import checksum_of, data_files, point_at
 from stillgraph._onnx.files import metadata_of, read_model
 from stillgraph.exporters.to_onnx import model as onnx_model
-from stillgraph.exporters.to_onnx.shared_weights import write_sharing
+from stillgraph.exporters.to_onnx.shared_weights import SharedWeights
 
 
 def data_path(target: Path) -> Path:
@@ -32,8 +32,12 @@ def data_path(target: Path) -> Path:
     return target.resolve().with_name(f"{target.resolve().name}.data")
 
 
-def tier_path(target: Path, number: int) -> Path:
-    return target.resolve().with_suffix(f".tier{number}{target.resolve().suffix}")
+_KINDS = TIER, LATER = "tier", "later"  # of the graphs beside a file
+Beside = Sequence[tuple[Path, Mapping[str, int]]]  # graphs, each with its own capacities
+
+
+def path_beside(target: Path, kind: str, number: int) -> Path:
+    return target.resolve().with_suffix(f".{kind}{number}{target.resolve().suffix}")
 
 
 @dataclass
@@ -41,7 +45,8 @@ class Staged:
     target: Path
     folder: Path
     _checksum: str | None = None  # of the weights, if they have a file of their own
-    _tiers: Sequence[Path] = ()
+    _beside: Sequence[Path] = ()
+    _weights: SharedWeights | None = None
 
     @property
     def _graph(self) -> Path:
@@ -68,22 +73,29 @@ class Staged:
         with writing(self.target):
             return Staged(self.target, Path(tempfile.mkdtemp(dir=self.folder)))
 
-    def write_tiers(
-        self, largest: Path, manifest: Manifest, smaller: Sequence[tuple[Path, Mapping[str, int]]]
-    ) -> tuple[Path, Manifest]:
-        """The largest goes to the target, and its manifest lists the others."""
-        paths = {self.folder / tier_path(self.target, n).name: source for n, (source, _) in enumerate(smaller, 1)}
-        for path in (self._data, *paths):
-            require_plain_file(self.target.resolve().with_name(path.name))
+    def write_sharing(self, model: ir.Model | Path, kind: str | None = None, number: int = 0) -> Path:
+        """One of several graphs on the same weights. That of no `kind` goes to the target. `link` comes last."""
+        path = self.folder / path_beside(self.target, kind, number).name if kind else self._graph
+        for own in (self._data, path) if kind else (self._data,):
+            require_plain_file(self.target.resolve().with_name(own.name))
         with writing(self.target):
-            write_sharing({self._graph: largest, **paths}, self._data)
-            self._checksum, self._tiers = checksum_of(self._data) if self._data.stat().st_size else None, list(paths)
-            for path in (self._graph, *paths) if self._checksum else ():
+            self._weights = self._weights or SharedWeights(self._data)
+            self._weights.write(ir.load(model, format="protobuf") if isinstance(model, Path) else model, path)
+        return path
+
+    def link(self, manifest: Manifest, tiers: Beside, later: Beside) -> tuple[Path, Manifest]:
+        """Lists the other graphs in the target's manifest."""
+        self._beside = [path for path, _ in (*tiers, *later)]
+        with writing(self.target):
+            self._checksum = checksum_of(self._data) if self._data.stat().st_size else None
+            for path in (self._graph, *self._beside) if self._checksum else ():
                 self._write_graph(path, self._data.name, path)
-            pairs = zip(paths, smaller, strict=True)
-            tiers = [Tier(path.name, dict(capacity), checksum_of(path)) for path, (_, capacity) in pairs]
+            smaller, following = (
+                [Tier(x.name, dict(own), checksum_of(x)) for x, own in each] for each in (tiers, later)
+            )
             model = read_model(self._graph)
-            manifest = dataclasses.replace(manifest, tiers=tiers, cuts=find_cuts([*map(read_model, paths), model]))
+            cuts = find_cuts([*(read_model(path) for path, _ in tiers), model]) if tiers else None
+            manifest = dataclasses.replace(manifest, tiers=smaller, cuts=cuts, later=following)
             onnx.helper.set_model_props(model, {**metadata_of(model), KEY: manifest.to_json()})
             self._graph.write_bytes(model.SerializeToString())
         return self._graph, manifest
@@ -101,13 +113,13 @@ class Staged:
 
     def _publish_all(self) -> None:
         data, outdated = data_path(self.target), _own_data_files(self.target)
-        outdated |= _own_tiers(self.target) | _left_by_a_kill(self.target)
+        outdated |= _own_graphs(self.target) | _left_by_a_kill(self.target)
         if self._checksum:
             if data in outdated:
                 outdated.add(self._publish_under_a_spare_name(data))
             self._publish_data(self._data, data)
             outdated.discard(data)
-        for tier in self._tiers:
+        for tier in self._beside:
             self._publish_data(tier, data.with_name(tier.name))
             outdated.discard(data.with_name(tier.name))
         publish(self._graph, self.target)
@@ -144,7 +156,7 @@ def _left_by_a_kill(path: Path) -> set[Path]:
         with contextlib.suppress(OSError):
             if file.is_file() and file == _spare_path(data, checksum_of(file)):
                 found.add(file)
-    for file in itertools.takewhile(Path.is_file, (tier_path(path, n) for n in itertools.count(1))):
+    for file in _graphs_beside(path):
         with contextlib.suppress(UsageError):
             if data.name in data_files(read_model(file), file):
                 found.add(file)
@@ -164,16 +176,21 @@ def _own_data_files(path: Path) -> set[Path]:
     return {home / location for location in locations if own.fullmatch(location)}
 
 
-def _own_tiers(path: Path) -> set[Path]:
-    """The smaller files of the model at `path`."""
-    if not tier_path(path, 1).is_file():
+def _graphs_beside(path: Path) -> Iterator[Path]:
+    for kind in _KINDS:
+        yield from itertools.takewhile(Path.is_file, (path_beside(path, kind, n) for n in itertools.count(1)))
+
+
+def _own_graphs(path: Path) -> set[Path]:
+    """The tiers of the model at `path`, and its graphs for later calls."""
+    if not (beside := list(_graphs_beside(path))):
         return set()
     try:
         manifest = Manifest.read(metadata_of(read_model(path)), path)
     except UsageError:
         return set()
-    tiers = {tier_path(path, n): tier.checksum for n, tier in enumerate(manifest.tiers if manifest else (), 1)}
-    return {file for file, checksum in tiers.items() if file.is_file() and checksum_of(file) == checksum}
+    listed = {tier.checksum for tier in (*manifest.tiers, *manifest.later)} if manifest else ()
+    return {file for file in beside if checksum_of(file) in listed}
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ that reads across an axis fills it first.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -45,6 +46,18 @@ def _tight(size: Node, static: Node) -> Node:
     is_derived = size.op is prims.SIZE and "given" not in size.attrs
     found = size_ranges.range_of(static) if is_derived or size_ranges.may_cancel(size) else None
     return ops.minimum(static, found[1]) if found and 0 < found[1] < static.bounds[1] else static
+
+
+def _has_zeros(node: Node) -> bool:
+    """Whether its padding is that of an input which is known to hold zeros there."""
+    while node.op is prims.PERMUTE or (node.op is prims.RESHAPE and _tail(node) == _tail(node.inputs[0])):
+        node = node.inputs[0]
+    return node.op is prims.TRIM and node.attrs.get("has_zeros", False)
+
+
+def _tail(node: Node) -> list[Size]:
+    """Its sizes from the first that varies."""
+    return list(itertools.dropwhile(lambda size: isinstance(size, int), node.shape))
 
 
 class Padder:
@@ -107,7 +120,8 @@ class Padder:
     def filled(self, node: Node, value: ops.Operand, axes: Iterable[int] | None = None) -> Node:
         """The node's data with `value` in the padding of `axes`."""
         real = self.real(node, axes)
-        return self[node] if real is None else ops.where(real, self[node], value)
+        is_filled = isinstance(value, int) and value == 0 and _has_zeros(node)
+        return self[node] if real is None or is_filled else ops.where(real, self[node], value)
 
     def aligned(self, x: Node, result: Node, data: Node | None = None, skip: Sequence[int] = ()) -> Node:
         """`x` with the capacities of a `result` into which it broadcasts, except on its axes `skip`."""

@@ -15,6 +15,7 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.lines import NOWHERE
+from stillgraph._base.manifest import Calls
 from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, constant, order, transform
@@ -61,12 +62,12 @@ def fitted(
     limits += [
         (_limit(x.counts, LimitKind.STATE, x.source), ops.reshape(n, ())) for x, n in following.items() if x.counts
     ]
-    if new.is_stream:
-        is_lost = ops.reshape(ops.both(LOST.node, ops.invert(RESET.node)), ())
+    if new.is_stream and new.calls != "first":
+        is_lost = ops.reshape(ops.both(LOST.node, ops.invert(RESET.node)) if new.calls == "all" else LOST.node, ())
         limits.append(
             (PlannedLimit(STREAM_SITE, LimitKind.RANGE, NOWHERE, message=_LOST), ops.cast(is_lost, torch.int64))
         )
-    outputs = [*program.outputs[:own], *(_stored(x, value) for x, value in following.items())]
+    outputs = [*program.outputs[:own], *(_stored(x, value, new.calls) for x, value in following.items())]
     demands = [*program.demands, *((limit.site, asked) for limit, asked in limits)]
     failures = program.failures | _ints_out_of_range(following)
     return Program(new.inputs, outputs, failures, demands), [limit for limit, _ in limits]
@@ -87,7 +88,7 @@ def _limit(axis: Axis, kind: LimitKind, message: str = "") -> PlannedLimit:
 
 def _asked_of(axis: Axis) -> Node:
     count = ops.reshape(axis.count.node, ())
-    return ops.where(ops.lt(count, 0), axis.capacity + 1, count)
+    return ops.where(ops.lt(count, axis.least), axis.capacity + 1, count)
 
 
 def _zeroed(port: Port) -> Node:
@@ -105,9 +106,16 @@ def _unless_reset(carried: Carried) -> Node:
     return ops.where(ops.reshape(RESET.node, ()), constant(port.padded(initial)), port.node)
 
 
-def _stored(carried: Carried, value: Node) -> Node:
+def _stored(carried: Carried, value: Node, calls: Calls) -> Node:
+    """What is added to the state, or starts it, has no more slots than it can fill."""
     if carried.counts:
         return ops.minimum(value, carried.counts.capacity)
+    if carried.is_kept:
+        return carried.port.node
     for axis, extent in enumerate(carried.port.dims):
         value = ops.narrow(value, axis, 0, sizes.minimum(value.shape[axis], extent))
-    return ops.pad(value, [0] * value.rank, carried.port.dims, 0)
+    extents = [
+        max(sizes.high(size), 1) if calls == "first" or axis == carried.appended_along else extent
+        for axis, (size, extent) in enumerate(zip(value.shape, carried.port.dims, strict=True))
+    ]
+    return ops.pad(value, [0] * value.rank, extents, 0)

@@ -77,6 +77,13 @@ class Planner:
     samples: Sequence[Callable[[], Evaluator]]
     limits: dict[str, PlannedLimit] = field(default_factory=dict)
     _sites: dict[tuple[str, SourceLine], str] = field(default_factory=dict)
+    knows_all_sites: bool = True  # else a request may be meant for another graph
+
+    @classmethod
+    def like(cls, others: Sequence[PlannedLimit], known: dict[str, PlannedLimit]) -> Planner:
+        """For a part of the graph that has those `others`: what is left of its sites keeps name and capacity."""
+        requested = {x.site: x.capacity for x in others if x.kind.has_capacity and x.capacity}
+        return cls(requested, [], known, {(x.kind, x.line): x.site for x in others}, knows_all_sites=False)
 
     def site_for(self, kind: LimitKind, line: SourceLine) -> str:
         """One site a line of source: `mask`, `mask2`, and so on."""
@@ -133,6 +140,6 @@ class Planner:
             for name in sorted(set(self.requested) - set(self.limits) - {EVERY_SITE})
             if not any(names_line(name, limit.line) for limit in self.limits.values())
         ]
-        if unknown:
+        if unknown and self.knows_all_sites:
             known = ", ".join(map(_described, self.limits.values())) or "none"
             raise UsageError(f"No capacity is named {unknown[0]!r}. This model's sites: {known}.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from stillgraph._base.manifest import Calls
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, make
@@ -19,6 +20,7 @@ class Axis:
 
     name: str
     capacity: int
+    least: int = 0
 
     @property
     def count(self) -> Port:
@@ -30,6 +32,7 @@ class Axis:
 
     def size_for(self, count: Node) -> Node:
         fitting = ops.minimum(ops.reshape(count, ()), self.capacity)
+        fitting = ops.maximum(fitting, self.least) if self.least else fitting
         return make(prims.SIZE, [fitting], (), torch.int64, given=self.name)
 
 
@@ -75,6 +78,8 @@ class Carried:
     counts: Axis | None = None
     source: str = ""  # as the model names it
     bounds: tuple[int, int] | None = None  # that a Python int is taken to stay within
+    is_kept: bool = False  # no call of this graph changes it
+    appended_along: int | None = None  # the calls only add to this axis, and the program gives what they add
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ class Ports:
     tensors: tuple[Port, ...]
     state: tuple[Carried, ...] = ()
     may_lose_state: bool = False  # a call that is not exact may leave state that the graph knows nothing of
+    calls: Calls = "all"  # that the graph serves. One for first calls takes no state, and one for later ones no reset
 
     @property
     def is_stream(self) -> bool:
@@ -124,7 +130,8 @@ class Ports:
 
     @property
     def inputs(self) -> list[Node]:
-        state = [*(carried.port for carried in self.state), LOST, RESET] if self.is_stream else []
+        takes_state, reset = self.is_stream and self.calls != "first", [RESET] if self.calls == "all" else []
+        state = [*(carried.port for carried in self.state), LOST, *reset] if takes_state else []
         return [port.node for port in (*self.tensors, *(axis.count for axis in self.axes), *state)]
 
     def values(self, tensors: Sequence[torch.Tensor], state: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
@@ -135,11 +142,11 @@ class Ports:
         if not self.is_stream:
             return values
         blank = [torch.zeros(carried.port.dims, dtype=carried.port.dtype) for carried in self.state]
-        return [*values, *(state or blank), torch.tensor([False]), torch.tensor([not state])]
+        return [*values, *(state or blank), torch.tensor([False]), torch.tensor([not state])][: len(self.inputs)]
 
     def resized(self, capacities: Mapping[str, int]) -> Ports:
-        axes = {x: Axis(x.name, capacities.get(x.name, x.capacity)) for x in (*self.axes, *self.state_axes)}
+        axes = {x: Axis(x.name, capacities.get(x.name, x.capacity), x.least) for x in (*self.axes, *self.state_axes)}
         state = (
             dataclasses.replace(x, port=x.port.resized(axes), counts=x.counts and axes[x.counts]) for x in self.state
         )
-        return Ports(tuple(port.resized(axes) for port in self.tensors), tuple(state), self.may_lose_state)
+        return dataclasses.replace(self, tensors=tuple(port.resized(axes) for port in self.tensors), state=tuple(state))

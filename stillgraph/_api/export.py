@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stillgraph._api import photos
+from stillgraph._api import generation, photos
 from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file, variation_for
 from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
@@ -21,6 +21,7 @@ from stillgraph._sources.any_photo import AnyPhoto
 from stillgraph._sources.kinds import source_for
 from stillgraph._sources.sample_files import files_among
 from stillgraph._sources.samples import Input, example_input, items_of, sample_inputs
+from stillgraph._sources.variation import Variation
 from stillgraph._verification.checker import Criteria
 from stillgraph.exporters import pipeline
 from stillgraph.exporters.jobs.dump import Dump
@@ -52,6 +53,7 @@ def export(
     any_photo: Sequence[int] | None = Options.any_photo,
     boxes: str | Sequence[str] = Options.boxes,
     stateful: bool | None = Options.stateful,
+    generate: bool = Options.generate,
     max_paths: int = Options.max_paths,
     max_seconds: float = Options.max_seconds,
     input_names: Sequence[str] = Options.input_names,
@@ -73,7 +75,8 @@ def export(
         providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu", "gpu", or a toolchain such as "qnn".
         tolerance: The allowed error, as a share of each value's magnitude.
         target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
-        precision: "float16" or "int8" makes the network approximate, and keeps the decisions exact.
+        precision: "float16" or "int8" makes the network approximate, and keeps the decisions exact. "int4" is for
+            the weights of a model that generates.
         min_agreement: How well such a file must agree with eager, from 0 to 1.
         dynamic_axes: The axes of inputs that vary up to a capacity, as in {"ids": {1: "tokens"}}.
         dynamic_batch: The first axis of every input is free, and each item is a call of its own.
@@ -81,6 +84,8 @@ def export(
         boxes: The outputs that come back in that photo's pixels.
         stateful: By default, what a call leaves in the model and a later one reads is carried. False starts each call
             from the state at export. True also carries what objects among the arguments keep.
+        generate: Write the graphs for a transformers model's `generate`, whose arguments `args` and `kwargs` are.
+            The capacity "context" bounds prompt and answer together, and "tokens" gives the graphs' widths.
         max_paths: How often the model may be run to capture its branches.
         max_seconds: The budget of time. After ten silent seconds, the export tells on stderr how far it is.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
@@ -107,6 +112,7 @@ def export(
         any_photo=any_photo,
         boxes=boxes,
         stateful=stateful,
+        generate=generate,
         max_paths=max_paths,
         max_seconds=max_seconds,
         input_names=input_names,
@@ -140,7 +146,14 @@ def make_job(
     require_distinct(written, [*files_among(options.samples), *source.files])
     providers = resolve_all(options.providers)
     target = targets.ANY_RUNTIME if options.target is None else targets.named(options.target)
-    criteria, example = Criteria(options.tolerance), example_input(source, args, options.kwargs, name)
+    criteria, dump = Criteria(options.tolerance), Dump(Path(options.dump)) if options.dump else None
+    if options.generate:
+        prompts, options = generation.prompts(model, args, options, name)
+        capacity, widths = generation.capacities(model, options.capacity)
+        opset = generation.opset_for(options, opset)
+        given = capacity, widths, Variation(), opset, providers, criteria, target, dump, None
+        return Job(source, prompts, Path(path), options, *given, Progress(options.max_seconds))
+    example = example_input(source, args, options.kwargs, name)
     if options.any_photo:
         image = photos.spec_with_boxes(source, example.load(), options, image)
         source = AnyPhoto(source, image)
@@ -152,6 +165,5 @@ def make_job(
     variation = variation_for(source.model, call, names, capacity, options)
     inputs = items_of(example, call, variation)
     inputs += sample_inputs(source, call, options.samples, options.kwargs, image.fit if image else None, variation)
-    dump = Dump(Path(options.dump)) if options.dump else None
     settled = capacity, tiers, variation, opset, providers, criteria, target, dump, image
     return Job(source, inputs, Path(path), options, *settled, Progress(options.max_seconds))

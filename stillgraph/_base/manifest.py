@@ -6,21 +6,23 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stillgraph._base.errors import UsageError
+from stillgraph._base.generation import Generation
 from stillgraph._base.noise import Distribution
 from stillgraph._base.records import record_from, value_from
 from stillgraph._base.refusals import LimitKind
 
 KEY = "stillgraph"
 BATCH = "batch"  # the name of the axis that a file may leave open
-FORMAT = 3  # the latest; a file has the lowest that describes it
+FORMAT = 4  # the latest; a file has the lowest that describes it
 
 Array = NDArray[Any]
+Calls = Literal["all", "first", "later"]  # of a stream
 T = TypeVar("T")
 
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
@@ -28,7 +30,7 @@ _SUBJECTS["assignment"] = "steps of an assignment"
 _COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS, LimitKind.ASSIGNMENT)
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
-_ONLY_IF_USED += ["first_call", "renews_arguments", "classes"]
+_ONLY_IF_USED += ["first_call", "renews_arguments", "classes", "later", "generation"]
 RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
@@ -132,12 +134,17 @@ class Noise:
 @dataclass(frozen=True)
 class StatePair:
     input: str
-    output: str  # the next call's input
+    output: str | None = None  # the next call's input; None if the graph keeps it as it is
+    axis: int | None = None  # if the output holds new entries only, the axis that they are added to
+    count: str | None = None  # and the input that tells at which place
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
 class Tier:
-    """A file beside this one, with smaller capacities."""
+    """A file beside this one, on the same weights: with smaller capacities, or for later calls."""
 
     file: str
     capacity: dict[str, int]
@@ -186,6 +193,8 @@ class Precision:
 
     def __str__(self) -> str:
         found = "not measured" if self.agreement is None else f"{self.agreement:.3f}"
+        if not self.calibrated_on:
+            return f"{self.name}, agreement on the next token {found} (at least {self.min_agreement:g})"
         unseen = f" and judged on {self.held_out} more" if self.held_out else ""
         return (
             f"{self.name}, agreement {found} (at least {self.min_agreement:g}), "
@@ -218,6 +227,9 @@ class Manifest:
     first_call: bool = False  # it was asked to start each call from the state at export
     renews_arguments: bool = False  # its state holds nothing of objects among the arguments
     classes: list[str] = field(default_factory=list)  # the names of the labels
+    calls: Calls = "all"  # that this graph serves
+    later: list[Tier] = field(default_factory=list)  # the graphs for the calls after a first, the smallest first
+    generation: Generation | None = None
 
     @property
     def written(self) -> list[WrittenOutput]:
@@ -231,8 +243,8 @@ class Manifest:
     def to_json(self) -> str:
         is_plain = not (self.noise or self.state or self.batch or any(any(x.counts) for x in self.inputs))
         unused = [key for key in _ONLY_IF_USED if not getattr(self, key)] + (["inputs"] if is_plain else [])
-        unused += ["cuts"] if self.cuts is None else []
-        entries = {"outputs": [x.stored() for x in self.outputs], "inputs": [x.stored() for x in self.inputs]}
+        unused += ["cuts"] * (self.cuts is None) + ["calls"] * (self.calls == "all")
+        entries = {key: [x.stored() for x in getattr(self, key)] for key in ("outputs", "inputs", "state")}
         stored = {key: value for key, value in (asdict(self) | entries).items() if key not in unused}
         for output in stored["outputs"]:
             output["counts"] = [None] * (output["name"] in self.batch_added) + output["counts"]
@@ -240,7 +252,8 @@ class Manifest:
             stored |= {"outputs": stored["outputs"][:-written], "written": stored["outputs"][-written:]}
         image = self.image or {}
         is_prepared = image.get("fit") in ("crop", "processor") or "mean" in image or "fill" in image
-        return json.dumps({"format": 3 if self.flags or is_prepared else 1 if is_plain else 2, **stored})
+        version = 4 if self.calls != "all" else 3 if self.flags or is_prepared else 1 if is_plain else 2
+        return json.dumps({"format": version, **stored})
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], file: object) -> Manifest | None:
@@ -270,6 +283,9 @@ class Manifest:
         """Trimmed, and None for those that are not present."""
         pairs = zip(self.outputs, self.trim(raw), strict=True)
         return [array if not output.present or raw[output.present].item() else None for output, array in pairs]
+
+    def state_after(self, raw: Mapping[str, Array]) -> dict[str, Array]:
+        return {pair.input: raw[pair.output or pair.input] for pair in self.state}
 
     def demands(self, raw: Mapping[str, Array]) -> dict[str, int]:
         return {limit.site: int(needed) for limit, needed in zip(self.limits, raw[self.needed], strict=True)}

@@ -50,6 +50,10 @@ class Feeder:
                     raise UsageError(f"The axis {count} has {found[count]} entries in one input, and {size} in {name}.")
         return found
 
+    def continues(self, feed: Feed) -> bool:
+        """Whether it has the state of an earlier call."""
+        return any(pair.input in feed for pair in self._manifest.state)
+
     def fits(self, feed: Feed) -> bool:
         """State may come from a larger tier."""
         state = [(feed[x.input].shape, self.padded[x.input][1]) for x in self._manifest.state if x.input in feed]
@@ -74,10 +78,12 @@ class Feeder:
         for noise, shape in self.noise.items():
             drawn = given[noise.name] if noise.name in given else fixed_noise(noise.draw, noise.distribution, shape)
             given[noise.name] = np.asarray(drawn[tuple(map(slice, shape))])
+        state = [pair.input for pair in self._manifest.state if pair.input in self.padded]
         if self._manifest.reset:
-            state = [pair.input for pair in self._manifest.state]
-            given[self._manifest.reset] = np.array([state[0] not in feed])
-            given |= {name: self._filled(name, feed.get(name), with_junk) for name in state}
+            given[self._manifest.reset] = np.array([not self.continues(feed)])
+        given |= {
+            name: self._filled(name, feed.get(name), with_junk and self._manifest.calls == "all") for name in state
+        }
         given |= {name: self._filled(name, feed[name], with_junk) for name in self._counts}
         return {name: np.asarray(given[name], order="C") for name in self.padded if name in given}
 
@@ -90,8 +96,17 @@ class Feeder:
             padded[tuple(map(slice, real.shape))] = real
         return padded
 
-    def state_after(self, raw: Feed) -> dict[str, Array]:
-        return {pair.input: raw[pair.output] for pair in self._manifest.state}
+    def whole_state(self, given: Feed, raw: Feed) -> dict[str, Array]:
+        """Of a graph for later calls: what it keeps, and what it adds to, with the new entries written in place."""
+        outputs, whole = {pair.input: pair.output or "" for pair in self._manifest.state}, {}
+        for pair in self._manifest.state:
+            if pair.axis is not None and pair.count and pair.output:
+                start, end = given[pair.count].item(), raw[outputs[pair.count]].item()
+                before = (slice(None),) * pair.axis
+                given[pair.input][*before, start:end] = raw[pair.output][*before, : end - start]
+            if pair.axis is not None or not pair.output:
+                whole[pair.output or pair.input] = given[pair.input]
+        return whole
 
     def stacked(self, items: Sequence[Feed]) -> dict[str, Array]:
         if not self._manifest.batch:

@@ -16,6 +16,7 @@ from stillgraph._base.errors import InexactError, UsageError
 from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
 from stillgraph._onnx.files import PathLike, read_model
 from stillgraph._runtime.feeding import Feed
+from stillgraph._runtime.generating import Request
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo, shrunk_to, within
 from stillgraph._runtime.manifest_fit import manifest_of
 from stillgraph._runtime.providers import Tuning, resolve
@@ -72,6 +73,8 @@ class LoadedModel:
             raise UsageError(
                 f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."
             )
+        if manifest.calls == "later":
+            raise UsageError(f"{path} serves only the calls after a first one. Load the file that it belongs to.")
         self._manifest, self._on_inexact = manifest, on_inexact
         self._tiers = Tiers(Path(path), manifest, provider, tuning)
         self._session = self._tiers.largest
@@ -115,6 +118,43 @@ class LoadedModel:
             other._generator, other._lock, other._states = self._generator.spawn(1)[0], threading.RLock(), []
         return other
 
+    def generate(self, prompt: Any = None, /, *, streamer: Any = None, **settings: Any) -> Array:
+        """Returns the array that the model's own `generate` returns, for a file that was exported with `generate=True`.
+
+        `settings` have transformers' names, as `max_new_tokens` and `do_sample`. A `streamer` gets the prompt and then
+        each token through `put`, and `end` at the last.
+        """
+        request, answer = self._request(prompt, settings), list[int]()
+        if streamer:
+            streamer.put(np.array([request.start]))
+        try:
+            for token in request.tokens(self._own_generator()):
+                answer.append(token)
+                if streamer:
+                    streamer.put(np.array([token]))
+        except InexactError as error:
+            if self._on_inexact == "raise":
+                raise
+            if self._on_inexact == "warn":
+                warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+        finally:
+            if streamer:
+                streamer.end()
+        return request.result(answer)
+
+    def generate_tokens(self, prompt: Any = None, /, **settings: Any) -> Iterator[int]:
+        """As `generate`, but gives each new token as soon as it is chosen."""
+        return self._request(prompt, settings).tokens(self._own_generator())
+
+    def _request(self, prompt: Any, settings: dict[str, Any]) -> Request:
+        if self._manifest.generation is None:
+            raise UsageError(f"{self._session.path.name} has no generate. Export the model with generate=True.")
+        return Request(self._tiers, self._manifest.generation, prompt, settings)
+
+    def _own_generator(self) -> np.random.Generator:
+        with self._lock:
+            return self._generator.spawn(1)[0]
+
     def _drawn(self, noise: Noise) -> Array:
         draw = self._generator.standard_normal if noise.distribution == "normal" else self._generator.random
         return np.asarray(draw(self.noise_shapes[noise.name], np.float32))
@@ -154,7 +194,7 @@ class LoadedModel:
             answers = self._tiers.run(
                 [{**a, **b} for a, b in zip(feeds, self._states or [{}] * len(feeds), strict=True)]
             )
-            self._states = [self._session.feeder.state_after(answer.raw) for answer in answers]
+            self._states = [answer.manifest.state_after(answer.raw) for answer in answers]
             return answers
 
     def _outputs(self, answer: Answered) -> Outputs:
@@ -166,6 +206,8 @@ class LoadedModel:
         return Outputs(arrays, answer.is_exact and not self._session.conversion_fault, needed, written)
 
     def __call__(self, *arrays: Any, **named: Any) -> Any:
+        if self._manifest.generation:
+            raise UsageError(f"{self._session.path.name} was exported with generate=True. Call its generate.")
         feeds = self._feeds(arrays, named)
         answers = self._in_stream(feeds) if self._manifest.state else self._tiers.run(feeds)
         inexact = [place for place, answer in enumerate(answers) if not answer.is_exact]

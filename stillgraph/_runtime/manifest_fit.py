@@ -77,8 +77,7 @@ def _misfits(manifest: Manifest, graph: onnx.GraphProto) -> Iterator[str]:
     inner = _Tensors("tensor", (*graph.value_info, *graph.input, *graph.output), manifest)
     yield from _output_misfits(manifest, outputs)
     yield from _input_misfits(manifest, inputs)
-    for pair in manifest.state:
-        yield from outputs.misfits("state", pair.output, inputs.shape(pair.input))
+    yield from _state_misfits(manifest, inputs, outputs)
     if manifest.sides_taken in inner.types:  # a converter may have dropped it
         yield from inner.misfits("sides_taken", manifest.sides_taken, [len(manifest.branches), 2], _TRUTH)
     yield from _repeated("limits", (limit.site for limit in manifest.limits))
@@ -103,7 +102,7 @@ def _output_misfits(manifest: Manifest, outputs: _Tensors) -> Iterator[str]:
         yield from outputs.misfits("present", flag, [1], _TRUTH)
     named = [*(x.name for x in manifest.outputs), *_counts(manifest.outputs), *manifest.flags]
     named += [manifest.exact, manifest.needed]
-    yield from _repeated("it", [*named, *(pair.output for pair in manifest.state)])
+    yield from _repeated("it", [*named, *(pair.output for pair in manifest.state if pair.output)])
     # An output that someone has added, to look inside the graph, stands after ours.
     own = list(outputs.types)[: list(outputs.types).index(manifest.exact)]
     yield from (f"it does not tell what the output {name!r} is" for name in own if name not in named)
@@ -115,17 +114,33 @@ def _input_misfits(manifest: Manifest, inputs: _Tensors) -> Iterator[str]:
         yield from inputs.misfits("noise", noise.name)
         if not 0 <= noise.draw < 2**63:
             yield f"{noise.draw} is not the number of a draw"
-    for pair in manifest.state:
+    for pair in manifest.state if manifest.calls != "first" else ():
         yield from inputs.misfits("state", pair.input)
-    if bool(manifest.state) != (manifest.reset is not None):
+    if (bool(manifest.state) and manifest.calls == "all") != (manifest.reset is not None):
         yield "it has only one of state and reset"
     named = [*(x.name for x in manifest.inputs), *_counts(manifest.inputs), *(x.name for x in manifest.noise)]
+    named += [pair.input for pair in manifest.state]
     if manifest.reset is not None:
         yield from inputs.misfits("reset", manifest.reset, [1], _TRUTH)
-        named += [manifest.reset, *(pair.input for pair in manifest.state)]
+        named.append(manifest.reset)
     yield from _repeated("it", named)
     if manifest.inputs:
         yield from (f"it does not tell what the input {name!r} is" for name in inputs.types if name not in named)
+
+
+def _state_misfits(manifest: Manifest, inputs: _Tensors, outputs: _Tensors) -> Iterator[str]:
+    if manifest.generation and not (manifest.later and manifest.calls == "first"):
+        yield "it has generation, but not the graphs for it"
+    counts = [pair.input for pair in manifest.state if pair.output and pair.axis is None]
+    for pair in manifest.state:
+        shape = inputs.shape(pair.input) if manifest.calls != "first" else None
+        if manifest.calls != "later" and (pair.output is None or pair.axis is not None):
+            yield f"state does not give all of {pair.input!r}"
+        elif pair.axis is not None and not (shape and 0 <= pair.axis < len(shape) and pair.count in counts):
+            yield f"state does not tell where {pair.input!r} grows"
+        elif pair.output is not None:
+            free = shape and [None if axis == pair.axis else size for axis, size in enumerate(shape)]
+            yield from outputs.misfits("state", pair.output, free)
 
 
 def _image_misfits(image: object) -> Iterator[str]:

@@ -340,8 +340,10 @@ class Session:
         else:
             arrays = self._runtime.run({**self.feeder.stacked(items), **given})
         narrowed = self.manifest.narrowed if self.manifest else []
-        raw = zip(self.output_names, arrays, strict=True)
-        return {name: array.astype(np.int64) if name in narrowed else array for name, array in raw}
+        pairs = zip(self.output_names, arrays, strict=True)
+        raw = {name: array.astype(np.int64) if name in narrowed else array for name, array in pairs}
+        is_later = self.manifest and self.manifest.calls == "later"
+        return raw | self.feeder.whole_state(items[0], raw) if is_later else raw
 
 
 def _options(optimise: bool) -> Any:

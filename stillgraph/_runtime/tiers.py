@@ -1,4 +1,4 @@
-"""Runs calls in the smallest tier of a file that holds them. A file without tiers is its own only one."""
+"""Runs calls in the smallest of a file's graphs that holds them: the file, a tier, or a graph for later calls."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillgraph._base.manifest import Array, HandedOver, Manifest, damaged
+from stillgraph._base.errors import UsageError
+from stillgraph._base.manifest import Array, HandedOver, Manifest, Tier, damaged
 from stillgraph._onnx.common_work import find_cuts
 from stillgraph._onnx.external_data import checksum_of
 from stillgraph._onnx.files import read_model
@@ -29,15 +30,29 @@ class Answered:
 
 def smaller_tiers(path: Path, manifest: Manifest | None) -> list[Path]:
     """The file itself is the largest tier and serves all inputs, so it can do without the others."""
+    return _beside(path, manifest.tiers if manifest else (), "tier", is_needed=False)
+
+
+def later_graphs(path: Path, manifest: Manifest | None) -> list[Path]:
+    """All of them or none. A file that serves all calls can do without them."""
+    if manifest is None:
+        return []
+    found = _beside(path, manifest.later, "graph", is_needed=manifest.calls == "first")
+    return found if len(found) == len(manifest.later) else []
+
+
+def _beside(path: Path, listed: Sequence[Tier], kind: str, is_needed: bool) -> list[Path]:
     found = []
-    for tier in manifest.tiers if manifest else ():
+    for tier in listed:
         name = Path(tier.file).name
         beside = (folder / name for folder in (path.resolve().parent, path.parent))
+        problem = f"{path.name}: its {kind} {name} is missing, or is from another export"
         if file := next((x for x in beside if x.is_file() and checksum_of(x) == tier.checksum), None):
             found.append(file)
+        elif is_needed:
+            raise UsageError(f"{problem}. Copy all files of the export into one folder.")
         else:
-            problem = f"its tier {name} is missing, or is from another export. It is not used"
-            warnings.warn(f"stillgraph, {path.name}: {problem}.", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"stillgraph, {problem}. It is not used.", RuntimeWarning, stacklevel=3)
     return found
 
 
@@ -53,7 +68,7 @@ def _cuts_between(files: Sequence[Path], manifest: Manifest) -> dict[tuple[int, 
 
 class Tiers:
     def __init__(self, path: Path, manifest: Manifest, provider: str, tuning: Tuning) -> None:
-        files = [*smaller_tiers(path, manifest), path]
+        files, for_later_calls = [*smaller_tiers(path, manifest), path], later_graphs(path, manifest)
         inputs = [read_model(file).graph.input for file in files] if len(files) > 1 else []
         # Where a tier takes the same inputs as the one before, a call reaches it only through that one.
         starts = [0, *(at for at in range(1, len(files)) if inputs[at] != inputs[at - 1])]
@@ -61,7 +76,7 @@ class Tiers:
         self._handed = {
             (start, later): cuts.get((start, later), []) for start in starts for later in range(start + 1, len(files))
         }
-        shared = SharedSession(tuning) if len(files) > 1 and provider == "cpu" else None
+        shared = SharedSession(tuning) if (len(files) > 1 or for_later_calls) and provider == "cpu" else None
         opened = functools.partial(Session, provider=provider, tuning=tuning, shared=shared)
         self._first: dict[int, Session] = {}
         for start in starts:
@@ -73,12 +88,16 @@ class Tiers:
             (start, later): (not tensors and self._first.get(later)) or opened(files[later], given=tensors)
             for (start, later), tensors in self._handed.items()
         }
+        self.for_later_calls = list(map(opened, for_later_calls))
         if shared:
             shared.open(path)
         self.largest = self._first.get(len(files) - 1) or self._later[starts[-1], len(files) - 1]
 
     def run(self, feeds: Sequence[Feed]) -> list[Answered]:
         """The items of one batch. Each keeps the answer of the smallest tier that was exact for it."""
+        if self.for_later_calls and self.largest.feeder.continues(feeds[0]):
+            session = next(x for x in self.for_later_calls if _takes(x, feeds[0]))
+            return _answers(session, session.run_batch(feeds), 1)
         fitting = (at for at, session in self._first.items() if all(map(session.feeder.fits, feeds)))
         start = next(fitting, max(self._first))
         whole = self._first[start].run_batch(feeds)
@@ -98,6 +117,10 @@ class Tiers:
         assert session.manifest
         demands = answer.manifest.demands(answer.raw)
         return all(demands.get(x.site, 0) <= x.capacity for x in session.manifest.limits if x.origin == "user")
+
+
+def _takes(session: Session, feed: Feed) -> bool:
+    return all(session.accepts(name, feed[name]) for name in session.inputs) and session.feeder.fits(feed)
 
 
 def _answers(session: Session, whole: Feed, items: int) -> list[Answered]:

@@ -20,6 +20,7 @@ class Variation:
     is_stateful: bool = False
     renews_arguments: bool = True  # each call of a stream gets the objects among its arguments as they were at first
     written: tuple[str, ...] = ()  # the paths of the tensors in the arguments that are outputs too
+    least: Mapping[str, int] = field(default_factory=dict)  # of the axes that are never empty
 
     @classmethod
     def of_file(cls, manifest: Manifest | None, capacities: Mapping[str, int]) -> Variation:

@@ -18,7 +18,7 @@ from stillgraph._base.manifest import Array, Manifest, Output, causes
 from stillgraph._onnx.files import PathLike
 from stillgraph._onnx.low_precision import delivery_fault
 from stillgraph._runtime.providers import Session
-from stillgraph._runtime.tiers import smaller_tiers
+from stillgraph._runtime.tiers import later_graphs, smaller_tiers
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._sources.cases import Case
 from stillgraph._verification.compare import agreement
@@ -62,7 +62,9 @@ class Checker:
         self.manifest, self._criteria = manifest, criteria
         self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
         files = smaller_tiers(Path(path), manifest)
-        self._lacks_tiers = len(files) < len(manifest.tiers if manifest else ())
+        later = later_graphs(Path(path), manifest)
+        self._lacks_tiers = bool(manifest and len(files) + len(later) < len(manifest.tiers) + len(manifest.later))
+        self._later = [Driver(Session(file, x, optimise=optimise)) for file in later for x in providers]
         tiers = [Session(file, x, optimise=optimise) for file in files for x in providers]
         self._drivers = [Driver(session) for session in (*self._sessions, *tiers)]
         self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
@@ -103,6 +105,8 @@ class Checker:
         for place, case in enumerate(cases):
             self._place = place
             self._report.held_out += [case.name] if self._place in self._held_out else []
+            for driver in self._later:
+                self._check_later_call(driver, case)
             for driver in self._drivers[: len(self._sessions)]:
                 result = SampleResult(case.name, driver.session.provider, "pass", case.derived)
                 got = self._check(driver, case, result)
@@ -132,6 +136,14 @@ class Checker:
                 self._turned_away.append(
                     SampleResult(name, session.provider, "inexact", True, problems, needed=demands)
                 )
+
+    def _check_later_call(self, driver: Driver, case: Case) -> None:
+        """It goes on from its own state, or else from a copy of the file's."""
+        if not case.continues:
+            driver.state = None
+            return
+        driver.state = driver.state or {name: x.copy() for name, x in (self._drivers[0].state or {}).items()} or None
+        self._check_in_tier(driver, case)
 
     def _check_in_tier(self, driver: Driver, case: Case) -> None:
         """Only what a smaller tier calls exact counts."""

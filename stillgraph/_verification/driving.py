@@ -16,7 +16,7 @@ _NEIGHBOURS = 2
 class Driver:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._state: Feed | None = None
+        self.state: Feed | None = None
         self._calls = 0
         self._first: tuple[Feed, float] | None = None  # with the seconds that it took
         self._earlier: deque[Feed] = deque(maxlen=_NEIGHBOURS if session.manifest and session.manifest.batch else 0)
@@ -24,12 +24,12 @@ class Driver:
     def can_run(self, feed: Feed, continues: bool) -> bool:
         """A small tier leaves a stream at the first call that it cannot hold."""
         if not self.session.feeder.fits(feed):
-            self._state = None
+            self.state = None
             return False
-        return self._state is not None or not continues
+        return self.state is not None or not continues
 
     def fed(self, feed: Feed, continues: bool) -> Feed:
-        return {**feed, **(self._state or {})} if continues else feed
+        return {**feed, **(self.state or {})} if continues else feed
 
     def seconds(self) -> float | None:
         """Of the first call."""
@@ -46,5 +46,5 @@ class Driver:
         raw = self.session.feeder.item(self.session.run_batch(items, with_junk=True), place)
         self._first = self._first or (feed, time.perf_counter() - started)
         self._earlier.append(feed)
-        self._state = self.session.feeder.state_after(raw)
+        self.state = self.session.manifest.state_after(raw) if self.session.manifest else {}
         return raw

@@ -36,7 +36,8 @@ def test_the_manifest_records_how_photos_are_fitted(fit, cli):
 
 def test_hooks_from_a_file(cli):
     Path("sorter.py").write_text(
-        "import torch\ndef order(x): return torch.from_numpy(x.numpy().byteswap().byteswap() * 2)\ndef build(): return order"
+        "import torch\ndef order(x): return torch.from_numpy(x.numpy().byteswap().byteswap() * 2)\n"
+        "def build(): return order"
     )
     Path("mine.py").write_text(
         "import stillgraph\n@stillgraph.hook('sorter.order')\n"

@@ -24,12 +24,12 @@ def dump(model, path, folder):
 
 def test_a_file_for_each_pass_that_changed_the_graph(path, tmp_path):
     files = dump(summed, path, tmp_path / "new" / "passes")
-    assert list(files) == ["00-capture.txt", "10-pad_sizes.txt", "runs.txt", "times.txt"]
-    assert "nonzero" in files["00-capture.txt"] and "nonzero" not in files["10-pad_sizes.txt"]
-    assert "# test_dump.py:13: return x[keep].sum(0)" in files["10-pad_sizes.txt"]
+    assert list(files) == ["00-capture.txt", "11-pad_sizes.txt", "runs.txt", "times.txt"]
+    assert "nonzero" in files["00-capture.txt"] and "nonzero" not in files["11-pad_sizes.txt"]
+    assert "# test_dump.py:13: return x[keep].sum(0)" in files["11-pad_sizes.txt"]
     times = {row.split()[0]: row for row in files["times.txt"].splitlines()[1:]}
-    assert "unchanged" in times["05-expand_nms"] and " s " in times["10-pad_sizes"]
-    assert [name for name, row in times.items() if "unchanged" not in row] == ["00-capture", "10-pad_sizes"]
+    assert "unchanged" in times["06-expand_nms"] and " s " in times["11-pad_sizes"]
+    assert [name for name, row in times.items() if "unchanged" not in row] == ["00-capture", "11-pad_sizes"]
 
 
 def test_the_same_export_gives_the_same_graphs_and_the_same_file(path, tmp_path):
@@ -45,7 +45,7 @@ def test_an_earlier_dump_goes_and_other_files_stay(path, tmp_path):
     (folder / "notes.txt").write_text("mine")
     assert list(dump(summed, path, folder)) == [
         "00-capture.txt",
-        "10-pad_sizes.txt",
+        "11-pad_sizes.txt",
         "notes.txt",
         "runs.txt",
         "times.txt",
@@ -73,7 +73,7 @@ def test_what_is_no_folder_for_it(folder, path, monkeypatch):
 def test_a_failed_export_leaves_its_dump(path, tmp_path):
     with pytest.raises(stillgraph.VerificationError):
         dump(lambda x, keep: x[keep] + is_captured(x), path, tmp_path / "passes")
-    assert (tmp_path / "passes" / "10-pad_sizes.txt").exists() and not path.exists()
+    assert (tmp_path / "passes" / "11-pad_sizes.txt").exists() and not path.exists()
 
 
 def test_with_the_decorator(path, tmp_path):

@@ -1,4 +1,4 @@
-"""The hook that lets Whisper's own `generate` end. It is in force only where that model has been imported."""
+"""Hooks for transformers. Each is in force only where its module has been imported."""
 
 from __future__ import annotations
 
@@ -7,11 +7,18 @@ from typing import Any
 
 import torch
 
+from stillgraph._heap.parts import is_stand_in
 from stillgraph.exporters.from_torch.dispatch.tracer import on_nodes
 from stillgraph.exporters.from_torch.hooks.registry import hook
 from stillgraph.exporters.lowering.oracle import require
 
 _WHISPER = "transformers.models.whisper.generation_whisper"
+
+
+@hook("transformers.masking_utils._ignore_causal_mask_sdpa")
+def keep_causal_mask(original: Callable[..., bool], *args: Any, **options: Any) -> bool:
+    """To leave the mask out at some lengths changes no result, and would put each layer in the graph several times."""
+    return not any(map(is_stand_in, (*args, *options.values()))) and original(*args, **options)
 
 
 @hook(f"{_WHISPER}.WhisperGenerationMixin._retrieve_segment")

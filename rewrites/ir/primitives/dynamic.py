@@ -207,7 +207,7 @@ TRIM = Primitive(
     "The real entries of a padded input",
     Types((ANY,), ANY),
     known_shape,
-    lambda shape, x: x[tuple(map(slice, shape))],
+    lambda shape, x, has_zeros=False: x[tuple(map(slice, shape))],
     bounds=same_entries,
     last_stage=Stage.WITHOUT_NMS,
 )

@@ -1,0 +1,5 @@
+Storage = object
+
+
+def storage_for(job, steps, recorded):
+    return lambda model: None

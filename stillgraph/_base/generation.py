@@ -1,0 +1,43 @@
+"""How a model's `generate` turns logits into text, as a manifest holds it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+CONTEXT, TOKENS, SOURCE = "context", "tokens", "source"  # the sites of such a file
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The settings that a call may change, under the names that transformers has for them."""
+
+    max_new_tokens: int | None = None
+    max_length: int | None = None  # it counts only where there is no `max_new_tokens`
+    min_new_tokens: int = 0
+    min_length: int = 0
+    eos_token_id: list[int] = field(default_factory=list)
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: list[int] = field(default_factory=list)
+    suppress_tokens: list[int] = field(default_factory=list)
+    begin_suppress_tokens: list[int] = field(default_factory=list)
+    bad_words_ids: list[list[int]] = field(default_factory=list)
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Generation:
+    context: int  # the most tokens that prompt and answer have together
+    decoding: Decoding
+    decoder_prompt: list[int] = field(default_factory=list)  # only behind an encoder
+    returns_prompt: bool = True
+    returns_eos: bool = True
+    masked_tokens: list[int] = field(default_factory=list)  # in a prompt without a mask, they count as padding
+    first_timestamp: int | None = None  # two tokens in a row from this one on start another segment
+    unfollowed_in_sampling: list[str] = field(default_factory=list)
+    fixed: dict[str, Any] = field(default_factory=dict)  # the other arguments of the export's call, such as a language

@@ -1,0 +1,115 @@
+"""The arguments of `generate`, and the prompts on which it is recorded."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stillgraph._base.errors import UsageError
+from stillgraph._base.generation import Generation
+from stillgraph._sources.generation.recording import Recording, driven_module, record
+from stillgraph._sources.generation.settings import for_steps, with_mask, without_eos
+from stillgraph._sources.sample_files import read_sample
+from stillgraph._sources.samples import Prepared, device_of, listed
+from stillgraph._sources.trees import describe, has_entries
+
+_STEPS_OF_A_SAMPLE, _STEPS_OF_A_DERIVED_PROMPT = 128, 4
+_FEWEST_STEPS = 2  # so that a later call is seen
+
+
+def input_name(model: Any) -> str:
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+    return str(getattr(encoder, "main_input_name", model.main_input_name))
+
+
+def prompt_and_settings(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[torch.Tensor, dict[str, Any]]:
+    """`args` may also be what a tokenizer returns."""
+    driven_module(model)
+    args = args if isinstance(args, tuple) else (args,)
+    given, settings = [x for x in args if not isinstance(x, Mapping)], dict(kwargs or {})
+    for named in (x for x in args if isinstance(x, Mapping)):
+        settings |= named
+    given += [settings.pop(name) for name in ("inputs", input_name(model)) if name in settings]
+    if len(given) != 1 or not isinstance(given[0], (torch.Tensor, np.ndarray)):
+        raise UsageError(f"With generate=True, args holds one tensor: the {input_name(model)} of one prompt.")
+    prompt, mask = torch.as_tensor(given[0]), settings.pop("attention_mask", None)
+    if prompt.is_meta or not prompt.numel() or prompt.dim() < 2 or len(prompt) != 1:
+        raise UsageError(
+            f"generate=True takes one real prompt, whose first axis has the size 1; got {describe(prompt)}."
+        )
+    if mask is not None and not torch.as_tensor(mask).all():
+        raise UsageError("attention_mask hides some entries. Pass the prompt without its padding.")
+    if tensors := [name for name, value in settings.items() if has_entries(value)]:
+        raise UsageError(f"A file that generates has one input, {input_name(model)}, so it cannot take {tensors[0]}.")
+    return prompt.to(device_of(model), torch.float32 if prompt.is_floating_point() else torch.int64), settings
+
+
+def sample_prompts(model: Any, samples: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, sample in listed(samples):
+        if isinstance(sample, Path):
+            sample = tuple(read_sample(sample, {input_name(model): ("", ())}, None))
+        prompt, settings = prompt_and_settings(
+            model, sample.tensors()[0] if isinstance(sample, Prepared) else sample, {}
+        )
+        if settings:
+            raise UsageError(f"{name} has {min(settings)}. A sample is a prompt, and has the example's settings.")
+        yield name, prompt
+
+
+def in_float32(model: Any) -> Any:
+    """The model, or a copy of it if it holds floats of 16 bits."""
+    widened: dict[int, Any] = {}
+    for x in itertools.chain(model.parameters(), model.buffers()):
+        if x.is_floating_point() and x.itemsize == 2:
+            wide = x.detach().float()
+            widened[id(x)] = torch.nn.Parameter(wide, x.requires_grad) if isinstance(x, torch.nn.Parameter) else wide
+    return copy.deepcopy(model, widened) if widened else model
+
+
+def recordings(
+    model: Any,
+    samples: Iterable[Recording],
+    settings: Mapping[str, Any],
+    generation: Generation,
+    longest_source: int,
+    check_time: Callable[[], None] = lambda: None,
+) -> Iterator[Recording]:
+    """Of the samples, and then of prompts made from the first: the shortest, the longest, and one between."""
+
+    def steer(recording: Recording, scores: torch.Tensor) -> torch.Tensor:
+        check_time()
+        return without_eos(generation.decoding.eos_token_id, scores)
+
+    def recorded(recording: Recording, steps: int) -> Recording:
+        start = len(generation.decoder_prompt) or recording.prompt.shape[1]
+        if start + _FEWEST_STEPS > generation.context:
+            raise UsageError(
+                f"{recording.name} starts from {start} tokens, and leaves no room in a context of {generation.context}. "
+                f"Pass capacity={{'context': {2 * start + _FEWEST_STEPS}}} or more."
+            )
+        recording.asked = min(steps, generation.context - start)
+        own = for_steps(with_mask(recording.prompt, settings), recording.asked)
+        return record(model, recording, own, steer, recording.asked)
+
+    first, *others = samples
+    yield recorded(first, generation.context if generation.decoder_prompt else _STEPS_OF_A_SAMPLE)
+    yield from (recorded(sample, _STEPS_OF_A_SAMPLE) for sample in others)
+    for change, prompt in _derived(first, generation, longest_source).items():
+        yield recorded(Recording(f"{first.name}, {change}", prompt, is_derived=True), _STEPS_OF_A_DERIVED_PROMPT)
+
+
+def _derived(first: Recording, generation: Generation, longest_source: int) -> dict[str, torch.Tensor]:
+    if first.prompt.is_floating_point():
+        return {"blank": torch.zeros_like(first.prompt), "flipped": first.prompt.flip(-1)}
+    text = first.prompt[0].tolist() if generation.decoder_prompt else first.steps[-1].sequence
+    longest = longest_source if generation.decoder_prompt else max(generation.context - _STEPS_OF_A_DERIVED_PROMPT, 1)
+    return {
+        f"at a length of {length}": first.prompt.new_tensor([list(itertools.islice(itertools.cycle(text), length))])
+        for length in (1, min(2, longest), max(longest * 2 // 5, 1), longest)
+    }
