@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import onnx_ir as ir
 
 from stillgraph._base.errors import RefusalError, UsageError
 from stillgraph._base.generation import CONTEXT, SOURCE, TOKENS
 from stillgraph._base.manifest import Manifest, Precision
 from stillgraph._python import versions
-from stillgraph._runtime.providers import UNTUNED, LoadError
-from stillgraph._runtime.tiers import Tiers
+from stillgraph._runtime.providers import LoadError
 from stillgraph._sources.generation.prompts import in_float32, recordings
 from stillgraph._sources.generation.recording import Recording
 from stillgraph._sources.generation.settings import generation_of
 from stillgraph._sources.generation.steps import Steps
 from stillgraph._verification.compare import tolerance
-from stillgraph._verification.generation import GenerationChecker
+from stillgraph._verification.generation import GenerationChecker, opened
 from stillgraph._verification.reports.report import Report, VerificationError
 from stillgraph.exporters.cost import Cost
 from stillgraph.exporters.from_torch.hooks.registry import registered
-from stillgraph.exporters.generation import weights
 from stillgraph.exporters.generation.captures import Captures
+from stillgraph.exporters.generation.int4 import Int4
+from stillgraph.exporters.generation.weights import store_tied_once
 from stillgraph.exporters.graphs import known_limits, not_loadable, require_static, static_program, translated
 from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import Fitted
@@ -64,7 +66,7 @@ def export_generation(job: Job, files: Staged) -> ExportResult:
         space.check_time = job.progress.check
         first, *later = _written(job, steps, recorded, widths, files, warnings)
         del space
-    precision = Precision("int4", job.options.min_agreement) if job.options.precision == "int4" else None
+    precision = Precision("int4", job.options.least_agreement) if job.options.precision == "int4" else None
     manifest = dataclasses.replace(first.manifest, generation=generation, precision=precision)
     beside = [(graph.path, {TOKENS: width}) for graph, width in zip(later, widths, strict=True)]
     path, manifest = files.link(manifest, [], beside)
@@ -137,7 +139,7 @@ def _written(
         later.append(captures.later(width))
     read = captures.read_by(later)
     graphs = [captures.fitted(first, later[0], read), *(captures.fitted(step, step, read) for step in later)]
-    stored = weights.storage_for(job, steps, recorded)
+    stored = Int4(steps, recorded) if job.options.precision == "int4" else store_tied_once
     written = [_write(fitted, files, number, stored, warnings) for number, fitted in enumerate(graphs)]
     sites = {limit.site for graph in written for limit in graph.limits} | {TOKENS, SOURCE, EVERY_SITE}
     if unknown := sorted(site for site in job.capacity.keys() - sites if ":" not in site):
@@ -146,7 +148,9 @@ def _written(
     return written
 
 
-def _write(fitted: Fitted, files: Staged, number: int, stored: weights.Storage, warnings: list[str]) -> _Graph:
+def _write(
+    fitted: Fitted, files: Staged, number: int, stored: Callable[[ir.Model], None], warnings: list[str]
+) -> _Graph:
     job = fitted.job
     planner = Planner({EVERY_SITE: _ALL_SLOTS, **job.capacity}, [], known_limits(fitted), knows_all_sites=False)
     static, limits = static_program(fitted, planner)[-1].program, list(planner.limits.values())
@@ -164,7 +168,7 @@ def _verified(
     job.progress.enter("verify")
     try:
         if not job.options.verify:
-            Tiers(path, manifest, "cpu", UNTUNED)
+            opened(path, manifest, "cpu")
             return None, None
         checker = GenerationChecker(path, manifest, steps, job.criteria)
         report = checker.check_all(recorded, job.providers, job.progress.check)

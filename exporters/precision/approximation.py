@@ -127,7 +127,7 @@ class Approximation:
         report = checker.check_all(self._cases())
         if checker.conversion_fault or any(sample.status == "fail" for sample in report.samples):
             raise VerificationError(f"The export failed its check in {job.options.precision}.\n\n{report}", report)
-        agrees = report.agreement is None or report.agreement >= job.options.min_agreement
+        agrees = report.agreement is None or report.agreement >= job.options.least_agreement
         return _Trial(converted, assembled, report, agrees, checker.seconds if agrees else None)
 
     def _too_low(self, best: Report) -> VerificationError:
@@ -137,7 +137,7 @@ class Approximation:
             other += ". The errors are large beside what tells the samples apart, so see that those differ enough"
         return VerificationError(
             f"In {job.options.precision} the agreement reaches {best.agreement:.3f} with up to half of the weights "
-            f"and of the arithmetic in float32, and min_agreement is {job.options.min_agreement:g}. "
+            f"and of the arithmetic in float32, and min_agreement is {job.options.least_agreement:g}. "
             f"Lower that{other}.\n\n{best}",
             best,
         )
@@ -188,7 +188,7 @@ class Approximation:
         results = border.program.outputs[: len(self._fitted.returned) or None]
         precision = Precision(
             job.options.precision,
-            job.options.min_agreement,
+            job.options.least_agreement,
             calibrated_on=len(self._samples),
             logits=[place for place, output in enumerate(results) if border.gives_logits(output)],
             kept=[_described(layer, kept[layer], job.options.precision) for layer in border.layers if layer in kept],

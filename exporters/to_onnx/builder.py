@@ -106,7 +106,7 @@ class Builder:
         return value
 
     def tensor(self, tensor: torch.Tensor) -> ir.Value:
-        return self.initializer(TorchTensor(tensor.contiguous()))
+        return self.initializer(TorchTensor(tensor))
 
     def literal(self, value: Any, dtype: torch.dtype = torch.int64) -> ir.Value:
         made: ir.Value = self.once(

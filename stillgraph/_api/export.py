@@ -47,7 +47,7 @@ def export(
     tolerance: float | None = Options.tolerance,
     target: str | None = Options.target,
     precision: str = Options.precision,
-    min_agreement: float = Options.min_agreement,
+    min_agreement: float | None = Options.min_agreement,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = Options.dynamic_axes,
     dynamic_batch: bool = Options.dynamic_batch,
     any_photo: Sequence[int] | None = Options.any_photo,
@@ -77,7 +77,7 @@ def export(
         target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
         precision: "float16" or "int8" makes the network approximate, and keeps the decisions exact. "int4" is for
             the weights of a model that generates.
-        min_agreement: How well such a file must agree with eager, from 0 to 1.
+        min_agreement: How well such a file must agree with eager, from 0 to 1. By default 0.9, and 0.7 for int4.
         dynamic_axes: The axes of inputs that vary up to a capacity, as in {"ids": {1: "tokens"}}.
         dynamic_batch: The first axis of every input is free, and each item is a call of its own.
         any_photo: The largest height and width of a uint8 RGB photo, which the file fits to the example's size.

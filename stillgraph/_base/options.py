@@ -11,6 +11,8 @@ from typing import Any
 from stillgraph._base.errors import UsageError
 
 USUAL_OPSET = 18
+_USUAL_AGREEMENT = 0.9
+_USUAL_AGREEMENT_ON_TOKENS = 0.7  # in open text, several tokens are often about as likely as the best
 
 
 def is_positive(value: Any) -> bool:
@@ -31,7 +33,7 @@ class Options:
     tolerance: float | None = None
     target: str | None = None
     precision: str = "float32"
-    min_agreement: float = 0.9
+    min_agreement: float | None = None
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None
     dynamic_batch: bool = False
     any_photo: Sequence[int] | None = None
@@ -57,7 +59,7 @@ class Options:
             raise UsageError(f"max_seconds is a number above 0; got {self.max_seconds!r}.")
         if self.precision not in ("float32", "float16", "int8", "int4"):
             raise UsageError(f"The precision is float32, float16, int8 or int4; got {self.precision!r}.")
-        if not isinstance(self.min_agreement, numbers.Real) or not 0 <= float(self.min_agreement) <= 1:
+        if not isinstance(self.least_agreement, numbers.Real) or not 0 <= float(self.least_agreement) <= 1:
             raise UsageError(f"min_agreement is a number from 0 to 1; got {self.min_agreement!r}.")
         if self.dump is not None and not (isinstance(self.dump, (str, os.PathLike)) and os.fspath(self.dump)):
             raise UsageError(f"dump is a folder, as a str or a Path; got {self.dump!r}.")
@@ -82,6 +84,11 @@ class Options:
             raise UsageError(f"any_photo is the largest height and width, as in (1080, 1920); got {sides!r}.")
         if sides is not None and self.dynamic_batch:
             raise UsageError("A file with any_photo takes one photo. Leave out dynamic_batch.")
+
+    @property
+    def least_agreement(self) -> float:
+        usual = _USUAL_AGREEMENT_ON_TOKENS if self.precision == "int4" else _USUAL_AGREEMENT
+        return usual if self.min_agreement is None else self.min_agreement
 
     @property
     def is_first_call(self) -> bool:

@@ -6,10 +6,12 @@ onnxruntime repacks the weights of each product, and shares equal ones only with
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import onnx
 from onnx import TensorProto, helper
 
+from stillgraph._onnx.block_products import DOMAIN, share_block_products
 from stillgraph._onnx.external_data import entries_of
 from stillgraph._onnx.files import inferred
 
@@ -24,12 +26,13 @@ def output_in(part: int, name: str) -> str:
     return f"{name_in(part, name)}/output"
 
 
-def side_by_side(models: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
-    """The outputs of the graphs that do not run are empty."""
+def side_by_side(models: Sequence[onnx.ModelProto], folder: Path) -> onnx.ModelProto:
+    """The outputs of the graphs that do not run are empty. `folder` has the weights."""
     inputs, nodes, outputs = [helper.make_tensor_value_info(CHOICE, TensorProto.INT64, [])], [], []
     matrices: dict[str, TensorProto] = {}
     for part, model in enumerate(models):
         graph = _renamed(model.graph, part, matrices)
+        share_block_products(graph, matrices, folder)
         inputs += graph.input
         del graph.input[:]
         found = inferred(model) if any(not value.HasField("type") for value in model.graph.output) else {}
@@ -42,19 +45,22 @@ def side_by_side(models: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
             helper.make_node("If", [is_chosen], list(kinds), then_branch=graph, else_branch=_empty(kinds)),
         ]
     whole = helper.make_graph(nodes, "tiers", inputs, outputs, list(matrices.values()))
-    return helper.make_model(whole, opset_imports=models[0].opset_import, ir_version=models[0].ir_version)
+    opsets = [*models[0].opset_import, helper.make_opsetid(DOMAIN, 1)]
+    return helper.make_model(whole, opset_imports=opsets, ir_version=models[0].ir_version)
 
 
 def _renamed(graph: onnx.GraphProto, part: int, matrices: dict[str, TensorProto]) -> onnx.GraphProto:
     """With names that no other graph has. Its matrices go to those of the whole, by their place in the weights' file.
 
-    Other weights stay, since onnxruntime's rewrites of convolutions and of int8 look only into their own graph.
+    Other weights stay, since onnxruntime's rewrites of convolutions and of integers look only into their own graph.
     """
     names = {"": ""} | {value.name: name_in(part, value.name) for value in graph.input}
     new: onnx.GraphProto = onnx.GraphProto.FromString(graph.SerializeToString())
     del new.initializer[:]
+    scales = {node.input[1] for node in graph.node if node.op_type == "DequantizeLinear"}
     for tensor in graph.initializer:
-        if tensor.data_location == tensor.EXTERNAL and len(tensor.dims) == 2 and tensor.data_type == tensor.FLOAT:
+        is_matrix = len(tensor.dims) == 2 and tensor.data_type == tensor.FLOAT and tensor.name not in scales
+        if is_matrix and tensor.data_location == tensor.EXTERNAL:
             name = names[tensor.name] = f"/matrix_{entries_of(tensor).get('offset')}_{tensor.dims[0]}"
             matrices[name] = TensorProto.FromString(tensor.SerializeToString())
             matrices[name].name = name

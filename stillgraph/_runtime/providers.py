@@ -45,6 +45,7 @@ _CHAINS: dict[str, list[Any]] = {
     "cuda": [_CUDA],
     "tensorrt": [(_NAMES["tensorrt"], {"trt_fp16_enable": False}), _CUDA],
 }
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _GPU_BUILD = "pip install --force-reinstall --no-deps onnxruntime-gpu"
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -123,6 +124,13 @@ class Tuning:
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/run"
         return cls(options=options)
 
+    @classmethod
+    def sparing_memory(cls) -> Tuning:
+        """Products read their weights from the mapped file, and get no repacked copy."""
+        options = _options(optimise=True)
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        return cls(options=options)
+
     def session_options(self, provider: str, optimise: bool = True) -> Any:
         options = self.options or _options(optimise)
         if provider == "cpu":  # there, that kernel takes five times as long as the two that it replaces
@@ -146,6 +154,7 @@ class _InOnnxRuntime:
     def __init__(self, source: str | bytes, options: Any, provider: str) -> None:
         self._provider = provider
         self._session = self._open(source, options)
+        self._session._model_bytes = None  # it is kept to open the model on other providers, and may hold weights
         if _NAMES[provider] not in self._session.get_providers():
             raise UsageError(f"The provider {provider} is installed but did not start. Check its driver and libraries.")
         self.inputs = declared_types(self._session)
@@ -197,12 +206,15 @@ class SharedSession:
         return _InSharedSession(self, len(self._models) - 1, model)
 
     def open(self, path: Path) -> None:
-        whole, self._models = one_session.side_by_side(self._models), []
+        folder = Path(self.options.get_session_config_entry(_WEIGHTS_FOLDER))
+        whole, self._models = one_session.side_by_side(self._models, folder), []
         for value in whole.graph.input:
             dtype, shape = _declared(value)
             self._blanks[value.name] = np.zeros([1 if size is None else size for size in shape], dtype)
         with _loading(path, "cpu"):
-            self._runtime = _InOnnxRuntime(whole.SerializeToString(), self.options, "cpu")
+            serialised = whole.SerializeToString()
+            del whole
+            self._runtime = _InOnnxRuntime(serialised, self.options, "cpu")
 
     def run(self, part: int, feed: Mapping[str, Array], names: Sequence[str]) -> list[Array]:
         return self._runtime.run({**self._blanks, one_session.CHOICE: np.array(part, np.int64), **feed}, names)
@@ -397,7 +409,7 @@ def _prepare(model: ModelProto, path: Path, names: Sequence[str], given: Sequenc
     for name in names:
         if name in made:
             model.graph.output.add().name = name
-    _configure(options, "session.model_external_initializers_file_folder_path", str(folder))
+    _configure(options, _WEIGHTS_FOLDER, str(folder))
 
 
 def run_alone(model: bytes) -> Callable[[Sequence[Array]], list[Array]]:

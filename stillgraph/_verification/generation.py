@@ -17,7 +17,7 @@ from stillgraph._base.generation import CONTEXT
 from stillgraph._base.manifest import Array, Manifest
 from stillgraph._runtime.decoding import scores_of
 from stillgraph._runtime.generating import Stream
-from stillgraph._runtime.providers import UNTUNED
+from stillgraph._runtime.providers import UNTUNED, Tuning
 from stillgraph._runtime.tiers import Tiers
 from stillgraph._sources.cases import Case
 from stillgraph._sources.generation.recording import Recording
@@ -33,6 +33,11 @@ from stillgraph._verification.reports.report import Agreement, OutputResult, Rep
 _NAMES = ["logits of the prompt", "logits of the steps"]
 _STEPS_AFTER_A_RESET = 4
 _MASKED = 1e4  # a larger logit stands for a token that is ruled out
+
+
+def opened(path: Path, manifest: Manifest, provider: str) -> Tiers:
+    """The model is in memory too. The kernel for 4 bits needs its own layout, which is small."""
+    return Tiers(path, manifest, provider, UNTUNED if manifest.precision else Tuning.sparing_memory())
 
 
 class GenerationChecker:
@@ -53,7 +58,7 @@ class GenerationChecker:
             first, name=f"{first.name}, after a reset", is_derived=True, steps=first.steps[:_STEPS_AFTER_A_RESET]
         )
         for provider in providers:
-            graphs = Tiers(self._path, self._manifest, provider, UNTUNED)
+            graphs = opened(self._path, self._manifest, provider)
             self._report.providers[provider] = graphs.largest.placement()
             for recording in (*recordings, again):
                 result = SampleResult(recording.name, provider, "pass", recording.is_derived)

@@ -161,6 +161,7 @@ def test_no_other_folder_uses_private_names():
     found = {module: names for module, tree in others.items() if (names := foreign_private_names(tree))}
     assert found == {
         "stillgraph": {"_api", "_runtime", "_sources", "_verification"},  # our own folders
+        "stillgraph._runtime.providers": {"_model_bytes"},  # onnxruntime's copy of a model; to clear it is harmless
         "stillgraph._runtime.timing": {"_kernel_time"},  # the end of names in onnxruntime's profile
         "stillgraph._sources.checkpoints": {"_extra_state", "_metadata", "_orig_mod"},  # as checkpoints hold them
         "stillgraph._sources.kinds": {"_orig_mod"},  # what torch.compile has wrapped
@@ -171,6 +172,8 @@ def test_no_other_folder_uses_private_names():
         "stillgraph.exporters.from_torch.dispatch.noise": {"_like"},  # as in rand_like
         "stillgraph.exporters.from_torch.dispatch.tracer": {"_quantized"},  # a namespace that is refused
         "stillgraph.exporters.from_torch.hooks.for_photos": {"_sources"},  # our own folder
+        # transformers' own. A hook whose target is gone is left out.
+        "stillgraph.exporters.from_torch.hooks.for_transformers": {"_apply_gate", "_ignore_causal_mask_sdpa"},
         "stillgraph.exporters.from_torch.hooks.torchscript": {"_set_item"},  # a node of TorchScript
         "stillgraph._python.exits": {"_TRUE", "_FALSE"},  # as in POP_JUMP_IF_TRUE
         "stillgraph._python.texts": {"_FAST", "_pydevd_bundle"},  # as in LOAD_FAST; a debugger's package

@@ -41,7 +41,7 @@ def test_the_same_export_gives_the_same_graphs_and_the_same_file(path, tmp_path)
 
 def test_an_earlier_dump_goes_and_other_files_stay(path, tmp_path):
     folder = tmp_path / "passes"
-    assert "05-fuse_filters.txt" in dump(best, path, folder)
+    assert "07-fuse_filters.txt" in dump(best, path, folder)
     (folder / "notes.txt").write_text("mine")
     assert list(dump(summed, path, folder)) == [
         "00-capture.txt",

@@ -11,7 +11,7 @@ def through_numpy(x, keep):
 
 
 def through_numpy_unasked(x, keep):
-    return torch.tensor(np.median(x[keep]))
+    return torch.tensor(np.i0(x[keep]))
 
 
 def endless(x, keep):
@@ -42,8 +42,8 @@ def wide_int(x, keep):
 @pytest.mark.parametrize(
     ("model", "problem", "line", "way_out"),
     [
-        (through_numpy, "NumPy", "np.i0(x.numpy())", "hook"),
-        (through_numpy_unasked, "NumPy", "np.median", "hook"),
+        (through_numpy, "numpy.i0", "np.i0(x.numpy())", "hook"),
+        (through_numpy_unasked, "numpy.i0", "np.i0", "hook"),
         (endless, "more than 1,024 turns", "while x.abs().max() > 0.1:", "--capacity turns=N"),
         (without_a_rule, "geqrf has no rule on a data-dependent axis", "torch.geqrf", "hook"),
         (random_numbers, "random numbers", "torch.poisson(", "as an input"),

@@ -66,7 +66,7 @@ def halved(x):
 
 
 def tripled_elsewhere(x):
-    return torch.from_numpy(x.numpy() * 3) if not x.any() else x
+    return torch.from_numpy(np.i0(x.numpy()) * 3) if not x.any() else x
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_file_for_its_example_alone_does_not_pass(model, options, why, path):
 
 
 def ranked(x, largest=True):
-    return torch.from_numpy(np.sort(x.numpy())[::-1].copy())
+    return torch.from_numpy(np.i0(x.numpy())[::-1].copy())
 
 
 def smoothed(x):

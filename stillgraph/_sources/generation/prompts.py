@@ -90,7 +90,7 @@ def recordings(
         start = len(generation.decoder_prompt) or recording.prompt.shape[1]
         if start + _FEWEST_STEPS > generation.context:
             raise UsageError(
-                f"{recording.name} starts from {start} tokens, and leaves no room in a context of {generation.context}. "
+                f"{recording.name} starts from {start} tokens, too many for a context of {generation.context}. "
                 f"Pass capacity={{'context': {2 * start + _FEWEST_STEPS}}} or more."
             )
         recording.asked = min(steps, generation.context - start)

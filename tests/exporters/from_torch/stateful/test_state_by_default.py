@@ -329,7 +329,7 @@ def test_an_iterator_is_refused_by_name(make, threshold, path):
 def test_a_stream_stays_flagged_after_a_side_that_is_not_in_the_graph(path):
     def recalibrating(self, x):
         if x.abs().max() > 1000:
-            self.mean = torch.from_numpy(np.sort(x.numpy()))
+            self.mean = torch.from_numpy(np.i0(x.numpy()))
         return x - self.mean
 
     assert "until a reset" in stillgraph.export(Stateful(recalibrating), (X,), path).warnings[-1]
@@ -340,7 +340,7 @@ def test_a_stream_stays_flagged_after_a_side_that_is_not_in_the_graph(path):
 
 
 def test_a_side_that_is_not_in_the_graph_and_stores_nothing_makes_no_stream(path):
-    stillgraph.export(Stateful(lambda self, x: torch.tensor(np.sort(x.numpy())) if x[0] > 1000 else x), (X,), path)
+    stillgraph.export(Stateful(lambda self, x: torch.tensor(np.i0(x.numpy())) if x[0] > 1000 else x), (X,), path)
     loaded = stillgraph.load(path, on_inexact="return")
     assert [loaded(x).exact for x in (X, X * 2000, X)] == [True, False, True]
 
