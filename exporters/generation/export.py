@@ -14,7 +14,7 @@ from stillgraph._base.generation import CONTEXT, SOURCE, TOKENS
 from stillgraph._base.manifest import Manifest, Precision
 from stillgraph._python import versions
 from stillgraph._runtime.providers import LoadError
-from stillgraph._sources.generation.prompts import in_float32, recordings
+from stillgraph._sources.generation.prompts import in_float32, recordings, require_room
 from stillgraph._sources.generation.recording import Recording
 from stillgraph._sources.generation.settings import generation_of
 from stillgraph._sources.generation.steps import Steps
@@ -55,7 +55,7 @@ def export_generation(job: Job, files: Staged) -> ExportResult:
     job.progress.enter("run generate")
     model, settings = in_float32(job.source.model), job.options.kwargs or {}
     samples = [Recording(given.name, given.load().tensors[0]) for given in job.inputs]
-    _require_room(job, samples)
+    require_room(samples, job.capacity.get(SOURCE, 0))
     generation = generation_of(model, samples[0], settings, job.capacity[CONTEXT])
     recorded = list(recordings(model, samples, settings, generation, job.capacity.get(SOURCE, 0), job.progress.check))
     steps, warnings = Steps(model, recorded), [_WIDENED] * (model is not job.source.model)
@@ -92,15 +92,6 @@ def export_generation(job: Job, files: Staged) -> ExportResult:
         later={job.path.with_name(tier.file): tier.capacity for tier in manifest.later},
         generates=True,
     )
-
-
-def _require_room(job: Job, samples: Sequence[Recording]) -> None:
-    for sample in samples:
-        prompt, example = sample.prompt, samples[0].prompt
-        if prompt.dtype != example.dtype or (prompt.is_floating_point() and prompt.shape != example.shape):
-            raise UsageError(f"{sample.name} has another dtype or shape than the example. Pad it as that is padded.")
-        if not prompt.is_floating_point() and (length := prompt.shape[1]) > job.capacity.get(SOURCE, length):
-            raise UsageError(f"{sample.name} has {length} tokens. Pass capacity={{{SOURCE!r}: {length}}} or more.")
 
 
 def _widths(job: Job, steps: Steps, recorded: Sequence[Recording], warnings: list[str]) -> list[int]:

@@ -148,8 +148,8 @@ def make_job(
     target = targets.ANY_RUNTIME if options.target is None else targets.named(options.target)
     criteria, dump = Criteria(options.tolerance), Dump(Path(options.dump)) if options.dump else None
     if options.generate:
-        prompts, options = generation.prompts(model, args, options, name)
-        capacity, widths = generation.capacities(model, options.capacity)
+        prompts, options = generation.prompts(source.model, args, options, name)
+        capacity, widths = generation.capacities(source.model, options.capacity)
         opset = generation.opset_for(options, opset)
         given = capacity, widths, Variation(), opset, providers, criteria, target, dump, None
         return Job(source, prompts, Path(path), options, *given, Progress(options.max_seconds))

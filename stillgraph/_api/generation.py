@@ -1,4 +1,4 @@
-"""Checks the options of an export with `generate=True`."""
+"""`generate=True`: checks the options of such an export, and verifies its file later."""
 
 from __future__ import annotations
 
@@ -7,12 +7,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from stillgraph._api.capacities import capacities_and_tiers
+from stillgraph._base import interrupts
 from stillgraph._base.errors import UsageError
 from stillgraph._base.generation import CONTEXT, SOURCE, TOKENS
 from stillgraph._base.options import Options
-from stillgraph._sources.generation.prompts import prompt_and_settings, sample_prompts
+from stillgraph._sources.generation.prompts import (
+    in_float32,
+    prompt_and_settings,
+    recordings,
+    require_room,
+    sample_prompts,
+)
+from stillgraph._sources.generation.recording import Recording
+from stillgraph._sources.generation.settings import generation_of
+from stillgraph._sources.generation.steps import Steps
+from stillgraph._sources.kinds import source_for
 from stillgraph._sources.samples import Input
 from stillgraph._sources.trees import Call
+from stillgraph._verification.checker import Checker
+from stillgraph._verification.generation import GenerationChecker
+from stillgraph._verification.reports.report import Report
 
 _USUAL_CONTEXT, _USUAL_WIDTH = 512, 64
 _OPSET_WITH_INT4 = 21
@@ -44,6 +58,27 @@ def capacities(model: Any, capacity: Any) -> tuple[dict[str, int], list[dict[str
     given[TOKENS] = min(given.get(TOKENS, 1), context)
     widths = {1, given[TOKENS], *(min(tier[TOKENS], context) for tier in tiers)}
     return given, [{TOKENS: width} for width in sorted(widths)]
+
+
+def verify(checker: Checker, model: Any, samples: Any, kwargs: Mapping[str, Any] | None, derive: bool) -> Report:
+    """`kwargs` are by default those of the export."""
+    assert checker.manifest and checker.manifest.generation
+    stored, model = checker.manifest.generation, source_for(model).model
+    settings = dict(stored.arguments if kwargs is None else kwargs)
+    given = [Recording(name, prompt) for name, prompt in sample_prompts(model, samples)]
+    if not given:
+        raise UsageError("There are no samples to verify on.")
+    longest, model = checker.capacities.get(SOURCE, 0), in_float32(model)
+    require_room(given, longest)
+    own = dataclasses.replace(generation_of(model, given[0], settings, stored.context), arguments=stored.arguments)
+    if own != stored:
+        ours, theirs = (dataclasses.asdict(x) | dataclasses.asdict(x.decoding) for x in (stored, own))
+        name = next(name for name in ours if ours[name] != theirs[name] and name != "decoding")
+        return Report(checker.path.name, "fail", f"{name} is {ours[name]} in the file, and {theirs[name]} in the model")
+    with interrupts.between_steps():
+        recorded = list(recordings(model, given, settings, stored, longest))
+        own_checker = GenerationChecker(checker.path, checker.manifest, Steps(model, recorded), checker.criteria)
+        return own_checker.check_all([x for x in recorded if derive or not x.is_derived], checker.providers)
 
 
 def opset_for(options: Options, usual: int) -> int:

@@ -38,7 +38,7 @@ from stillgraph.rewrites.ir.graph import has_workspace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OWN_OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"kwargs"}
+_OWN_OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"kwargs", "generate"}
 _NO_STATIC_MEANING = {
     "export_params": True,
     "keep_initializers_as_inputs": False,

@@ -90,6 +90,14 @@ def run(
     in_onnx_export: bool = False,
     stateful: bool | None = None,
 ) -> Report:
+    if checker.manifest and checker.manifest.generation:
+        if save_reference is not None or isinstance(model, (str, os.PathLike)):
+            raise UsageError(
+                f"{checker.path.name} generates, so it is verified against its model, with no saved reference."
+            )
+        from stillgraph._api import generation
+
+        return generation.verify(checker, model, samples, kwargs, derive)
     checker.tries_neighbours &= derive
 
     def checked(cases: Iterable[Case]) -> Report:

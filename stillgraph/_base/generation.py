@@ -40,4 +40,4 @@ class Generation:
     masked_tokens: list[int] = field(default_factory=list)  # in a prompt without a mask, they count as padding
     first_timestamp: int | None = None  # two tokens in a row from this one on start another segment
     unfollowed_in_sampling: list[str] = field(default_factory=list)
-    fixed: dict[str, Any] = field(default_factory=dict)  # the other arguments of the export's call, such as a language
+    arguments: dict[str, Any] = field(default_factory=dict)  # of the export's call, such as a language

@@ -71,13 +71,19 @@ def export(
         bool | None,
         Option(help="State is carried between calls. --no-stateful starts each from the state at export."),
     ] = None,
+    generate: Annotated[
+        bool, Option("--generate", help="Graphs for the model's generate, with --capacity context=N,tokens=1:M.")
+    ] = False,
+    generate_arg: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="An argument of generate, such as language=en.")
+    ] = None,
     opset: Annotated[int | None, Option(help="The ONNX opset, from 11 on (18, or a newer file's own).")] = None,
     target: options.TargetName = None,
     precision: Annotated[
-        str, Option(metavar="float32|float16|int8", help="Of the network; decisions stay exact.")
+        str, Option(metavar="float32|float16|int8|int4", help="Of the network; decisions stay exact.")
     ] = Options.precision,
     min_agreement: Annotated[
-        float, Option(help="How well a float16 or int8 file must agree with eager.")
+        float | None, Option(help="How well an approximate file must agree with eager (0.9, or 0.7 for int4).")
     ] = Options.min_agreement,
     hooks: options.Hooks = None,
     providers: options.Providers = None,
@@ -99,7 +105,11 @@ def export(
     """Export a model as a static ONNX graph, checked against eager PyTorch."""
     capacities, fit = _capacities(capacity or []), options.checked_fit(fit)
     axes = _dynamic_axes(dynamic_axes or [])
-    if not inputs and not samples and not size and not options.is_file_name(model):
+    if generate_arg and not generate:
+        raise UsageError("--generate-arg goes with --generate.")
+    if generate and picture:
+        raise UsageError("--picture draws boxes, and a model that generates has none. Leave it out.")
+    if not (inputs or samples or size or options.is_file_name(model) or generate):
         raise UsageError("Give an example: --input photo.jpg, --input 1x3x300x300, or --samples folder.")
     options.require_picture_name(picture)
     written, read = [output, picture], [*(inputs or []), *(hooks or []), weights, model, model.rpartition(":")[0]]
@@ -121,7 +131,7 @@ def export(
     from stillgraph.exporters.to_onnx import saving
 
     extent = parse_size(size) if size else None
-    built = models.build_model(model, arg or [], weights, like, weights_key)
+    built = models.build_model(model, arg or [], weights, like, weights_key, generate)
     files = [file for source in samples or [] for file in sample_files.files_in(source, built.sample_kind)]
     for path in hooks or []:
         models.import_file(path)
@@ -135,6 +145,8 @@ def export(
         any_photo=parse_size(any_photo, "--any-photo") if any_photo else None,
         boxes=[name for entry in boxes or [] for name in entry.split(",")],
         stateful=stateful,
+        generate=generate,
+        kwargs=models.parsed_arguments(generate_arg, "--generate-arg") if generate_arg else None,
         opset=opset,
         providers=providers or Options.providers,
         tolerance=tolerance,

@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 _GROUPS = {
     "The model": "arg weights weights_key like hooks in_onnx_export",
     "Its inputs": "samples inputs size fit",
-    "What may vary": "capacity dynamic_axes dynamic_batch any_photo boxes stateful",
+    "What may vary": "capacity dynamic_axes dynamic_batch any_photo boxes stateful generate generate_arg",
     "The file": "output target precision opset external_data simplify",
     "The check": "providers tolerance min_agreement verify strict derive require_coverage",
     "Reports": "picture html markdown junit json save_reference",

@@ -70,12 +70,12 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def _parsed(arguments: Sequence[str]) -> dict[str, Any]:
+def parsed_arguments(arguments: Sequence[str], flag: str = "--arg") -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for argument in arguments:
         name, equals, text = argument.partition("=")
         if not equals or not name.isidentifier():
-            raise UsageError(f"--arg takes NAME=VALUE, as in num_classes=3; got {argument!r}.")
+            raise UsageError(f"{flag} takes NAME=VALUE, as in num_classes=3; got {argument!r}.")
         try:
             parsed[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
         except (ValueError, SyntaxError):
@@ -154,7 +154,12 @@ def _is_factory(source: str, name: str) -> bool:
 
 
 def build_model(
-    spec: str, arguments: Sequence[str], weights: str | None, like: str | None, key: str | None = None
+    spec: str,
+    arguments: Sequence[str],
+    weights: str | None,
+    like: str | None,
+    key: str | None = None,
+    generate: bool = False,
 ) -> Source:
     if is_file_name(spec) and (Path(spec).exists() or spec.lower().endswith(".onnx")) and not spec.endswith(".py"):
         if arguments or weights or like or key:
@@ -179,12 +184,13 @@ def build_model(
 
     def build(changes: dict[str, int]) -> Any:
         if source == "torchvision":
-            return _from_torchvision(name, _parsed(arguments) | changes, weights, like)
+            return _from_torchvision(name, parsed_arguments(arguments) | changes, weights, like)
         if not is_from_library:
-            return _from_factory(source, name, _parsed(arguments) | changes)
+            return _from_factory(source, name, parsed_arguments(arguments) | changes)
         with _users_code(f"Loading {spec}"):
-            return loader(source)(name, not weights, **_parsed(arguments) | changes)
+            return loader(source)(name, not weights, **parsed_arguments(arguments) | changes | for_generate)
 
+    for_generate = {"generate": True} if generate and source == "hf" else {}
     model = _network_of(built := build({}))
     if isinstance(built, NamedModel) and built.note:
         print(f"Note: {printable(built.note)}", file=sys.stderr)
@@ -201,7 +207,9 @@ def build_model(
         try:
             note = load_checkpoint(model, Path(weights), is_from_scratch, key)
         except KeysDiffer as error:
-            sizes = _SIZES.get(source, {}) if is_from_library else _whole_numbers(source, name, _parsed(arguments))
+            sizes = (
+                _SIZES.get(source, {}) if is_from_library else _whole_numbers(source, name, parsed_arguments(arguments))
+            )
             if not (found := fitting_arguments(lambda changes: _network_of(build(changes)), sizes, error.state)):
                 raise
             advice = " ".join(f"--arg {argument}={value}" for argument, value in found.items())

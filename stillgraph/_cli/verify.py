@@ -78,7 +78,8 @@ def verify(
     if not is_reference:
         from stillgraph._cli import models, named_inputs
 
-        reference = models.build_model(model, arg or [], weights, like, weights_key)
+        generates = bool(checker.manifest and checker.manifest.generation)
+        reference = models.build_model(model, arg or [], weights, like, weights_key, generates)
         files = [found for source in cases for found in sample_files.files_in(source, reference.sample_kind)]
         staging.require_distinct(written, [*files, *reference.files])
         options.require_no_source(written)

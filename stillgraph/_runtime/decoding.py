@@ -20,7 +20,7 @@ _UNSET = Decoding()
 def decoding_for(generation: Generation, given: Mapping[str, Any]) -> Decoding:
     """The export's settings, with those of one call in their place."""
     settings = dataclasses.asdict(generation.decoding)
-    fixed = _WITHOUT_EFFECT | generation.fixed
+    fixed = _WITHOUT_EFFECT | generation.arguments
     if "max_length" in given:
         settings["max_new_tokens"] = None
     for name, value in given.items():

@@ -59,10 +59,13 @@ class Checker:
         """`held_out` has the places of the cases that the calibration of an approximate file did not see."""
         self._sessions = [Session(path, provider, optimise=optimise, with_sides=True) for provider in providers]
         manifest = self._sessions[0].manifest
-        self.manifest, self._criteria = manifest, criteria
+        if manifest and manifest.calls == "later":
+            raise UsageError(f"{path} serves only the calls after a first one. Verify the file that it belongs to.")
+        self.path, self.providers = Path(path), providers
+        self.manifest, self.criteria = manifest, criteria
         self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
         files = smaller_tiers(Path(path), manifest)
-        later = later_graphs(Path(path), manifest)
+        later = [] if manifest and manifest.generation else later_graphs(Path(path), manifest)
         self._lacks_tiers = bool(manifest and len(files) + len(later) < len(manifest.tiers) + len(manifest.later))
         self._later = [Driver(Session(file, x, optimise=optimise)) for file in later for x in providers]
         tiers = [Session(file, x, optimise=optimise) for file in files for x in providers]
@@ -227,7 +230,7 @@ class Checker:
     def _compared(self, session: Session, case: Case, got: Sequence[Array]) -> Comparison:
         """Once the verdict is a failure, no replay could change it."""
         failed = next((x for x in self._report.samples if (x.status, x.provider) == ("fail", session.provider)), None)
-        if failed is None or self._criteria.strict or case.seconds < _QUICK_REPLAY:
+        if failed is None or self.criteria.strict or case.seconds < _QUICK_REPLAY:
             return self._compare(session, case, got)
         found = self._compare(session, dataclasses.replace(case, replays=list, probes=list, float16_replays=list), got)
         if found.status == "fail":
@@ -236,7 +239,7 @@ class Checker:
         return found
 
     def _compare(self, session: Session, case: Case, got: Sequence[Array]) -> Comparison:
-        tolerance, strict = self._criteria.tolerance, self._criteria.strict
+        tolerance, strict = self.criteria.tolerance, self.criteria.strict
         if not session.computes_in_float16:
             return compare(case, got, tolerance, strict)
         rounded = dataclasses.replace(case, probes=list, replays=case.float16_replays or case.replays)
@@ -271,7 +274,7 @@ class Checker:
             more = f" (and {len(failed or undecided) - 1} more)" if len(failed or undecided) > 1 else ""
             why = f"exact is false: {report.why_inexact(worst)}" if worst.status == "inexact" else worst.problems[0]
             report.summary = f"{worst.name} on {worst.provider}{more}: {why}"
-        elif report.gaps and self._criteria.require_coverage:
+        elif report.gaps and self.criteria.require_coverage:
             report.verdict, report.summary = "fail", f"coverage is required, and {report.gaps[0]}"
         elif not self._saw_content:
             report.verdict, report.summary = "unknown", report.gaps[0]

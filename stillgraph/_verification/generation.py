@@ -144,7 +144,8 @@ class GenerationChecker:
             kinds = Counter("derived input" if is_derived else "sample" for _, is_derived in sorted(passed))
             checks = " and ".join(f"{kinds[x]} {x}{'s' * (kinds[x] > 1)}" for x in ("sample", "derived input"))
             report.verdict = "pass"
-            report.summary = f"{found} on {checks}, to the end of the context of {self._generation.context}"
+            longest = max(x.needed[CONTEXT] for x in report.samples)
+            report.summary = f"{found} on {checks}, up to {longest} tokens in a context of {self._generation.context}"
         return report
 
 

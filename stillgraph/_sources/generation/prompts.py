@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from stillgraph._base.errors import UsageError
 from stillgraph._base.generation import Generation
 from stillgraph._sources.generation.recording import Recording, driven_module, record
 from stillgraph._sources.generation.settings import for_steps, with_mask, without_eos
-from stillgraph._sources.sample_files import read_sample
+from stillgraph._sources.sample_files import read_arrays
 from stillgraph._sources.samples import Prepared, device_of, listed
 from stillgraph._sources.trees import describe, has_entries
 
@@ -51,15 +51,25 @@ def prompt_and_settings(model: Any, args: Any, kwargs: Mapping[str, Any] | None)
 
 
 def sample_prompts(model: Any, samples: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    driven_module(model)
     for name, sample in listed(samples):
         if isinstance(sample, Path):
-            sample = tuple(read_sample(sample, {input_name(model): ("", ())}, None))
+            sample = tuple(read_arrays(sample))
         prompt, settings = prompt_and_settings(
             model, sample.tensors()[0] if isinstance(sample, Prepared) else sample, {}
         )
         if settings:
             raise UsageError(f"{name} has {min(settings)}. A sample is a prompt, and has the example's settings.")
         yield name, prompt
+
+
+def require_room(samples: Sequence[Recording], longest_source: int) -> None:
+    for sample in samples:
+        prompt, first = sample.prompt, samples[0]
+        if prompt.dtype != first.prompt.dtype or (prompt.is_floating_point() and prompt.shape != first.prompt.shape):
+            raise UsageError(f"{sample.name} has another dtype or shape than {first.name}. Pad it as that is padded.")
+        if not prompt.is_floating_point() and 0 < longest_source < (length := prompt.shape[1]):
+            raise UsageError(f"{sample.name} has {length} tokens. Export with capacity={{'source': {length}}} or more.")
 
 
 def in_float32(model: Any) -> Any:

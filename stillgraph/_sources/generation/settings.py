@@ -31,7 +31,6 @@ _FOLLOWED: dict[str, dict[str, str]] = {
     "MaxLengthCriteria": {"max_length": "max_length"},
     "EosTokenCriteria": {"eos_token_id": "eos_token_id"},
 }
-_OF_ONE_CALL = {field.name for field in dataclasses.fields(Decoding)} | {"pad_token_id"}
 
 
 def with_mask(prompt: torch.Tensor, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def generation_of(model: Any, example: Recording, settings: Mapping[str, Any], c
         masked_tokens=[padding] if masks_padding else [],
         first_timestamp=None if no_timestamps is None else no_timestamps + 1,
         unfollowed_in_sampling=unfollowed,
-        fixed={name: value for name, value in settings.items() if name not in _OF_ONE_CALL and _is_json(value)},
+        arguments={name: value for name, value in settings.items() if _is_json(value)},
     )
     return _with_form_of_result(generation, model, Recording(example.name, short), settings)
 

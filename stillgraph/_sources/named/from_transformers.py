@@ -23,18 +23,24 @@ _ONLY_IN_TRAINING = ("masked_spec_embed", "mask_token")
 _OWN_CALL = "Write a factory that makes the call that you need, and pass it as file.py:factory."
 
 
-def load(name: str, pretrained: bool, threshold: float = 0.5, **arguments: Any) -> NamedModel:
+def load(name: str, pretrained: bool, threshold: float = 0.5, generate: bool = False, **arguments: Any) -> NamedModel:
     hub = {"trust_remote_code": False} | {key: arguments.pop(key) for key in _OF_THE_HUB if key in arguments}
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # what matters of its report on the keys goes into the note
-    recipe = sentences.recipe_of(name, hub)
+    recipe = None if generate else sentences.recipe_of(name, hub)
     whole, missing = _network(name, hub, arguments, has_head=recipe is None)
     network, note = whole, None
-    if whole.config.is_encoder_decoder and (whole.can_generate() or type(whole) is _base_class(whole.config)):
+    if (
+        not generate
+        and whole.config.is_encoder_decoder
+        and (whole.can_generate() or type(whole) is _base_class(whole.config))
+    ):
         network, note = _encoder_of(whole)
-    if hasattr(whole.config, "text_config") and hasattr(whole.config, "vision_config"):
+    if generate:
+        named = _for_generate(whole, name, hub)
+    elif hasattr(whole.config, "text_config") and hasattr(whole.config, "vision_config"):
         raise UsageError(f"{name} takes both text and photos. {_OWN_CALL}")
-    if whole.main_input_name == "pixel_values":
+    elif whole.main_input_name == "pixel_values":
         named = _for_photos(network, transformers.AutoImageProcessor.from_pretrained(name, **hub), threshold)
     elif whole.main_input_name == "input_ids":
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
@@ -74,7 +80,10 @@ def _encoder_of(whole: Any) -> tuple[Any, str | None]:
     """DETR has a decoder too, which needs no input of its own."""
     if "decoder_input_ids" not in inspect.signature(whole.forward).parameters:
         return whole, None
-    return whole.get_encoder(), "this model generates text with a decoder. The file holds its encoder alone."
+    return (
+        whole.get_encoder(),
+        "this model generates text with a decoder. The file holds its encoder alone; --generate gives all.",
+    )
 
 
 def _classes(config: Any) -> list[str]:
@@ -103,6 +112,25 @@ def _tensors_of(outputs: Any) -> dict[str, torch.Tensor]:
 
 def _taken_by(network: Any, names: Sequence[str]) -> list[str]:
     return [name for name in names if name in inspect.signature(network.forward).parameters]
+
+
+def _for_generate(model: Any, name: str, hub: dict[str, Any]) -> NamedModel:
+    """A line of text is a user's message, if the tokenizer has a template for chats."""
+    if not model.can_generate() or model.main_input_name not in ("input_ids", "input_values", "input_features"):
+        raise UsageError(f"{name} is a {type(model).__name__}, which generates no text from text or audio.")
+    if model.main_input_name != "input_ids":
+        audio = _for_audio(model, transformers.AutoFeatureExtractor.from_pretrained(name, **hub))
+        return dataclasses.replace(audio, model=model, lengths=())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
+
+    def prepare(text: str) -> list[torch.Tensor]:
+        if not tokenizer.chat_template:
+            return [tokenizer(text, return_tensors="pt")["input_ids"]]
+        options: dict[str, Any] = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
+        chat: Any = tokenizer.apply_chat_template([{"role": "user", "content": text}], **options)
+        return [chat["input_ids"]]
+
+    return NamedModel(model, "text", prepare, ["input_ids"])
 
 
 def _for_photos(network: Any, processor: Any, threshold: float) -> NamedModel:
