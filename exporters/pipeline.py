@@ -151,7 +151,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         state=list(dict.fromkeys(x.source for x in fitted.ports.state if x.source and not x.counts)),
         written=[output.argument for output in written.manifest.written],
         tiers={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.tiers},
-        later={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.later},
+        later={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.later_graphs},
         own_hooks=[hook.target for hook in registered() if hook.target in fired and not hook.is_built_in],
         weights=data_path(job.path) if data_path(written.path).exists() else None,
     )

@@ -135,6 +135,12 @@ def test_the_examples(tmp_path):
 
 
 @pytest.mark.slow
+def test_whisper_transcribes_speech_as_its_generate_does(tmp_path):
+    printed = run(f"python {EXAMPLES}/transcribe.py", tmp_path)
+    assert "What is the weather like today?\nThe same tokens as generate: True" in printed
+
+
+@pytest.mark.slow
 def test_a_trained_decoder_gives_the_tokens_of_generate(tmp_path):
     assert "The same tokens as generate: True" in run(f"python {EXAMPLES}/decode_tokens.py", tmp_path)
 

@@ -83,7 +83,7 @@ def test_later_formats_ask_for_an_upgrade(path, tmp_path):
     with zipfile.ZipFile(tmp_path / "later.zip", "w") as archive:
         archive.writestr("reference.json", '{"format": 2}')
     for read in (
-        lambda: stillgraph.load(with_manifest(lambda manifest: manifest | {"format": 4}, path)),
+        lambda: stillgraph.load(with_manifest(lambda manifest: manifest | {"format": 5}, path)),
         lambda: stillgraph.verify(tmp_path / "later.zip", DATA / "manifest-1.onnx"),
         lambda: stillgraph.Report.from_json('{"format": 2}'),
     ):

@@ -76,13 +76,12 @@ class Array(Dispatching, StandIn):
     ) -> None:
         """Along `reversed_axes` eager's strides are negative, which a tensor's cannot be."""
         with oracle.building():
-            self._held = [scoped.get(RealTensors).lift(tensor)]
+            self._held: list[Traced] = [scoped.get(RealTensors).lift(tensor)]
         self._dtype = dtypes.of_torch(tensor.dtype) if dtype is None else dtype
         self.reversed_axes, self.is_read_only = reversed_axes, is_read_only
 
     @property
-    def tensor(self) -> Any:
-        """A `Traced`."""
+    def tensor(self) -> Traced:
         return self._held[0]
 
     def like(self, tensor: torch.Tensor) -> Array:

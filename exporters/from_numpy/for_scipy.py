@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 @on_data("scipy.optimize.linear_sum_assignment")
 def linear_sum_assignment(original: Function, cost_matrix: Any, maximize: bool = False) -> tuple[Array, Array]:
     """SciPy's own steps, so that it makes the same choice among ties. Their number has a capacity."""
-    costs = as_array(cost_matrix, np.float64).tensor
+    costs: torch.Tensor = as_array(cost_matrix, np.float64).tensor
     if costs.dim() != 2:
         raise ValueError("expected a matrix")
     costs = -costs if maximize else costs

@@ -89,7 +89,7 @@ def export_generation(job: Job, files: Staged) -> ExportResult:
         precision=precision,
         own_hooks=[hook.target for hook in registered() if hook.target in fired and not hook.is_built_in],
         weights=data_path(job.path) if data_path(path).stat().st_size else None,
-        later={job.path.with_name(tier.file): tier.capacity for tier in manifest.later},
+        later={job.path.with_name(tier.file): tier.capacity for tier in manifest.later_graphs},
         generates=True,
     )
 

@@ -13,11 +13,13 @@ import onnx_ir as ir
 import torch
 from torch.nn.functional import normalize, pad
 
+from stillgraph._base.errors import RefusalError
 from stillgraph._sources.generation.recording import Recording
 from stillgraph._sources.generation.steps import Steps
 from stillgraph.exporters.generation.weights import Replacement, is_lookup, is_product, matrix_in
 
 _BLOCK = 32
+_MOST_IN_FLOAT32 = 0.25  # of the weights; with more, most of the file would be float32
 _SHRINKINGS = (1.0, 0.97, 0.94, 0.9, 0.85)  # of a block's range, of which the best is taken
 _ENTRIES_AT_A_TIME = 1 << 19
 _TOKENS_OF_A_PROMPT = 256
@@ -45,6 +47,13 @@ class Int4:
                 self._multiply(Replacement(model.graph, node), node, matrix)
             elif is_lookup(node) and (matrix := matrix_in(node.inputs[0])) is not None:
                 self._look_up(Replacement(model.graph, node), node, matrix)
+        tensors = [x.const_value for x in model.graph.initializers.values() if x.const_value is not None]
+        left = sum(x.size for x in tensors if x.dtype == ir.DataType.FLOAT and len(x.shape) > 2)
+        if (share := left / max(sum(x.size for x in tensors), 1)) > _MOST_IN_FLOAT32:
+            raise RefusalError(
+                f"int4 is for matrices, and {share:.0%} of the weights would stay in float32, as stacked experts and "
+                "convolutions do. Leave out the precision."
+            )
 
     def _once(self, matrix: torch.Tensor, quantise: Any, *options: Any) -> Any:
         key = quantise, matrix.data_ptr(), matrix.shape, matrix.stride()
@@ -56,6 +65,10 @@ class Int4:
         (x, _, *bias), (depth, columns) = node.inputs, matrix.shape
         importance = self._importance.get((matrix.data_ptr(), depth), torch.ones(depth))
         blocks = self._once(matrix, _in_blocks, 8 if columns == self._vocabulary else 4, importance)
+        for user in [user for user, _ in node.outputs[0].uses() if user.op_type == "Relu"]:
+            user.op_type = "Max"  # onnxruntime takes a `Relu` there for a part of another pattern, and fuses nothing
+            user.resize_inputs(2)
+            user.replace_input_with(1, new.stored(ir.tensor(0.0, ir.DataType.FLOAT)))
         product = new.op("MatMul", x, new.op("DequantizeLinear", *map(new.stored, blocks), axis=0, block_size=_BLOCK))
         new.finish(new.op("Add", product, *bias) if bias else product)
 

@@ -95,7 +95,7 @@ class Staged:
             )
             model = read_model(self._graph)
             cuts = find_cuts([*(read_model(path) for path, _ in tiers), model]) if tiers else None
-            manifest = dataclasses.replace(manifest, tiers=smaller, cuts=cuts, later=following)
+            manifest = dataclasses.replace(manifest, tiers=smaller, cuts=cuts, later_graphs=following)
             onnx.helper.set_model_props(model, {**metadata_of(model), KEY: manifest.to_json()})
             self._graph.write_bytes(model.SerializeToString())
         return self._graph, manifest
@@ -189,7 +189,7 @@ def _own_graphs(path: Path) -> set[Path]:
         manifest = Manifest.read(metadata_of(read_model(path)), path)
     except UsageError:
         return set()
-    listed = {tier.checksum for tier in (*manifest.tiers, *manifest.later)} if manifest else ()
+    listed = {tier.checksum for tier in (*manifest.tiers, *manifest.later_graphs)} if manifest else ()
     return {file for file in beside if checksum_of(file) in listed}
 
 

@@ -21,6 +21,7 @@ from stillgraph.rewrites.ir.primitives.record import Primitive
 from stillgraph.rewrites.planning.limits import Slots
 
 MAX_TENSOR_BYTES = 8 << 30
+_KEEPING_A_TAIL = (prims.RESHAPE, prims.EXPAND)
 
 PaddingRule = Callable[["Padder", Node], Node]
 RULES: dict[Primitive, PaddingRule] = {}
@@ -48,11 +49,12 @@ def _tight(size: Node, static: Node) -> Node:
     return ops.minimum(static, found[1]) if found and 0 < found[1] < static.bounds[1] else static
 
 
-def _has_zeros(node: Node) -> bool:
-    """Whether its padding is that of an input which is known to hold zeros there."""
-    while node.op is prims.PERMUTE or (node.op is prims.RESHAPE and _tail(node) == _tail(node.inputs[0])):
-        node = node.inputs[0]
-    return node.op is prims.TRIM and node.attrs.get("has_zeros", False)
+def _moves_to(node: Node) -> list[Node]:
+    """The node, and those that it is a transpose, a repetition or a reshape of, with each entry's padding as it was."""
+    chain = [node]
+    while node.op is prims.PERMUTE or (node.op in _KEEPING_A_TAIL and _tail(node) == _tail(node.inputs[0])):
+        chain.append(node := node.inputs[0])
+    return chain
 
 
 def _tail(node: Node) -> list[Size]:
@@ -120,8 +122,20 @@ class Padder:
     def filled(self, node: Node, value: ops.Operand, axes: Iterable[int] | None = None) -> Node:
         """The node's data with `value` in the padding of `axes`."""
         real = self.real(node, axes)
-        is_filled = isinstance(value, int) and value == 0 and _has_zeros(node)
-        return self[node] if real is None or is_filled else ops.where(real, self[node], value)
+        if real is None:
+            return self[node]
+        *moves, source = _moves_to(node)
+        if source.attrs.get("has_zeros") and isinstance(value, int) and value == 0:
+            return self[node]
+        is_repeated = any(move.op is prims.EXPAND for move in moves)
+        if is_repeated and not isinstance(value, Node) and sum(isinstance(size, Node) for size in node.shape) == 1:
+            return functools.reduce(self._moved, reversed(moves), self.filled(source, value))
+        return ops.where(real, self[node], value)
+
+    def _moved(self, data: Node, move: Node) -> Node:
+        if move.op is prims.PERMUTE:
+            return ops.permute(data, move.attrs["axes"])
+        return (ops.expand if move.op is prims.EXPAND else ops.reshape)(data, self.extents(move))
 
     def aligned(self, x: Node, result: Node, data: Node | None = None, skip: Sequence[int] = ()) -> Node:
         """`x` with the capacities of a `result` into which it broadcasts, except on its axes `skip`."""

@@ -82,8 +82,9 @@ class Planner:
     @classmethod
     def like(cls, others: Sequence[PlannedLimit], known: dict[str, PlannedLimit]) -> Planner:
         """For a part of the graph that has those `others`: what is left of its sites keeps name and capacity."""
-        requested = {x.site: x.capacity for x in others if x.kind.has_capacity and x.capacity}
-        return cls(requested, [], known, {(x.kind, x.line): x.site for x in others}, knows_all_sites=False)
+        sized = [limit for limit in others if limit.kind.has_capacity]
+        requested = {limit.site: limit.capacity for limit in sized if limit.capacity}
+        return cls(requested, [], known, {(x.kind, x.line): x.site for x in sized}, knows_all_sites=False)
 
     def site_for(self, kind: LimitKind, line: SourceLine) -> str:
         """One site a line of source: `mask`, `mask2`, and so on."""

@@ -92,9 +92,7 @@ def run(
 ) -> Report:
     if checker.manifest and checker.manifest.generation:
         if save_reference is not None or isinstance(model, (str, os.PathLike)):
-            raise UsageError(
-                f"{checker.path.name} generates, so it is verified against its model, with no saved reference."
-            )
+            raise UsageError(f"{checker.path.name} generates. Verify it against its model, with no saved reference.")
         from stillgraph._api import generation
 
         return generation.verify(checker, model, samples, kwargs, derive)

@@ -30,7 +30,7 @@ _SUBJECTS["assignment"] = "steps of an assignment"
 _COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS, LimitKind.ASSIGNMENT)
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
-_ONLY_IF_USED += ["first_call", "renews_arguments", "classes", "later", "generation"]
+_ONLY_IF_USED += ["first_call", "renews_arguments", "classes", "later_graphs", "generation"]
 RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
@@ -228,7 +228,7 @@ class Manifest:
     renews_arguments: bool = False  # its state holds nothing of objects among the arguments
     classes: list[str] = field(default_factory=list)  # the names of the labels
     calls: Calls = "all"  # that this graph serves
-    later: list[Tier] = field(default_factory=list)  # the graphs for the calls after a first, the smallest first
+    later_graphs: list[Tier] = field(default_factory=list)  # for the calls after a first, the smallest first
     generation: Generation | None = None
 
     @property

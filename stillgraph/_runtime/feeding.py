@@ -101,9 +101,9 @@ class Feeder:
         outputs, whole = {pair.input: pair.output or "" for pair in self._manifest.state}, {}
         for pair in self._manifest.state:
             if pair.axis is not None and pair.count and pair.output:
-                start, end = given[pair.count].item(), raw[outputs[pair.count]].item()
-                before = (slice(None),) * pair.axis
-                given[pair.input][*before, start:end] = raw[pair.output][*before, : end - start]
+                held, new = (x.swapaxes(pair.axis, 0) for x in (given[pair.input], raw[pair.output]))
+                room = held[given[pair.count].item() : raw[outputs[pair.count]].item()]
+                room[: len(new)] = new[: len(room)]
             if pair.axis is not None or not pair.output:
                 whole[pair.output or pair.input] = given[pair.input]
         return whole

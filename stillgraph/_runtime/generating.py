@@ -41,7 +41,7 @@ class Stream:
 
 
 def _width_of(session: Session) -> int:
-    return session.feeder.capacities.get(TOKENS, 1)
+    return int(session.feeder.capacities.get(TOKENS, 1))
 
 
 class Request:

@@ -125,12 +125,12 @@ class LoadedModel:
         each token through `put`, and `end` at the last.
         """
         request, answer = self._request(prompt, settings), list[int]()
-        if streamer:
+        if streamer is not None:
             streamer.put(np.array([request.start]))
         try:
             for token in request.tokens(self._own_generator()):
                 answer.append(token)
-                if streamer:
+                if streamer is not None:
                     streamer.put(np.array([token]))
         except InexactError as error:
             if self._on_inexact == "raise":
@@ -138,7 +138,7 @@ class LoadedModel:
             if self._on_inexact == "warn":
                 warnings.warn(str(error), RuntimeWarning, stacklevel=2)
         finally:
-            if streamer:
+            if streamer is not None:
                 streamer.end()
         return request.result(answer)
 

@@ -129,7 +129,7 @@ def _input_misfits(manifest: Manifest, inputs: _Tensors) -> Iterator[str]:
 
 
 def _state_misfits(manifest: Manifest, inputs: _Tensors, outputs: _Tensors) -> Iterator[str]:
-    if manifest.generation and not (manifest.later and manifest.calls == "first"):
+    if manifest.generation and not (manifest.later_graphs and manifest.calls == "first"):
         yield "it has generation, but not the graphs for it"
     counts = [pair.input for pair in manifest.state if pair.output and pair.axis is None]
     for pair in manifest.state:

@@ -37,8 +37,8 @@ def later_graphs(path: Path, manifest: Manifest | None) -> list[Path]:
     """All of them or none. A file that serves all calls can do without them."""
     if manifest is None:
         return []
-    found = _beside(path, manifest.later, "graph", is_needed=manifest.calls == "first")
-    return found if len(found) == len(manifest.later) else []
+    found = _beside(path, manifest.later_graphs, "graph", is_needed=manifest.calls == "first")
+    return found if len(found) == len(manifest.later_graphs) else []
 
 
 def _beside(path: Path, listed: Sequence[Tier], kind: str, is_needed: bool) -> list[Path]:

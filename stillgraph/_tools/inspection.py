@@ -119,7 +119,7 @@ def _manifest_lines(manifest: Manifest) -> list[str]:
         *([f"Batch: any size, on the axis {manifest.batch!r}; MACs are for one item"] if manifest.batch else []),
         *([f"State: {', '.join(pair.input for pair in manifest.state)}"] if manifest.state else []),
         *(f"Tier: {tier.file}, with {tier.capacity}" for tier in manifest.tiers),
-        *(f"Later calls: {graph.file}, with {graph.capacity}" for graph in manifest.later),
+        *(f"Later calls: {graph.file}, with {graph.capacity}" for graph in manifest.later_graphs),
         *([f"Generates: in a context of {manifest.generation.context}"] if manifest.generation else []),
         *precision_lines(manifest.precision),
         *([Table("", ["limit", "capacity", "source", "note"], rows).as_text()] if rows else []),

@@ -15,10 +15,12 @@ import torch
 from stillgraph._base.errors import InexactError, first_line
 from stillgraph._base.generation import CONTEXT
 from stillgraph._base.manifest import Array, Manifest
+from stillgraph._onnx.files import files_of
 from stillgraph._runtime.decoding import scores_of
 from stillgraph._runtime.generating import Stream
 from stillgraph._runtime.providers import UNTUNED, Tuning
 from stillgraph._runtime.tiers import Tiers
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._sources.cases import Case
 from stillgraph._sources.generation.recording import Recording
 from stillgraph._sources.generation.steps import Steps
@@ -32,12 +34,17 @@ from stillgraph._verification.reports.report import Agreement, OutputResult, Rep
 
 _NAMES = ["logits of the prompt", "logits of the steps"]
 _STEPS_AFTER_A_RESET = 4
+_MOST_TO_REPACK = 200 << 20  # bytes
 _MASKED = 1e4  # a larger logit stands for a token that is ruled out
 
 
-def opened(path: Path, manifest: Manifest, provider: str) -> Tiers:
+def _spares_memory(path: Path, manifest: Manifest) -> bool:
     """The model is in memory too. The kernel for 4 bits needs its own layout, which is small."""
-    return Tiers(path, manifest, provider, UNTUNED if manifest.precision else Tuning.sparing_memory())
+    return not manifest.precision and sum(file.stat().st_size for file in files_of(path)) > _MOST_TO_REPACK
+
+
+def opened(path: Path, manifest: Manifest, provider: str) -> Tiers:
+    return Tiers(path, manifest, provider, Tuning.sparing_memory() if _spares_memory(path, manifest) else UNTUNED)
 
 
 class GenerationChecker:
@@ -47,7 +54,7 @@ class GenerationChecker:
         self._steps, self._criteria = steps, criteria
         self._precision = manifest.precision if criteria.tolerance is None and not criteria.strict else None
         self._report = Report(path.name, precision=manifest.precision.name if manifest.precision else "float32")
-        self.seconds: float | None = None  # of the first recording, on the first provider
+        self.seconds: float | None = None  # of the first recording, if it has run as it does in `load`
 
     def check_all(
         self, recordings: Sequence[Recording], providers: Sequence[str], check_time: Callable[[], None] = lambda: None
@@ -71,6 +78,8 @@ class GenerationChecker:
                     continue
                 self._judge(recording, got, graphs.largest.computes_in_float16, result, agreed)
             del graphs  # before the next provider gets the weights
+        if providers[0] in TOOLCHAINS or _spares_memory(self._path, self._manifest):
+            self.seconds = None
         return self._concluded(agreed)
 
     def _logits(self, graphs: Tiers, recording: Recording, check_time: Callable[[], None]) -> Array:

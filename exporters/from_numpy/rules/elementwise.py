@@ -41,7 +41,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     if dtype.kind in "iu":  # an int beyond the dtype is no bound
         bounds = [sorted((*range_of(dtype), x))[1] if type(x) is int else x for x in bounds]
     low, high = (x if x is None or (type(x) in (int, float) and x == x) else in_dtype(x, dtype) for x in bounds)
-    tensor = cast(array, dtype).tensor
+    tensor: torch.Tensor = cast(array, dtype).tensor
     if not isinstance(low, torch.Tensor) and not isinstance(high, torch.Tensor) and dtype.kind != "b":
         return Array(tensor if low is high is None else tensor.clamp(low, high), dtype)
     for bound, limit in ((low, torch.maximum), (high, torch.minimum)):

@@ -217,7 +217,7 @@ for _name in ("quantile", "percentile"):
 
 def _running(name: str, a: Any, axis: Any = None, dtype: Any = None) -> Array:
     dtype = _dtype_of(getattr(np, name), array := as_array(a), dtype)
-    tensor = cast(array, dtype).tensor
+    tensor: torch.Tensor = cast(array, dtype).tensor
     tensor, axis = (tensor.flatten(), 0) if axis is None or not array.ndim else (tensor, axis_of(axis, array.ndim))
     return wrapped(getattr(torch, name)(tensor, axis), dtype)
 

@@ -45,7 +45,7 @@ def _masked_scores(p: Padder, x: Node) -> Node | None:
     scores, mask = x.inputs if has_mask else (x, None)
     is_scaled = scores.op in (prims.MUL, prims.DIV) and _is_factor(scores.inputs[1])
     product = scores.inputs[0] if is_scaled else scores
-    if product.op is not prims.MATMUL or p.capacity(product.shape[-2]) <= p.capacity(product.inputs[0].shape[-1]):
+    if product.op is not prims.MATMUL or p.capacity(product.shape[-2]) < p.capacity(product.inputs[0].shape[-1]):
         return None
     zeroed = _product(p, product, zeroes_columns=True)
     zeroed = fit(ops.pointwise(scores.op, zeroed, scores.inputs[1]) if is_scaled else zeroed, p.extents(x))

@@ -82,7 +82,7 @@ def _encoder_of(whole: Any) -> tuple[Any, str | None]:
         return whole, None
     return (
         whole.get_encoder(),
-        "this model generates text with a decoder. The file holds its encoder alone; --generate gives all.",
+        "the file holds its encoder alone. For the decoder too, add --generate.",
     )
 
 
