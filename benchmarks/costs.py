@@ -10,6 +10,7 @@ import numpy as np
 import stillgraph
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = {"ids": {1: "tokens"}, "mask": {1: "tokens"}}
 TIERS = (16, 32, 64, 128)
 Figures = dict[str, tuple[dict[str, Any], float]]
@@ -112,7 +113,80 @@ def failing_check(seconds: float, folder: Path) -> Figures:
     return {"`verify` of SSDLite on four photos, over one that passes": ({"median": failing / passing}, 2.0)}
 
 
-SUBJECTS = {subject.__name__: subject for subject in (embedder, int8_embedder, any_photo, ssdlite, failing_check)}
+def _export_chat(path: Path, precision: str) -> tuple[float, float | None]:
+    """The seconds that it took, and the agreement."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
+    options = {"generate": True, "capacity": {"context": 256, "tokens": (1, 64)}, "precision": precision}
+    result, seconds = common.timed(lambda: stillgraph.export(model, (prompt,), path, **options))
+    return seconds, result.report.agreement
+
+
+def _dynamic_chat(path: Path) -> Callable[[np.ndarray, int], None]:
+    """Decodes with torch's export of one step, whose cache grows."""
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    class Step(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+
+        def forward(self, ids: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            cache, old = DynamicCache(), past[0].shape[2]
+            for layer in range(len(past) // 2):
+                cache.update(past[2 * layer], past[2 * layer + 1], layer)
+            places = torch.arange(ids.shape[1]) + old
+            mask = torch.where(torch.arange(old + ids.shape[1]) <= places[:, None], 0.0, -1e30)[None, None]
+            logits = self.net(ids, mask, places[None], cache, use_cache=True, logits_to_keep=1).logits
+            return logits[:, -1], *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    axes = {"ids": {1: "new"}} | {f"past{n}": {2: "old"} for n in range(60)}
+    example = (_sentence(3)[0], *(torch.randn(1, 3, 5, 64) for _ in range(60)))
+    common.export_with_torch(Step().eval(), example, path, dynamo=False, input_names=list(axes), dynamic_axes=axes)
+    session = common.plain_session(path)
+
+    def decode(ids: np.ndarray, count: int) -> None:
+        past = [np.zeros((1, 3, 0, 64), np.float32)] * 60
+        for _ in range(count):
+            logits, *past = session.run(None, dict(zip(axes, (ids, *past), strict=True)))
+            ids = logits.argmax(-1)[None]
+
+    return decode
+
+
+def chat(seconds: float, folder: Path) -> Figures:
+    whole, small = folder / "float32.onnx", folder / "int4.onnx"
+    (took, _), peak = common.in_new_process(_export_chat, whole, "float32")
+    _, agreement = _export_chat(small, "int4")
+    sizes = [sum(file.stat().st_size for file in folder.glob(f"{path.stem}.*")) for path in (whole, small)]
+    peer, prompt = _dynamic_chat(folder / "dynamic.onnx"), _sentence(64)[0].numpy()
+    ours, in_int4 = (stillgraph.load(path, threads=1) for path in (whole, small))
+
+    def decoding(loaded: Any, count: int) -> Callable[[], object]:
+        return lambda: loaded.generate(prompt, max_new_tokens=count, min_new_tokens=count)
+
+    return {
+        "The first token, over the dynamic file": (_beside(decoding(ours, 1), lambda: peer(prompt, 1), seconds), 1.1),
+        "48 tokens, over the dynamic file": (_beside(decoding(ours, 48), lambda: peer(prompt, 48), seconds), 1.1),
+        "48 tokens in int4, over float32": (_beside(decoding(in_int4, 48), decoding(ours, 48), seconds), 1.0),
+        "The size in int4, over float32": ({"median": sizes[1] / sizes[0]}, 0.3),
+        "The share of tokens that differ in int4": ({"median": 1 - agreement}, 0.3),
+        "Minutes to export and verify": ({"median": took / 60}, 3.0),
+        "The export's peak memory, over 3 times the weights and 1 GB": (
+            {"median": peak * 2**20 / (3 * sizes[0] + 1e9)},
+            1.0,
+        ),
+    }
+
+
+SUBJECTS = {subject.__name__: subject for subject in (embedder, int8_embedder, any_photo, ssdlite, failing_check, chat)}
 
 
 def measure(name: str, provider: str, seconds: float, folder: Path) -> Figures:

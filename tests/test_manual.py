@@ -135,6 +135,11 @@ def test_the_examples(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_page_on_generating(tmp_path):
+    assert follow("docs/generation.md", tmp_path).count("PASS") == 2
+
+
+@pytest.mark.slow
 def test_whisper_transcribes_speech_as_its_generate_does(tmp_path):
     printed = run(f"python {EXAMPLES}/transcribe.py", tmp_path)
     assert "What is the weather like today?\nThe same tokens as generate: True" in printed

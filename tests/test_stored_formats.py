@@ -94,3 +94,8 @@ def test_later_formats_ask_for_an_upgrade(path, tmp_path):
 def test_a_file_with_a_written_argument():
     outputs = stillgraph.load(DATA / "manifest-1-written.onnx")(np.float32([1, -2]), np.float32([10, 20]))
     assert [x.tolist() for x in outputs] == [29] and outputs.written["total"].tolist() == [11, 18]
+
+
+def test_a_file_that_generates():
+    tokens = stillgraph.load(DATA / "manifest-4.onnx").generate([[5, 9, 7]], max_new_tokens=5)
+    assert tokens.tolist() == [[5, 9, 7, 12, 22, 22, 22, 0]]

@@ -66,7 +66,9 @@ class Checker:
         self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
         files = smaller_tiers(Path(path), manifest)
         later = [] if manifest and manifest.generation else later_graphs(Path(path), manifest)
-        self._lacks_tiers = bool(manifest and len(files) + len(later) < len(manifest.tiers) + len(manifest.later_graphs))
+        self._lacks_tiers = bool(
+            manifest and len(files) + len(later) < len(manifest.tiers) + len(manifest.later_graphs)
+        )
         self._later = [Driver(Session(file, x, optimise=optimise)) for file in later for x in providers]
         tiers = [Session(file, x, optimise=optimise) for file in files for x in providers]
         self._drivers = [Driver(session) for session in (*self._sessions, *tiers)]
