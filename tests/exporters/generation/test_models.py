@@ -15,9 +15,9 @@ import stillgraph
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUICK = ["mistral", "t5"]
 FURTHER = """
-llama gpt2 qwen3 whisper mixtral qwen2_moe qwen3_moe olmoe gpt_oss granitemoe phimoe gemma gemma2 gemma3_text phi phi3 opt
-bloom falcon gpt_neox gptj stablelm starcoder2 cohere olmo2 gpt_bigcode lfm2 codegen xglm bart mbart marian mt5 umt5
-pegasus m2m_100 switch_transformers
+llama gpt2 qwen3 whisper mixtral qwen2_moe qwen3_moe olmoe gpt_oss granitemoe phimoe gemma gemma2 gemma3_text phi phi3
+opt bloom falcon gpt_neox gptj stablelm starcoder2 cohere olmo2 gpt_bigcode lfm2 codegen xglm bart mbart marian mt5
+umt5 pegasus m2m_100 switch_transformers
 """.split()
 IN_CI = "llama gpt2 whisper mixtral gpt_oss gemma2 bloom lfm2 bart".split()
 
