@@ -126,7 +126,7 @@ def require_static(job: Job, path: Path, warnings: list[str], lines: Mapping[str
     return len(model.graph.node)
 
 
-def cases_of(job: Job, example: Case) -> Iterator[Case]:
+def _cases(job: Job, example: Case) -> Iterator[Case]:
     """The samples, and then calls that vary whatever may vary."""
     calls = ((given.name, given.load(), given.is_noise) for given in job.inputs)
     if not job.variation.is_stateful and not job.variation.written and example.name == job.inputs[0].name:
@@ -143,13 +143,27 @@ def _verify(path: Path, example: Case, evidence: Evidence) -> tuple[Report, floa
         checker = Checker(path, job.providers if job.options.precision == "float32" else ["cpu"], job.criteria)
         checker.reference_name = job.source.name
         checker.tries_neighbours &= not job.is_smaller_tier
-        report = checker.check_all(cases_of(job, example), lambda *checked: job.progress.check())
+        report = checker.check_all(_cases(job, example), lambda *checked: job.progress.check())
     except LoadError as error:
         raise not_loadable(error) from None
     if report.verdict == "fail":
         job.progress.tell_of("find the cause")
         raise VerificationError(f"The export failed its check. {diagnose(evidence, report, path)}\n\n{report}", report)
     return report, checker.seconds if job.options.precision == "float32" else None
+
+
+def verified_again(job: Job, path: Path, example: Case, failure: str) -> Report:
+    """For a file that has passed, and has got further graphs since."""
+    job.progress.enter("verify")
+    try:
+        checker = Checker(path, job.providers, job.criteria)
+        checker.reference_name = job.source.name
+        report = checker.check_all(_cases(job, example), lambda *checked: job.progress.check())
+    except LoadError as error:
+        raise not_loadable(error) from None
+    if report.verdict == "fail":
+        raise VerificationError(f"{failure}, though the whole file passed.\n\n{report}", report)
+    return report
 
 
 def not_loadable(error: LoadError) -> RefusalError:

@@ -5,17 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
-from stillgraph._runtime.providers import LoadError
-from stillgraph._sources.cases import Case
-from stillgraph._verification.checker import Checker
-from stillgraph._verification.reports.report import Report, VerificationError
 from stillgraph.exporters.graphs import (
     Written,
-    cases_of,
     known_limits,
-    not_loadable,
     require_static,
     static_program,
     translated,
@@ -36,7 +29,8 @@ def are_worthwhile(fitted: Fitted, captured: Captured) -> bool:
     """They hold one item's state at its full capacity, in float32."""
     job = fitted.job
     varies_state = any(site not in job.variation.capacities for tier in job.tiers for site in tier)
-    if not fitted.ports.state or job.variation.is_batched or job.options.precision != "float32" or varies_state:
+    is_plain = job.options.precision == "float32" and not (job.variation.is_batched or job.options.split)
+    if not fitted.ports.state or not is_plain or varies_state:
         return False
     later = fitted.session.fitted(job, captured, fitted.fired, for_later_calls=True)
     held = [x.port for x in later.ports.state if x.is_kept or x.appended_along is not None]
@@ -60,17 +54,3 @@ def write_later_graphs(largest: Fitted, tiers: Sequence[tuple[Job, Captured, Wri
         require_static(job, path, [], assembled.lines)
         graphs.append((path, job.variation.capacities))
     return graphs
-
-
-def verified_with_later_graphs(job: Job, path: Path, example: Case) -> Report:
-    job.progress.enter("verify")
-    try:
-        checker = Checker(path, job.providers, job.criteria)
-        report = checker.check_all(cases_of(job, example), lambda *checked: job.progress.check())
-    except LoadError as error:
-        raise not_loadable(error) from None
-    if report.verdict == "fail":
-        raise VerificationError(
-            f"The graph for later calls failed its check, a fault of stillgraph.\n\n{report}", report
-        )
-    return report

@@ -39,6 +39,7 @@ from stillgraph.exporters.obstacles import further_obstacles
 from stillgraph.exporters.precision.approximation import ADVISED_SAMPLES, require_samples
 from stillgraph.exporters.refusal import as_refusal
 from stillgraph.exporters.result import Capacity, ExportResult
+from stillgraph.exporters.splitting import split
 from stillgraph.exporters.tiers import write_tiers
 from stillgraph.exporters.to_onnx.saving import Staged, data_path, staged
 from stillgraph.rewrites.analysis.cost import macs_of
@@ -131,6 +132,8 @@ def _export(job: Job, files: Staged) -> ExportResult:
         written, for_example = write_tiers(fitted, captured, files, example, has_later_graphs)
     else:
         written = for_example = write_graph(fitted, files, example)
+    if job.options.split:
+        split(job, written, files, example)
 
     seen = written.report.needed if written.report is not None else {}
     return ExportResult(
@@ -152,6 +155,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
         written=[output.argument for output in written.manifest.written],
         tiers={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.tiers},
         later={job.path.with_name(tier.file): tier.capacity for tier in written.manifest.later_graphs},
+        parts={job.path.with_name(part.file): part.runs_on for part in written.manifest.parts},
         own_hooks=[hook.target for hook in registered() if hook.target in fired and not hook.is_built_in],
         weights=data_path(job.path) if data_path(written.path).exists() else None,
     )
@@ -202,9 +206,11 @@ def _rewritten(captured: Program, static: Program) -> dict[str, int]:
 
 def _few_samples(job: Job) -> list[str]:
     count = sum(not given.is_noise for given in job.inputs)
-    if job.options.precision != "int8" or count >= ADVISED_SAMPLES // 2:
+    if not job.options.is_quantised or count >= ADVISED_SAMPLES // 2:
         return []
-    return [f"int8 was calibrated and judged on the same {count} samples. Pass {ADVISED_SAMPLES} or more"]
+    return [
+        f"{job.options.precision} was calibrated and judged on the same {count} samples. Pass {ADVISED_SAMPLES} or more"
+    ]
 
 
 def _doubts(job: Job, report: Report) -> list[str]:

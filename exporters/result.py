@@ -55,6 +55,7 @@ class ExportResult:
     weights: Path | None = None  # their file, if they have one of their own
     later: dict[Path, dict[str, int]] = field(default_factory=dict)  # the graphs for later calls, with their capacities
     generates: bool = False
+    parts: dict[Path, str] = field(default_factory=dict)  # in their order, each for the "device" or the "host"
 
     def __str__(self) -> str:
         rewritten = ", ".join(f"{kind} x{times}" for kind, times in self.rewritten.items())
@@ -72,6 +73,8 @@ class ExportResult:
         for path, capacities in self.later.items():
             sizes = ", ".join(f"{site}={n}" for site, n in capacities.items())
             head.append(f"Later calls: {path.name}{sizes and f', with {sizes}'}")
+        if self.parts:
+            head.append(f"Parts, in their order: {', '.join(path.name for path in self.parts)}")
         if self.weights:
             head.append(f"Weights: {self.weights.name}, which must stay beside it")
         head += formats.precision_lines(self.precision)

@@ -10,10 +10,10 @@ from stillgraph._base.refusals import LimitKind
 from stillgraph._runtime.providers import Session
 from stillgraph._sources.cases import Case
 from stillgraph._sources.samples import Input
-from stillgraph.exporters.graphs import Written, write_graph
+from stillgraph.exporters.graphs import Written, verified_again, write_graph
 from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.jobs.session import Fitted
-from stillgraph.exporters.later_graphs import verified_with_later_graphs, write_later_graphs
+from stillgraph.exporters.later_graphs import write_later_graphs
 from stillgraph.exporters.lowering.captured import Captured
 from stillgraph.exporters.to_onnx.saving import TIER, Staged
 from stillgraph.rewrites.planning.limits import EVERY_SITE, asked_for
@@ -45,7 +45,7 @@ def write_tiers(
     written.path, written.manifest = files.link(written.manifest, smaller, later)
     Session(written.path)
     if later and job.options.verify:
-        written.report = verified_with_later_graphs(job, written.path, example)
+        written.report = verified_again(job, written.path, example, "The graph for later calls failed its check")
     return written, for_example or written
 
 

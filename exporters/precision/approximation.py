@@ -1,4 +1,4 @@
-"""Makes a verified float32 program a float16 or int8 file, keeping as little in float32 as the agreement allows."""
+"""Makes a verified float32 program a file of fewer bits, keeping as little in float32 as the agreement allows."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stillgraph._base.errors import RefusalError, UsageError
 from stillgraph._base.manifest import KEY, KeptLayer, Precision
+from stillgraph._base.targets import Int8Form
 from stillgraph._sources.cases import Case
 from stillgraph._verification.checker import Checker, Criteria
 from stillgraph._verification.compare.agreement import EXPLAINED
@@ -40,11 +41,18 @@ _KEPT_AS = {Keep.ARITHMETIC: "int8 weights, float32 arithmetic", Keep.ALL: "floa
 
 
 def require_samples(job: Job) -> None:
-    if job.options.precision == "int8" and all(given.is_noise for given in job.inputs):
+    if job.options.is_quantised and all(given.is_noise for given in job.inputs):
         raise UsageError(
-            f"int8 is calibrated on real inputs, and there are none. Pass {ADVISED_SAMPLES} or more typical ones, "
-            "as samples=... or --samples FOLDER."
+            f"{job.options.precision} is calibrated on real inputs, and there are none. "
+            f"Pass {ADVISED_SAMPLES} or more typical ones, as samples=... or --samples FOLDER."
         )
+
+
+def _form_for(job: Job) -> Int8Form:
+    form = job.target.int8
+    return (
+        dataclasses.replace(form, activation_bits=16, largest_weight=127) if job.options.precision == "w8a16" else form
+    )
 
 
 @dataclass
@@ -76,7 +84,7 @@ class Approximation:
         self._held_out = range(_HELD_OUT_EVERY - 1, len(self._judged) if is_enough else 0, _HELD_OUT_EVERY)
         evaluators = fitted.evaluators
         self._samples = [evaluators[at] for place, at in enumerate(places) if place not in self._held_out]
-        self._border = Border(without_checks_of_quantisers(program) if job.options.precision == "int8" else program)
+        self._border = Border(without_checks_of_quantisers(program) if job.options.is_quantised else program)
         if not self._border.layers:
             raise RefusalError(
                 f"The model has no convolution, product or embedding with learned float32 weights (32 different "
@@ -84,8 +92,8 @@ class Approximation:
             )
         job.progress.enter(f"calibrate on {len(self._samples)} samples")
         self._conversion: Conversion = (
-            ToInt8(self._border, self._samples, job.target)
-            if job.options.precision == "int8"
+            ToInt8(self._border, self._samples, _form_for(job))
+            if job.options.is_quantised
             else ToFloat16(self._border, self._samples)
         )
         self._remembered: list[Case] = []
@@ -132,7 +140,7 @@ class Approximation:
 
     def _too_low(self, best: Report) -> VerificationError:
         job = self._job
-        other = ", give more samples, or use float16" if job.options.precision == "int8" else ""
+        other = ", give more samples, or use float16" if job.options.is_quantised else ""
         if min(best.agreements, key=lambda found: found.value).kind == EXPLAINED:
             other += ". The errors are large beside what tells the samples apart, so see that those differ enough"
         return VerificationError(
@@ -155,7 +163,7 @@ class Approximation:
         kept = dict(self._conversion.out_of_range)
         if too_much := self._undelivered(kept):
             first = _described(next(iter(kept)), Keep.ALL, self._job.options.precision)
-            why = "are not finite" if self._job.options.precision == "int8" else "are too large or too small for it"
+            why = "are not finite" if self._job.options.is_quantised else "are too large or too small for it"
             raise RefusalError(
                 f"The file would not be in {self._job.options.precision}: {too_much} must stay in float32, "
                 f"since on the samples their values {why}, first in the {first.weights} at "
@@ -217,6 +225,6 @@ class Approximation:
 
 def _described(layer: Layer, keep: Keep, precision: str) -> KeptLayer:
     call = layer.calls[0]
-    more_bytes = (3 if precision == "int8" else 2) * layer.size if keep is Keep.ALL else 0
+    more_bytes = (2 if precision == "float16" else 3) * layer.size if keep is Keep.ALL else 0
     weights = f"{call.op} {list(layer.weights.dims)}"
     return KeptLayer(call.line.short if call.line.number else "", weights, _KEPT_AS[keep], more_bytes, layer.macs)

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +19,12 @@ import onnx
 import onnx_ir as ir
 
 from stillgraph._base.errors import UsageError
-from stillgraph._base.manifest import KEY, Manifest, Tier
+from stillgraph._base.manifest import KEY, Manifest, Part, Tier
 from stillgraph._base.staging import alone_beside, publish, require_plain_file, staging, writing
 from stillgraph._onnx.common_work import find_cuts
 from stillgraph._onnx.external_data import checksum_of, data_files, point_at
 from stillgraph._onnx.files import metadata_of, read_model
+from stillgraph._onnx.parts import Piece
 from stillgraph.exporters.to_onnx import model as onnx_model
 from stillgraph.exporters.to_onnx.shared_weights import SharedWeights
 
@@ -32,12 +34,13 @@ def data_path(target: Path) -> Path:
     return target.resolve().with_name(f"{target.resolve().name}.data")
 
 
-_KINDS = TIER, LATER = "tier", "later"  # of the graphs beside a file
+_KINDS = TIER, LATER, _DEVICE, _HOST = "tier", "later", "device", "host"  # of the graphs beside a file
 Beside = Sequence[tuple[Path, Mapping[str, int]]]  # graphs, each with its own capacities
 
 
 def path_beside(target: Path, kind: str, number: int) -> Path:
-    return target.resolve().with_suffix(f".{kind}{number}{target.resolve().suffix}")
+    is_numbered = number > 1 or kind not in (_DEVICE, _HOST)
+    return target.resolve().with_suffix(f".{kind}{number if is_numbered else ''}{target.resolve().suffix}")
 
 
 @dataclass
@@ -96,9 +99,27 @@ class Staged:
             model = read_model(self._graph)
             cuts = find_cuts([*(read_model(path) for path, _ in tiers), model]) if tiers else None
             manifest = dataclasses.replace(manifest, tiers=smaller, cuts=cuts, later_graphs=following)
-            onnx.helper.set_model_props(model, {**metadata_of(model), KEY: manifest.to_json()})
-            self._graph.write_bytes(model.SerializeToString())
+            self._write_manifest(model, manifest)
         return self._graph, manifest
+
+    def write_parts(self, manifest: Manifest, pieces: Sequence[Piece]) -> Manifest:
+        """Each holds its own weights. The target stays whole, and lists them."""
+        parts, numbers = [], Counter[str]()
+        for piece in pieces:
+            numbers[piece.runs_on] += 1
+            path = self.folder / path_beside(self.target, piece.runs_on, numbers[piece.runs_on]).name
+            require_plain_file(self.target.resolve().with_name(path.name))
+            with writing(self.target):
+                path.write_bytes(piece.model.SerializeToString())
+            parts.append(Part(path.name, piece.runs_on, checksum_of(path)))
+        self._beside, manifest = [self.folder / x.file for x in parts], dataclasses.replace(manifest, parts=parts)
+        with writing(self.target):
+            self._write_manifest(read_model(self._graph), manifest)
+        return manifest
+
+    def _write_manifest(self, model: onnx.ModelProto, manifest: Manifest) -> None:
+        onnx.helper.set_model_props(model, {**metadata_of(model), KEY: manifest.to_json()})
+        self._graph.write_bytes(model.SerializeToString())
 
     def _write_graph(self, path: Path, location: str, source: Path | None = None) -> None:
         assert self._checksum
@@ -182,14 +203,14 @@ def _graphs_beside(path: Path) -> Iterator[Path]:
 
 
 def _own_graphs(path: Path) -> set[Path]:
-    """The tiers of the model at `path`, and its graphs for later calls."""
+    """Those that the model at `path` lists."""
     if not (beside := list(_graphs_beside(path))):
         return set()
     try:
         manifest = Manifest.read(metadata_of(read_model(path)), path)
     except UsageError:
         return set()
-    listed = {tier.checksum for tier in (*manifest.tiers, *manifest.later_graphs)} if manifest else ()
+    listed = {x.checksum for x in manifest.beside} if manifest else ()
     return {file for file in beside if checksum_of(file) in listed}
 
 

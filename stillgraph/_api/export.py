@@ -29,7 +29,7 @@ from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.result import ExportResult
 from stillgraph.exporters.to_onnx.saving import data_path
 
-LOWEST_OPSET = 11
+LOWEST_OPSET, _OPSET_WITH_4_AND_16_BITS = 11, 21
 
 
 def export(
@@ -54,6 +54,7 @@ def export(
     boxes: str | Sequence[str] = Options.boxes,
     stateful: bool | None = Options.stateful,
     generate: bool = Options.generate,
+    split: bool = Options.split,
     max_paths: int = Options.max_paths,
     max_seconds: float = Options.max_seconds,
     input_names: Sequence[str] = Options.input_names,
@@ -75,8 +76,8 @@ def export(
         providers: Where to verify: "cpu", "cuda", "tensorrt", "webgpu", "gpu", or a toolchain such as "qnn".
         tolerance: The allowed error, as a share of each value's magnitude.
         target: A runtime, such as "tensorrt" or "webgpu": choose forms that it takes.
-        precision: "float16" or "int8" makes the network approximate, and keeps the decisions exact. "int4" is for
-            the weights of a model that generates.
+        precision: "float16", "int8" or "w8a16" makes the network approximate, and keeps the decisions exact. "int4" is
+            for the weights of a model that generates.
         min_agreement: How well such a file must agree with eager, from 0 to 1. By default 0.9, and 0.7 for int4.
         dynamic_axes: The axes of inputs that vary up to a capacity, as in {"ids": {1: "tokens"}}.
         dynamic_batch: The first axis of every input is free, and each item is a call of its own.
@@ -86,6 +87,7 @@ def export(
             from the state at export. True also carries what objects among the arguments keep.
         generate: Write the graphs for a transformers model's `generate`, whose arguments `args` and `kwargs` are.
             The capacity "context" bounds prompt and answer together, and "tokens" gives the graphs' widths.
+        split: Also write the network and the decisions as files of their own, for a chip that takes only a network.
         max_paths: How often the model may be run to capture its branches.
         max_seconds: The budget of time. After ten silent seconds, the export tells on stderr how far it is.
         external_data: Put the weights in a file beside `path`. A model above 2 GB always does.
@@ -113,6 +115,7 @@ def export(
         boxes=boxes,
         stateful=stateful,
         generate=generate,
+        split=split,
         max_paths=max_paths,
         max_seconds=max_seconds,
         input_names=input_names,
@@ -138,6 +141,10 @@ def make_job(
         raise UsageError(
             f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}."
         )
+    if options.precision in ("int4", "w8a16") and opset < _OPSET_WITH_4_AND_16_BITS:
+        if options.opset is not None:
+            raise UsageError(f"{options.precision} needs opset {_OPSET_WITH_4_AND_16_BITS} or later; got {opset}.")
+        opset = _OPSET_WITH_4_AND_16_BITS
     if not isinstance(path, (str, os.PathLike)):
         raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
     if options.dump and Path(options.dump).resolve().is_relative_to(Path(path).resolve()):
@@ -146,11 +153,12 @@ def make_job(
     require_distinct(written, [*files_among(options.samples), *source.files])
     providers = resolve_all(options.providers)
     target = targets.ANY_RUNTIME if options.target is None else targets.named(options.target)
+    if options.precision == "w8a16" and target.int8.is_symmetric:
+        raise UsageError(f"{target.name} has no activations of 16 bits. Use float16 or int8 there.")
     criteria, dump = Criteria(options.tolerance), Dump(Path(options.dump)) if options.dump else None
     if options.generate:
         prompts, options = generation.prompts(source.model, args, options, name)
         capacity, widths = generation.capacities(source.model, options.capacity)
-        opset = generation.opset_for(options, opset)
         given = capacity, widths, Variation(), opset, providers, criteria, target, dump, None
         return Job(source, prompts, Path(path), options, *given, Progress(options.max_seconds))
     example = example_input(source, args, options.kwargs, name)
@@ -162,6 +170,8 @@ def make_job(
     names = input_names_in_file(source.input_names(call), options.input_names)
     options = photos.with_varying_photo(options, names[0]) if options.any_photo else options
     capacity, tiers = capacities_and_tiers(options.capacity)
+    if tiers and options.split:
+        raise UsageError("A split file has no tiers. Give each site one capacity, or leave out split.")
     variation = variation_for(source.model, call, names, capacity, options)
     inputs = items_of(example, call, variation)
     inputs += sample_inputs(source, call, options.samples, options.kwargs, image.fit if image else None, variation)

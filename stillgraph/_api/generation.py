@@ -29,7 +29,6 @@ from stillgraph._verification.generation import GenerationChecker
 from stillgraph._verification.reports.report import Report
 
 _USUAL_CONTEXT, _USUAL_WIDTH = 512, 64
-_OPSET_WITH_INT4 = 21
 
 
 def prompts(model: Any, args: Any, options: Options, name: str) -> tuple[list[Input], Options]:
@@ -79,9 +78,3 @@ def verify(checker: Checker, model: Any, samples: Any, kwargs: Mapping[str, Any]
         recorded = list(recordings(model, given, settings, stored, longest))
         own_checker = GenerationChecker(checker.path, checker.manifest, Steps(model, recorded), checker.criteria)
         return own_checker.check_all([x for x in recorded if derive or not x.is_derived], checker.providers)
-
-
-def opset_for(options: Options, usual: int) -> int:
-    if options.precision == "int4" and options.opset is not None and options.opset < _OPSET_WITH_INT4:
-        raise UsageError(f"int4 needs opset {_OPSET_WITH_INT4} or later; got {options.opset}.")
-    return max(usual, _OPSET_WITH_INT4) if options.precision == "int4" else usual

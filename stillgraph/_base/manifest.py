@@ -23,6 +23,7 @@ FORMAT = 4  # the latest; a file has the lowest that describes it
 
 Array = NDArray[Any]
 Calls = Literal["all", "first", "later"]  # of a stream
+Place = Literal["device", "host"]
 T = TypeVar("T")
 
 _SUBJECTS = {"nms": "boxes for NMS", "rounds": "rounds of NMS", "kept": "survivors of NMS", "turns": "turns"}
@@ -30,7 +31,7 @@ _SUBJECTS["assignment"] = "steps of an assignment"
 _COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS, LimitKind.ASSIGNMENT)
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
-_ONLY_IF_USED += ["first_call", "renews_arguments", "classes", "later_graphs", "generation"]
+_ONLY_IF_USED += ["first_call", "renews_arguments", "classes", "later_graphs", "generation", "parts"]
 RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
@@ -152,6 +153,15 @@ class Tier:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A plain file beside this one, with a share of its nodes. Its tensors have the names that they have here."""
+
+    file: str
+    runs_on: Place
+    checksum: str
+
+
+@dataclass(frozen=True)
 class HandedOver:
     """An inner tensor that two tiers compute alike."""
 
@@ -230,10 +240,16 @@ class Manifest:
     calls: Calls = "all"  # that this graph serves
     later_graphs: list[Tier] = field(default_factory=list)  # for the calls after a first, the smallest first
     generation: Generation | None = None
+    parts: list[Part] = field(default_factory=list)  # in the order in which they run
 
     @property
     def written(self) -> list[WrittenOutput]:
         return [output for output in self.outputs if isinstance(output, WrittenOutput)]
+
+    @property
+    def beside(self) -> list[Tier | Part]:
+        """The other graphs of its export."""
+        return [*self.tiers, *self.later_graphs, *self.parts]
 
     @property
     def flags(self) -> list[str]:

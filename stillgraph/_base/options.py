@@ -40,6 +40,7 @@ class Options:
     boxes: str | Sequence[str] = ()
     stateful: bool | None = None
     generate: bool = False
+    split: bool = False
     max_paths: int = 512
     max_seconds: float = 600
     input_names: Sequence[str] = ()
@@ -57,21 +58,25 @@ class Options:
             or not self.max_seconds > 0
         ):
             raise UsageError(f"max_seconds is a number above 0; got {self.max_seconds!r}.")
-        if self.precision not in ("float32", "float16", "int8", "int4"):
-            raise UsageError(f"The precision is float32, float16, int8 or int4; got {self.precision!r}.")
+        if self.precision not in ("float32", "float16", "int8", "w8a16", "int4"):
+            raise UsageError(f"The precision is float32, float16, int8, w8a16 or int4; got {self.precision!r}.")
         if not isinstance(self.least_agreement, numbers.Real) or not 0 <= float(self.least_agreement) <= 1:
             raise UsageError(f"min_agreement is a number from 0 to 1; got {self.min_agreement!r}.")
         if self.dump is not None and not (isinstance(self.dump, (str, os.PathLike)) and os.fspath(self.dump)):
             raise UsageError(f"dump is a folder, as a str or a Path; got {self.dump!r}.")
         self._check_photo()
         self._check_generate()
+        if self.split and self.dynamic_batch:
+            raise UsageError(
+                "A device's file has fixed shapes, so a split has no free batch. Leave out one of the two."
+            )
 
     def _check_generate(self) -> None:
         if self.precision == "int4" and not self.generate:
             raise UsageError("int4 is judged by the next token, so it needs generate=True. For other models, use int8.")
         if self.generate and self.precision not in ("float32", "int4"):
             raise UsageError(f"With generate=True, the precision is float32 or int4; got {self.precision!r}.")
-        others = ("dynamic_axes", "dynamic_batch", "any_photo", "input_names", "output_names")
+        others = ("dynamic_axes", "dynamic_batch", "any_photo", "split", "input_names", "output_names")
         given = [name for name in others if getattr(self, name)] + ["stateful"] * (self.stateful is not None)
         if self.generate and given:
             raise UsageError(f"generate=True chooses the inputs, outputs and state itself. Leave out {given[0]}.")
@@ -84,6 +89,11 @@ class Options:
             raise UsageError(f"any_photo is the largest height and width, as in (1080, 1920); got {sides!r}.")
         if sides is not None and self.dynamic_batch:
             raise UsageError("A file with any_photo takes one photo. Leave out dynamic_batch.")
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the activations are, by the ranges of the samples."""
+        return self.precision in ("int8", "w8a16")
 
     @property
     def least_agreement(self) -> float:

@@ -68,6 +68,7 @@ class Int8Form:
     largest_weight: int = 63  # with 127, x86 processors without VNNI saturate their sums
     quantises_after: tuple[str, ...] = ("conv",)  # as well as before
     may_give_floats: bool = True  # from a cheap last layer
+    activation_bits: int = 8
 
 
 _TENSORRT_INT8 = Int8Form(is_symmetric=True, largest_weight=127, quantises_after=())
@@ -140,6 +141,12 @@ _TENSORRT_RULES = (
         when=lambda at: at.attribute("reduction") not in (None, b"none"),
     ),
     Restriction("TopK", f"K must be a constant below {_TOPK_LIMIT + 1}", _TENSORRT_GUIDE, when=_k_is_too_large),
+    Restriction(
+        "QuantizeLinear DequantizeLinear",
+        "the zero point must be 0",
+        _TENSORRT,
+        when=lambda at: any(at.constant(2) or ()),
+    ),
     Restriction("", "float64 is computed as float32", _TENSORRT, "float64"),
 )
 # TensorRT for RTX builds these, which TensorRT's own list rules out.
@@ -206,6 +213,7 @@ _TABLES = (
             ),
         ),
         passes=(
+            "legalize.soften_masks",
             "legalize.checks.check_float_range",
             "legalize.checks.check_ranked_values",
             "legalize.break_ties",
@@ -222,6 +230,7 @@ _TABLES = (
         "rknn",
         (),
         passes=(
+            "legalize.soften_masks",
             "legalize.checks.check_float_range",
             "legalize.checks.check_ranked_values",
             "legalize.break_ties",

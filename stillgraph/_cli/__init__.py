@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 for _command in (export.export, verify.verify):
     app.command(cls=GroupedCommand)(_command)
-for _other in (files.inspect, files.diff, files.hooks):
+for _other in (files.inspect, files.build, files.diff, files.hooks):
     app.command()(_other)
 
 

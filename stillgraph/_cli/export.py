@@ -80,11 +80,14 @@ def export(
     opset: Annotated[int | None, Option(help="The ONNX opset, from 11 on (18, or a newer file's own).")] = None,
     target: options.TargetName = None,
     precision: Annotated[
-        str, Option(metavar="float32|float16|int8|int4", help="Of the network; decisions stay exact.")
+        str, Option(metavar="NAME", help="Of the network: float32, float16, int8, w8a16, or int4 with --generate.")
     ] = Options.precision,
     min_agreement: Annotated[
         float | None, Option(help="How well an approximate file must agree with eager (0.9, or 0.7 for int4).")
     ] = Options.min_agreement,
+    split: Annotated[
+        bool, Option("--split", help="Also write the network and the decisions as files of their own.")
+    ] = False,
     hooks: options.Hooks = None,
     providers: options.Providers = None,
     tolerance: options.Tolerance = None,
@@ -146,6 +149,7 @@ def export(
         boxes=[name for entry in boxes or [] for name in entry.split(",")],
         stateful=stateful,
         generate=generate,
+        split=split,
         kwargs=models.parsed_arguments(generate_arg, "--generate-arg") if generate_arg else None,
         opset=opset,
         providers=providers or Options.providers,

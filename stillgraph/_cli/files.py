@@ -1,4 +1,4 @@
-"""`stillgraph inspect`, `diff` and `hooks`."""
+"""`stillgraph inspect`, `build`, `diff` and `hooks`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -39,6 +39,24 @@ def inspect(
     elif csv:
         print("No CSV was written: only a static graph has a true profile.")
     raise Exit(0 if found.is_fit else 1)
+
+
+def build(
+    file: Annotated[Path, Argument(metavar="FILE", help="A file that was exported for the target.")],
+    target: Annotated[str, Option(metavar="NAME", help="qnn, rknn, litert, iree, openvino or tensorrt-rtx.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="The folder to write.")],
+    chip: Annotated[str | None, Option(metavar="NAME", help="Such as sm8650 or rk3588. Any other lists them.")] = None,
+    samples: Annotated[
+        list[Path] | None, Option("--samples", metavar="PATH", help="Images or array files to verify on, or a folder.")
+    ] = None,
+    verify: Annotated[bool, Option(help="Check what was built against the ONNX file.")] = True,
+    debug: options.Debug = False,
+) -> None:
+    """Build a toolchain's own file for a chip, with the manifest beside it."""
+    from stillgraph._tools import handover
+
+    print(built := handover.build(file, target, chip, output, samples or [], verify))
+    raise Exit(0 if built.report is None or not samples else built.report.exit_status)
 
 
 def diff(

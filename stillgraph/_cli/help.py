@@ -10,7 +10,7 @@ _GROUPS = {
     "The model": "arg weights weights_key like hooks in_onnx_export",
     "Its inputs": "samples inputs size fit",
     "What may vary": "capacity dynamic_axes dynamic_batch any_photo boxes stateful generate generate_arg",
-    "The file": "output target precision opset external_data simplify",
+    "The file": "output target precision split opset external_data simplify",
     "The check": "providers tolerance min_agreement verify strict derive require_coverage",
     "Reports": "picture html markdown junit json save_reference",
     "Budgets and debugging": "max_seconds max_paths dump debug help",

@@ -18,7 +18,7 @@ _WITHOUT_WEIGHTS = (
 
 def verify(
     model: Annotated[str, Argument(metavar="MODEL", help=f"{options.MODEL_FORMS}; or a saved reference.")],
-    file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX file.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX file, or a folder that build wrote.")],
     samples: options.Samples = None,
     arg: options.Args = None,
     weights: options.Weights = None,

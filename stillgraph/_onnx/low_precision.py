@@ -97,7 +97,7 @@ def delivery_fault(path: PathLike, manifest: Manifest | None) -> str | None:
         return None
     graph, name = read_model(path).graph, manifest.precision.name
     stored = {tensor.data_type for tensor in graph.initializer}
-    if name == "int8":
+    if name in ("int8", "w8a16"):
         has_products = any(layer.macs for layer in manifest.precision.kept)  # else it may have only lookups
         is_quantised = any(node.op_type in _QUANTISING for node in graph.node)
         is_delivered = is_quantised or (onnx.TensorProto.INT8 in stored and not has_products)

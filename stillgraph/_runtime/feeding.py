@@ -18,7 +18,8 @@ Feed = Mapping[str, Array]
 class Feeder:
     """All shapes here are those of one item: the model's on a batch of one."""
 
-    def __init__(self, manifest: Manifest | None, types: Types) -> None:
+    def __init__(self, manifest: Manifest | None, types: Types, takes_int64: bool = True) -> None:
+        self._largest_integer = np.iinfo(np.int64 if takes_int64 else np.int32).max
         self._manifest = manifest = manifest or Manifest([], [])
         self.padded = {name: (dtype, self._of_item(name, shape)) for name, (dtype, shape) in types.items()}
         self._counts = {given.name: given.counts for given in manifest.inputs if any(given.counts)}
@@ -91,7 +92,7 @@ class Feeder:
         dtype, shape = self.padded[name]
         if real is not None and list(real.shape) == shape:
             return real
-        padded = np.full(shape, _junk(np.dtype(dtype)) if with_junk else 0, dtype)
+        padded = np.full(shape, _junk(np.dtype(dtype), self._largest_integer) if with_junk else 0, dtype)
         if real is not None:
             padded[tuple(map(slice, real.shape))] = real
         return padded
@@ -124,5 +125,5 @@ class Feeder:
         return {name: x[place, ...] if name in added else x[place : place + 1] for name, x in raw.items()}
 
 
-def _junk(dtype: np.dtype[Any]) -> Any:
-    return np.nan if dtype.kind == "f" else True if dtype.kind == "b" else np.iinfo(dtype).max
+def _junk(dtype: np.dtype[Any], largest_integer: int) -> Any:
+    return np.nan if dtype.kind == "f" else True if dtype.kind == "b" else min(np.iinfo(dtype).max, largest_integer)

@@ -14,7 +14,8 @@ import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
 from stillgraph._base.manifest import Array, Noise, causes, known_fields, with_way_out
-from stillgraph._onnx.files import PathLike, read_model
+from stillgraph._onnx.files import PathLike
+from stillgraph._runtime.built import model_at
 from stillgraph._runtime.feeding import Feed
 from stillgraph._runtime.generating import Request
 from stillgraph._runtime.images import FittedImage, ImageSpec, fit_photo, image_spec_for, read_photo, shrunk_to, within
@@ -68,7 +69,7 @@ class LoadedModel:
     def __init__(self, path: PathLike, provider: str, on_inexact: OnInexact, seed: int | None, tuning: Tuning) -> None:
         if on_inexact not in ("raise", "warn", "return"):
             raise UsageError(f"on_inexact is 'raise', 'warn' or 'return', not {on_inexact!r}.")
-        provider, manifest = resolve(provider), manifest_of(read_model(path), path)
+        provider, manifest = resolve(provider), manifest_of(model_at(path), path)
         if manifest is None:
             raise UsageError(
                 f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."
@@ -233,7 +234,7 @@ def load(
     threads: int | None = None,
     options: Any = None,
 ) -> LoadedModel:
-    """Opens a file that stillgraph exported. Calling the result gives the trimmed outputs.
+    """Opens a file that stillgraph exported, or a folder that it built. Calling the result gives the trimmed outputs.
 
     When the file's `exact` is false, the call raises `InexactError`; with `on_inexact="warn"` or
     `"return"` it gives the result on the entries that fitted. `seed` makes the noise of a model that draws

@@ -22,8 +22,9 @@ from stillgraph._base.options import is_positive
 from stillgraph._onnx import one_session
 from stillgraph._onnx.common_work import start_at
 from stillgraph._onnx.external_data import checked_data_files, entries_of, external_tensors, set_entries
-from stillgraph._onnx.files import PathLike, existing_file, fix_batch, read_model
+from stillgraph._onnx.files import PathLike, existing_file, fix_batch
 from stillgraph._onnx.low_precision import conversion_fault
+from stillgraph._runtime import beside, built
 from stillgraph._runtime.feeding import Feed, Feeder
 from stillgraph._runtime.manifest_fit import manifest_of
 from stillgraph._runtime.placement import Placement, line_named_in, lines_of
@@ -245,14 +246,15 @@ def _loading(path: Path, provider: str) -> Iterator[None]:
 
 
 class _InToolchain:
-    def __init__(self, model: ModelProto, path: Path, provider: str) -> None:
+    def __init__(self, model: ModelProto, path: Path, provider: str, build: built.Build | None) -> None:
         checked_data_files(model, path)
         fix_batch(model, 1)
         stored = {tensor.name for tensor in model.graph.initializer}
         self.inputs = {value.name: _declared(value) for value in model.graph.input if value.name not in stored}
         self._outputs = [_declared(value) for value in model.graph.output]
         self.output_names = [value.name for value in model.graph.output]
-        self._built = Built(TOOLCHAINS[provider], path)
+        toolchain = TOOLCHAINS[provider]
+        self._built = Built(toolchain, path / build.file, build.chip, "load") if build else Built(toolchain, path)
         self.partitions = self._built.partitions
 
     def run(self, feed: Mapping[str, Array]) -> list[Array]:
@@ -262,6 +264,22 @@ class _InToolchain:
             (array.reshape(shape) if None not in shape else array).astype(dtype, copy=False)
             for array, (dtype, shape) in zip(outputs, self._outputs, strict=True)
         ]
+
+
+class _InParts:
+    """The device's parts run on the provider, and the host's on the CPU."""
+
+    def __init__(self, model: ModelProto, sessions: Sequence[Session]) -> None:
+        self._sessions = sessions
+        self.inputs = {value.name: _declared(value) for value in model.graph.input}
+        self.output_names = [value.name for value in model.graph.output]
+        self.partitions = [partition for session in sessions for partition in session.partitions]
+
+    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+        tensors = dict(feed)
+        for session in self._sessions:
+            tensors |= session.run({name: tensors[name] for name in session.inputs})
+        return [tensors[name] for name in self.output_names]
 
 
 class Session:
@@ -276,25 +294,34 @@ class Session:
         model: ModelProto | None = None,
         tuning: Tuning = UNTUNED,
         shared: SharedSession | None = None,
+        in_parts: bool = False,
     ) -> None:
         """`inner` names tensors to return besides the file's outputs; `with_sides` adds the sides of branches taken.
 
         Tensors that are `given` are fed, and not computed. A toolchain gets the file as it is, and does none of that.
         A `model` is run in the place of the file, with the file's weights. A `shared` session must be opened later.
+        `in_parts` runs the parts of a file that is split. A folder that `build` wrote runs in its own toolchain.
         """
-        self.path, self.provider = existing_file(path, "an ONNX file"), resolve(provider)
+        self.build = built.build_in(path)
+        self.path = Path(path) if self.build else existing_file(path, "an ONNX file")
+        self.provider = resolve(self.build.provider_for(provider) if self.build else provider)
         self.computes_in_float16 = self.provider in TOOLCHAINS and TOOLCHAINS[self.provider].computes_in_float16
         is_other = model is not None
-        model = read_model(self.path) if model is None else ModelProto.FromString(model.SerializeToString())
+        model = built.model_at(self.path) if model is None else ModelProto.FromString(model.SerializeToString())
         self.manifest, lines = manifest_of(model, self.path), lines_of(model)
         self.conversion_fault = conversion_fault(model, self.manifest)
         if with_sides and self.manifest and self.manifest.sides_taken:
             inner = [*inner, self.manifest.sides_taken]
-        self._runtime: _InOnnxRuntime | _InSharedSession | _InToolchain
+        self._runtime: _InOnnxRuntime | _InSharedSession | _InToolchain | _InParts
+        self.parts = beside.parts(self.path, self.manifest) if in_parts else []
         try:
             with _loading(self.path, self.provider):
-                if self.provider in TOOLCHAINS:
-                    self._runtime = _InToolchain(model, self.path, self.provider)
+                if self.manifest and self.parts:
+                    places = [self.provider if part.runs_on == "device" else "cpu" for part in self.manifest.parts]
+                    pairs = zip(self.parts, places, strict=True)
+                    self._runtime = _InParts(model, [Session(*x, optimise=optimise, tuning=tuning) for x in pairs])
+                elif self.provider in TOOLCHAINS:
+                    self._runtime = _InToolchain(model, self.path, self.provider, self.build)
                 elif shared:
                     _prepare(model, self.path, inner, given, shared.options)
                     self._runtime = shared.add(model)
@@ -308,14 +335,19 @@ class Session:
             raise LoadError(
                 f"{self.provider} does not take {self.path.name}{f', at {line}' if line else ''} ({error})."
             ) from error
-        self.output_names, self.feeder = self._runtime.output_names, Feeder(self.manifest, self._runtime.inputs)
+        takes_int64 = self.provider not in TOOLCHAINS or TOOLCHAINS[self.provider].takes_int64_inputs
+        self.output_names = self._runtime.output_names
+        self.feeder = Feeder(self.manifest, self._runtime.inputs, takes_int64)
         self.noise = self.feeder.noise
         fed_apart = {tensor.name for tensor in given}
         self.inputs = {name: kind for name, kind in self.feeder.inputs.items() if name not in fed_apart}
 
+    @property
+    def partitions(self) -> Sequence[Partition]:
+        return self._runtime.partitions
+
     def placement(self) -> Placement | None:
-        partitions = self._runtime.partitions
-        return Placement.of(partitions) if partitions else None
+        return Placement.of(self.partitions) if self.partitions else None
 
     def end_profiling(self) -> Path:
         assert isinstance(self._runtime, _InOnnxRuntime)

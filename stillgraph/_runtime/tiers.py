@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillgraph._base.errors import UsageError
-from stillgraph._base.manifest import Array, HandedOver, Manifest, Tier, damaged
+from stillgraph._base.manifest import Array, HandedOver, Manifest, damaged
 from stillgraph._onnx.common_work import find_cuts
-from stillgraph._onnx.external_data import checksum_of
 from stillgraph._onnx.files import read_model
+from stillgraph._runtime.beside import later_graphs, smaller_tiers
 from stillgraph._runtime.feeding import Feed
 from stillgraph._runtime.providers import Session, SharedSession, Tuning
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
@@ -26,34 +24,6 @@ class Answered:
     @property
     def is_exact(self) -> bool:
         return bool(self.raw[self.manifest.exact])
-
-
-def smaller_tiers(path: Path, manifest: Manifest | None) -> list[Path]:
-    """The file itself is the largest tier and serves all inputs, so it can do without the others."""
-    return _beside(path, manifest.tiers if manifest else (), "tier", is_needed=False)
-
-
-def later_graphs(path: Path, manifest: Manifest | None) -> list[Path]:
-    """All of them or none. A file that serves all calls can do without them."""
-    if manifest is None:
-        return []
-    found = _beside(path, manifest.later_graphs, "graph", is_needed=manifest.calls == "first")
-    return found if len(found) == len(manifest.later_graphs) else []
-
-
-def _beside(path: Path, listed: Sequence[Tier], kind: str, is_needed: bool) -> list[Path]:
-    found = []
-    for tier in listed:
-        name = Path(tier.file).name
-        beside = (folder / name for folder in (path.resolve().parent, path.parent))
-        problem = f"{path.name}: its {kind} {name} is missing, or is from another export"
-        if file := next((x for x in beside if x.is_file() and checksum_of(x) == tier.checksum), None):
-            found.append(file)
-        elif is_needed:
-            raise UsageError(f"{problem}. Copy all files of the export into one folder.")
-        else:
-            warnings.warn(f"stillgraph, {problem}. It is not used.", RuntimeWarning, stacklevel=3)
-    return found
 
 
 def _cuts_between(files: Sequence[Path], manifest: Manifest) -> dict[tuple[int, int], list[HandedOver]]:
@@ -77,7 +47,7 @@ class Tiers:
             (start, later): cuts.get((start, later), []) for start in starts for later in range(start + 1, len(files))
         }
         shared = SharedSession(tuning) if (len(files) > 1 or for_later_calls) and provider == "cpu" else None
-        opened = functools.partial(Session, provider=provider, tuning=tuning, shared=shared)
+        opened = functools.partial(Session, provider=provider, tuning=tuning, shared=shared, in_parts=True)
         self._first: dict[int, Session] = {}
         for start in starts:
             inner = [x.source for (own, _), tensors in self._handed.items() if own == start for x in tensors]

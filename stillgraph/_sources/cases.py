@@ -8,6 +8,9 @@ from typing import Any
 
 from stillgraph._base.manifest import Array
 
+# A margin is a share of the values' magnitude. Each pair of replays pushes opposite ways.
+MARGINS = (1e-6, 1e-6, 1e-5, 1e-5, 1e-5, 1e-4)
+FLOAT16_MARGINS = (1e-3, 1e-3, 1e-3, 3e-3, 3e-3, 3e-3, 1e-2, 1e-2)
 # A replay with this margin touches exact ties only, and puts the lower index first, as ONNX does.
 TIES = 1e-300
 OPEN_SIGNS = 2e-300  # and one with this margin touches the signs and the basis of singular vectors and eigenvectors

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import KEY, Array, Manifest
+from stillgraph._base.manifest import KEY, RUNTIME_SITE, Array, Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
 from stillgraph._onnx.declared import declared_type, input_flags
@@ -63,7 +63,7 @@ def profile(path: Path) -> Profile:
         raise UsageError(f"onnx-tool cannot profile {path.name} ({first_line(error)}).") from error
 
 
-def _made_up(session: Session) -> dict[str, Array]:
+def made_up(session: Session) -> dict[str, Array]:
     """Noise at the full capacities, and zeros for integers, since these may be indices."""
     feed, generator = {}, np.random.default_rng(0)
     for name in session.inputs:
@@ -75,7 +75,7 @@ def _made_up(session: Session) -> dict[str, Array]:
 
 
 def time_table(path: Path) -> str:
-    lines = times_by_line(path, _made_up)
+    lines = times_by_line(path, made_up)
     rows = [
         [f"{1e3 * x.seconds:.3g}", f"{x.share:.0%}", x.line, ", ".join(x.operators[:4])] for x in lines[:_MOST_LINES]
     ]
@@ -120,6 +120,7 @@ def _manifest_lines(manifest: Manifest) -> list[str]:
         *([f"State: {', '.join(pair.input for pair in manifest.state)}"] if manifest.state else []),
         *(f"Tier: {tier.file}, with {tier.capacity}" for tier in manifest.tiers),
         *(f"Later calls: {graph.file}, with {graph.capacity}" for graph in manifest.later_graphs),
+        *(f"Part: {part.file}, for the {part.runs_on}" for part in manifest.parts),
         *([f"Generates: in a context of {manifest.generation.context}"] if manifest.generation else []),
         *precision_lines(manifest.precision),
         *([Table("", ["limit", "capacity", "source", "note"], rows).as_text()] if rows else []),
@@ -189,14 +190,22 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
     is_taken = not broken
     if target:
         sources = lines_of(model)
+        limits = manifest.limits if manifest and target.computes_in_float16 else []
+        flags = [
+            f"exact will be false there, at {x.source or 'no line'}: {x.message}"
+            for x in limits
+            if x.site == RUNTIME_SITE
+        ]
+        problems = [f"{len(broken)} nodes break a rule"] * bool(broken) + flags
         lines += [
-            f"Target {target.name}: {f'{len(broken)} nodes break a rule' if broken else 'no rule is broken'}",
+            f"Target {target.name}: {'; '.join(problems) or 'no rule is broken'}",
             *_listed([dataclasses.replace(fault, line=sources.get(fault.node, "")) for fault in broken]),
         ]
         if target.name in TOOLCHAINS:
             answer = ask(TOOLCHAINS[target.name], path, sources)
             lines += answer.lines
             is_taken = is_taken if answer.is_whole is None else answer.is_whole
+        is_taken &= not flags
     if faults and not manifest:
         lines += ["", f"To make it static: {command_for(model, path)}"]
     return Inspection(printable("\n".join(lines)), not faults and not converted and is_taken, found)

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from stillgraph._base.errors import UsageError, first_line
-from stillgraph._base.manifest import Array, Manifest, Output, causes
+from stillgraph._base.manifest import Array, Manifest, Output, Precision, causes
 from stillgraph._onnx.files import PathLike
 from stillgraph._onnx.low_precision import delivery_fault
+from stillgraph._runtime.beside import later_graphs, smaller_tiers
+from stillgraph._runtime.feeding import Feed
 from stillgraph._runtime.providers import Session
-from stillgraph._runtime.tiers import later_graphs, smaller_tiers
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 from stillgraph._sources.cases import Case
 from stillgraph._verification.compare import agreement
@@ -27,10 +28,12 @@ from stillgraph._verification.compare.measures import Measure, by_group, pooled
 from stillgraph._verification.compare.presence import LinedUp, lined_up
 from stillgraph._verification.compare.tolerance import FLOAT16_RUNTIME
 from stillgraph._verification.driving import Driver
+from stillgraph._verification.float16_runtime import Decisions
 from stillgraph._verification.neighbours import may_turn_away, neighbours
 from stillgraph._verification.reports.report import Agreement, Report, SampleResult
 
 _QUICK_REPLAY = 0.01  # seconds
+_FLOAT16_HARDWARE = Precision("float16", min_agreement=0.9)  # as for a file of that precision
 Observer = Callable[[Case, SampleResult, Sequence[Array]], None]
 
 
@@ -55,9 +58,14 @@ class Checker:
         criteria: Criteria,
         optimise: bool = True,
         held_out: Container[int] = (),
+        built_from: Path | None = None,
     ) -> None:
-        """`held_out` has the places of the cases that the calibration of an approximate file did not see."""
-        self._sessions = [Session(path, provider, optimise=optimise, with_sides=True) for provider in providers]
+        """`held_out` has the places of the cases that the calibration of an approximate file did not see.
+
+        `built_from` is the ONNX file behind a folder, if that is at hand.
+        """
+        self._sessions = [Session(path, x, optimise=optimise, with_sides=True, in_parts=True) for x in providers]
+        self._graph = built_from or (None if self._sessions[0].build else Path(path))
         manifest = self._sessions[0].manifest
         if manifest and manifest.calls == "later":
             raise UsageError(f"{path} serves only the calls after a first one. Verify the file that it belongs to.")
@@ -66,28 +74,30 @@ class Checker:
         self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
         files = smaller_tiers(Path(path), manifest)
         later = [] if manifest and manifest.generation else later_graphs(Path(path), manifest)
-        self._lacks_tiers = bool(
-            manifest and len(files) + len(later) < len(manifest.tiers) + len(manifest.later_graphs)
-        )
+        self._lacks_tiers = bool(manifest and len([*files, *later, *self._sessions[0].parts]) < len(manifest.beside))
         self._later = [Driver(Session(file, x, optimise=optimise)) for file in later for x in providers]
         tiers = [Session(file, x, optimise=optimise) for file in files for x in providers]
+        tiers += [Session(path, optimise=optimise)] if self._sessions[0].parts else []  # the whole file
         self._drivers = [Driver(session) for session in (*self._sessions, *tiers)]
         self._report = Report(Path(path).name, limits=manifest.limits if manifest else [])
         self._report.providers = {session.provider: session.placement() for session in self._sessions}
         self._sides = np.zeros((len(manifest.branches) if manifest else 0, 2), bool)
         self._saw_content, self.conversion_fault = False, self._sessions[0].conversion_fault
-        self.conversion_fault = self.conversion_fault or delivery_fault(path, manifest)
+        self.conversion_fault = self.conversion_fault or (
+            delivery_fault(self._graph, manifest) if self._graph else None
+        )
         # A tolerance that is given asks for a comparison of entries, whatever the file is.
         self._precision = (
             manifest.precision if manifest and criteria.tolerance is None and not criteria.strict else None
         )
         self._report.precision = manifest.precision.name if manifest and manifest.precision else "float32"
         self.reference_name = "eager"  # for the verdict
-        self.tries_neighbours = bool(manifest and any(map(may_turn_away, manifest.limits)))
+        self.tries_neighbours = bool(self._graph and manifest and any(map(may_turn_away, manifest.limits)))
         self._turned_away: list[SampleResult] = []
         self._passed: dict[int, bool] = {}  # by their places, whether the cases are derived
         self._held_out, self._place = held_out, 0
         self._measures: dict[str, list[Measure]] = {}
+        self._decisions = functools.cache(Decisions)
 
     @property
     def inputs(self) -> dict[str, tuple[str, Sequence[Any]]]:
@@ -184,12 +194,14 @@ class Checker:
                 results = results[: len(case.outputs)]  # of a reference that was saved without the writes
             both = lined_up(case, results, manifest.outputs)
         if self._precision:
-            found = self._agreement(both, result)
+            found = self._agreement(both, result, self._precision)
         elif both.problem:
             found = Comparison("fail", [both.problem])
         else:
             names = [output.name for output in both.outputs] if manifest else list(raw)
             found = self._compared(session, _with_names(both.case, names), both.got)
+            if found.status != "pass" and self._has_rounded_network(session):
+                found = self._as_in_float16(session, feed, both, result)
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -198,7 +210,7 @@ class Checker:
         )
         if result.status == "pass":
             self._saw_content |= _has_content(both.outputs, both.got)
-            if manifest and manifest.sides_taken and session in self._sessions:
+            if manifest and manifest.sides_taken and session in self._sessions and self._graph:
                 told = raw if manifest.sides_taken in raw else self._on_the_cpu.run(feed)
                 self._sides |= told.get(manifest.sides_taken, False)
         return both.got
@@ -206,24 +218,41 @@ class Checker:
     @functools.cached_property
     def _on_the_cpu(self) -> Session:
         """A toolchain does not tell which sides were taken."""
-        return Session(self._sessions[0].path, with_sides=True)
+        assert self._graph
+        return Session(self._graph, with_sides=True)
 
-    def _agreement(self, both: LinedUp, result: SampleResult) -> Comparison:
+    def _has_rounded_network(self, session: Session) -> bool:
+        """A network in float16 moves some values further than any tolerance that would still show a fault."""
+        if not (session.computes_in_float16 and self.manifest) or self.criteria.tolerance or self.criteria.strict:
+            return False
+        return (
+            self._decisions(self._graph, session.provider).has_network
+            if self._graph
+            else bool(session.build and session.build.has_network)
+        )
+
+    def _as_in_float16(self, session: Session, feed: Feed, both: LinedUp, result: SampleResult) -> Comparison:
+        """Agreement for the whole. Decisions that ran on the host, or whose graph is not at hand, are not run apart."""
+        found = self._agreement(both, result, _FLOAT16_HARDWARE)
+        if found.status == "pass" and self._graph and not session.parts:
+            found = self._decisions(self._graph, session.provider).compared(both.case.name, feed)
+            found.problems, found.outputs = [f"in the decisions alone, {problem}" for problem in found.problems], []
+        self._report.precision = _FLOAT16_HARDWARE.name
+        return found
+
+    def _agreement(self, both: LinedUp, result: SampleResult, asked: Precision) -> Comparison:
         """A sample passes if it can be measured. The verdict is on all together, without the derived ones."""
         assert self.manifest
-        assert self._precision
         case, got = both.case, both.got
         kinds = [[(x.dtype, x.ndim) for x in arrays] for arrays in (case.outputs, got)]
         if kinds[0] != kinds[1]:
             return Comparison("fail", ["the file's outputs differ from eager's in number, dtype or rank"])
-        logits = {self.manifest.outputs[place].name for place in self._precision.logits}
-        precision = dataclasses.replace(
-            self._precision, logits=[at for at, x in enumerate(both.outputs) if x.name in logits]
-        )
+        logits = {self.manifest.outputs[place].name for place in asked.logits}
+        precision = dataclasses.replace(asked, logits=[at for at, x in enumerate(both.outputs) if x.name in logits])
         manifest = dataclasses.replace(self.manifest, outputs=both.outputs, precision=precision)
         measures = pooled(agreement.measures(case, got, manifest))
         result.agreement = min((measure.value for measure in measures), default=1.0)
-        if not case.derived:
+        if not case.derived or asked is _FLOAT16_HARDWARE:
             which = "held out" if self._place in self._held_out else "calibration" if self._held_out else "all"
             group = which if len(self._sessions) == 1 else f"{which}, on {result.provider}"
             self._measures[group] = pooled([*self._measures.get(group, ()), *measures])
@@ -264,11 +293,11 @@ class Checker:
         report.agreement = lowest.value if lowest else None
         if fault := self.conversion_fault:
             report.verdict, report.summary = "fail", fault
-        elif not failed and lowest and self._precision and lowest.value < self._precision.min_agreement:
+        elif not failed and lowest and lowest.value < (least := (self._precision or _FLOAT16_HARDWARE).min_agreement):
             report.verdict = "fail"
             report.summary = (
                 f"in {report.precision}, {lowest.outputs} agrees with eager to {lowest.value:.3f} ({lowest.kind}), "
-                f"and the least allowed is {self._precision.min_agreement:g}"
+                f"and the least allowed is {least:g}"
             )
         elif failed or undecided:
             worst = (failed or undecided)[0]
@@ -310,7 +339,7 @@ class Checker:
         return ["a smaller tier is missing, or is from another export"] * self._lacks_tiers + [
             f"no sample took {'one side of ' if sides.any() else ''}the branch at {source}"
             for source, sides in zip(sources, self._sides, strict=True)
-            if not sides.all()
+            if self._graph and not sides.all()
         ]
 
 

@@ -7,10 +7,10 @@ from support.models import random_boxes
 from torchvision.ops import nms
 
 import stillgraph
+from stillgraph._sources.cases import MARGINS
 from stillgraph._sources.kinds import source_for
 from stillgraph._sources.trees import Call
 from stillgraph._verification.references.eager import eager_case
-from stillgraph._verification.references.evidence import MARGINS
 
 NUDGE = 3e-7
 

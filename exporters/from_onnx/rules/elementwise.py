@@ -163,7 +163,8 @@ def quantize(step: Operation) -> Node:
         raise Decline
     lowest = torch.iinfo(dtype).min
     if _is_fixed_grid(scale, zero) and not scale.shape:
-        return make(prims.QUANTIZE, [x, scale], x.shape, dtype, zero=zero.bounds[0] if zero else 0, lowest=lowest)
+        grid = {"zero": zero.bounds[0] if zero else 0, "lowest": lowest, "highest": lowest + 255}
+        return make(prims.QUANTIZE, [x, scale], x.shape, dtype, **grid)
     level = ops.add(ops.pointwise(prims.ROUND, ops.div(x, scale)), ops.cast(zero, x.dtype) if zero else 0)
     return ops.cast(pointwise.clamp(level, lowest, lowest + 255), dtype)
 

@@ -167,10 +167,10 @@ ROUNDING_ERROR = _pointwise(
 
 QUANTIZE = _pointwise(
     "quantize",
-    "The nearest of 256 levels, for a scale and a zero",
+    "The nearest level, for a scale and a zero",
     Types((FLOAT, FLOAT), INTEGER),
-    lambda x, scale, zero, lowest: ((x / scale).round() + zero).clamp(lowest, lowest + 255),
-    attrs=("zero", "lowest"),
+    lambda x, scale, zero, lowest, highest: ((x / scale).round() + zero).clamp(lowest, highest),
+    attrs=("zero", "lowest", "highest"),
     is_foldable=False,
 )
 DEQUANTIZE = _pointwise(

@@ -1,4 +1,4 @@
-"""The 8-bit grids on which tensors are stored."""
+"""The grids of 8 or 16 bits on which tensors are stored."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stillgraph._base.targets import Int8Form
 from stillgraph.rewrites.ir import bounds, ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node, constant, make, order, scalar, transform
@@ -15,6 +16,7 @@ from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.legalize.precision.measuring import Span
 
 _LEAST_SCALE = 2.0**-40
+_HEADROOM_IN_16_BITS = 2  # one bit, for inputs that reach further than the samples
 _LARGEST_BIAS = 2**30
 _OFF_THE_GRID = 1e-3  # of a step; more than float32's rounding explains
 _FIRST_LOOK = 64  # weights of a channel
@@ -29,19 +31,23 @@ class Grid:
     dtype: torch.dtype
 
     @classmethod
-    def covering(cls, span: Span, is_symmetric: bool) -> Grid:
+    def covering(cls, span: Span, is_symmetric: bool, bits: int = 8) -> Grid:
         if is_symmetric:
             return cls(max(span.magnitude / 127, _LEAST_SCALE), 0, torch.int8)
-        scale = max((span.high - span.low) / 255, _LEAST_SCALE)
-        return cls(scale, round(-span.low / scale), torch.uint8)
+        room = 1 if bits == 8 else _HEADROOM_IN_16_BITS
+        scale = max(room * (span.high - span.low) / (2**bits - 1), _LEAST_SCALE)
+        return cls(scale, round(-room * span.low / scale), torch.uint8 if bits == 8 else torch.uint16)
+
+    def fits(self, form: Int8Form) -> bool:
+        is_centred = self.zero == 0 and self.dtype == torch.int8
+        return 8 * self.dtype.itemsize == form.activation_bits and (is_centred or not form.is_symmetric)
 
     def through(self, x: Node) -> Node:
         scale = scalar(self.scale, torch.float32)
         if x.op is prims.DEQUANTIZE and (x.inputs[1], x.attrs["zero"]) == (scale, self.zero):
             return x
-        levels = make(
-            prims.QUANTIZE, [x, scale], x.shape, self.dtype, zero=self.zero, lowest=bounds.of_dtype(self.dtype)[0]
-        )
+        lowest, highest = bounds.of_dtype(self.dtype)
+        levels = make(prims.QUANTIZE, [x, scale], x.shape, self.dtype, zero=self.zero, lowest=lowest, highest=highest)
         return dequantized(levels, scale, self.zero)
 
 

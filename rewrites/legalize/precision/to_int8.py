@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping
 
 import torch
 
-from stillgraph._base.targets import Target
+from stillgraph._base.targets import Int8Form
 from stillgraph.rewrites.analysis.cost import macs_of
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
@@ -28,17 +28,19 @@ _CHEAP_SHARE = 0.01  # of all MACs; such a last layer gives floats, since the de
 
 
 class ToInt8(Conversion):
-    def __init__(self, border: Border, samples: Samples, target: Target) -> None:
-        self._border, self._form = border, target.int8
+    def __init__(self, border: Border, samples: Samples, form: Int8Form) -> None:
+        self._border, self._form = border, form
         self._macs = sum(layer.macs for layer in border.layers)
-        self._own = {node: found for node in border.users if (found := grids.OwnQuantiser.ending_at(node))}
+        own = {node: found for node in border.users if (found := grids.OwnQuantiser.ending_at(node))}
+        # One that the runtime cannot take stays arithmetic in floats, and a grid of ours follows it.
+        self._own = {node: found for node, found in own.items() if found.grid.fits(form)}
         self._before_own = {found.x for found in self._own.values()}
         products = [call for call in border.layer_of if call.op is not prims.GATHER]
         fused = list(filter(_is_fused, products))
         in_int8 = fused if 2 * sum(map(macs_of, fused)) >= self._macs else products
         self._ends = {call: self._end_of(call) for call in in_int8}
         stored = [x for call, end in self._ends.items() for x in (self._read_by(call), end) if x]
-        gives_floats = not self._form.is_symmetric and "matmul" not in self._form.quantises_after
+        gives_floats = not form.is_symmetric and "matmul" not in form.quantises_after and form.activation_bits == 8
         rows = {call.inputs[0] for call in fused if call.op is prims.MATMUL and gives_floats}
         self._spans, self._channels = measured(stored, rows, samples)
         self.out_of_range = {
@@ -74,7 +76,7 @@ class ToInt8(Conversion):
         if source in self._own:
             return self._own[source].grid
         span = self._spans[source if source in self._ends.values() else node]
-        return Grid.covering(span, self._form.is_symmetric)
+        return Grid.covering(span, self._form.is_symmetric, self._form.activation_bits)
 
     def _levels_of(self, layer: Layer, axis: int | None, top: int) -> tuple[Node, torch.Tensor]:
         """With no axis, there is one scale for all."""

@@ -32,7 +32,8 @@ def _argmax(p: Padder, node: Node) -> Node:
 @rule(prims.SOFTMAX)
 def _softmax(p: Padder, node: Node) -> Node:
     x, axis = node.inputs[0], node.attrs["axis"]
-    masked = _masked_scores(p, x) if axis == x.rank - 1 and isinstance(x.shape[axis], Node) else None
+    may_add = axis == x.rank - 1 and isinstance(x.shape[axis], Node) and not p.target.computes_in_float16
+    masked = _masked_scores(p, x) if may_add else None
     return ops.softmax(masked or p.filled(x, -torch.inf, [axis]), **node.attrs)
 
 

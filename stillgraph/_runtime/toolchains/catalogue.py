@@ -16,6 +16,16 @@ class Toolchain:
     computes_in_float16: bool = False
     takes_int64_inputs: bool = True  # else they are cut to 32 bits, before the file can see that
     is_apart: bool = False  # its requirements conflict with ours
+    file: str | None = None  # that `build` hands over; None if the toolchain reads ONNX itself
+    chips: tuple[str, ...] = ("any",)  # the default first
+
+    def obstacle_to_running(self, chip: str) -> str | None:
+        """What keeps its own file from running on this machine."""
+        if self.name == "rknn":
+            return "RKNN's simulator does not read .rknn files"
+        if self.name == "iree" and chip != "host":
+            return f"it is compiled for {chip}"
+        return None if self.runs else "an engine takes a GPU"
 
     @property
     def variable(self) -> str:
@@ -40,13 +50,40 @@ class Toolchain:
         return f'Run `pip install "stillgraph[{self.name}]"`.'
 
 
+_SNAPDRAGONS = ("sm8650", "sm8450", "sm8475", "sm8550", "sm8750", "sm8850", "sc8380xp", "qcs9100")
 _ALL = (
-    Toolchain("qnn", "onnxruntime_qnn", computes_in_float16=True, takes_int64_inputs=False),
-    Toolchain("tensorrt-rtx", "tensorrt_rtx", runs=False),
+    Toolchain(
+        "qnn",
+        "onnxruntime_qnn",
+        computes_in_float16=True,
+        takes_int64_inputs=False,
+        file="model.onnx",
+        chips=_SNAPDRAGONS,
+    ),
+    Toolchain(
+        "tensorrt-rtx",
+        "tensorrt_rtx",
+        runs=False,
+        file="model.engine",
+        chips=("any", "sm75", "sm80", "sm86", "sm89", "sm120"),
+    ),
     Toolchain("tract", "tract"),
-    Toolchain("openvino", "openvino", takes_int64_inputs=False),
-    Toolchain("iree", "iree"),
-    Toolchain("litert", "onnx2tf ai_edge_litert", takes_int64_inputs=False, is_apart=True),
-    Toolchain("rknn", "rknn", computes_in_float16=True, takes_int64_inputs=False, is_apart=True),
+    Toolchain("openvino", "openvino", takes_int64_inputs=False, file="model.xml"),
+    Toolchain(
+        "iree",
+        "iree",
+        file="model.vmfb",
+        chips=("host", "x86-64-v3", "x86-64-v4", "cortex-a53", "cortex-a72", "cortex-a76"),
+    ),
+    Toolchain("litert", "onnx2tf ai_edge_litert", takes_int64_inputs=False, is_apart=True, file="model.tflite"),
+    Toolchain(
+        "rknn",
+        "rknn",
+        computes_in_float16=True,
+        takes_int64_inputs=False,
+        is_apart=True,
+        file="model.rknn",
+        chips=("rk3588", "rk3562", "rk3566", "rk3568", "rk3576", "rv1126b"),
+    ),
 )
 TOOLCHAINS = {toolchain.name: toolchain for toolchain in _ALL}

@@ -1,4 +1,4 @@
-"""IREE's compiler, for the CPU at hand."""
+"""IREE's compiler, for a CPU."""
 
 import subprocess
 import sys
@@ -11,20 +11,33 @@ from iree import compiler, runtime
 _FLAGS = [
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=host",
     "--iree-llvmcpu-stack-allocation-limit=1048576",  # a long TopK needs it
     "--mlir-print-op-on-diagnostic=false",
 ]
 
 
-def build(path: str) -> tuple[Any, Any]:
+def build(path: str, chip: str) -> tuple[Any, Any]:
+    save(path, chip)
+    return load("saved/model.vmfb", chip)
+
+
+def save(path: str, chip: str) -> tuple[Any, Any]:
     subprocess.run([sys.executable, "-m", "iree.compiler.tools.import_onnx", path, "-o", "model.mlir"], check=True)
+    flags = [*_FLAGS, f"--iree-llvmcpu-target-cpu={chip}"]
+    if chip != "host":
+        flags.append(
+            f"--iree-llvmcpu-target-triple={'x86_64' if chip.startswith('x86') else 'aarch64'}-unknown-linux-gnu"
+        )
     try:
-        compiler.compile_file("model.mlir", output_file="model.vmfb", extra_args=_FLAGS)
+        compiler.compile_file("model.mlir", output_file="saved/model.vmfb", extra_args=flags)
     except compiler.CompilerToolError as error:
         raise RuntimeError(next((x for x in str(error).splitlines() if "error:" in x), error)) from None
+    return None, []
+
+
+def load(path: str, chip: str) -> tuple[Any, Any]:
     context = runtime.SystemContext(config=runtime.Config("local-sync"))
-    module = runtime.VmModule.copy_buffer(context.instance, Path("model.vmfb").read_bytes())
+    module = runtime.VmModule.copy_buffer(context.instance, Path(path).read_bytes())
     context.add_vm_module(module)
     main = context.modules.module[next(x for x in module.function_names if not x.startswith("__") and "$" not in x)]
 

@@ -8,7 +8,12 @@ import onnx2tf
 from ai_edge_litert.interpreter import Interpreter
 
 
-def build(path: str) -> tuple[Any, Any]:
+def build(path: str, chip: str) -> tuple[Any, Any]:
+    save(path, chip)
+    return load("saved/model.tflite", chip)
+
+
+def save(path: str, chip: str) -> tuple[Any, Any]:
     model = onnx.load(path)
     onnx.save(model, "model.onnx")  # the converter writes to the file that it reads
     onnx2tf.convert(
@@ -19,7 +24,12 @@ def build(path: str) -> tuple[Any, Any]:
         keep_shape_absolutely_input_names=[value.name for value in model.graph.input],
         verbosity="error",
     )
-    interpreter = Interpreter(str(next(Path("converted").glob("*float32.tflite"))))
+    next(Path("converted").glob("*float32.tflite")).rename("saved/model.tflite")
+    return None, []
+
+
+def load(path: str, chip: str) -> tuple[Any, Any]:
+    interpreter = Interpreter(path)
     interpreter.allocate_tensors()
 
     def run(feed: dict[str, Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Rockchip's compiler, for the RK3588 in float16, and its simulator."""
+"""Rockchip's compiler, and its simulator."""
 
 import ctypes
 import itertools
@@ -16,18 +16,21 @@ _DISABLED_RULES = [
 ]
 
 
-def build(path: str) -> tuple[Any, Any]:
+def build(path: str, chip: str) -> tuple[Any, Any]:
     toolkit = RKNN(verbose=True)
-    toolkit.config(target_platform="rk3588", disable_rules=_DISABLED_RULES)
+    toolkit.config(target_platform=chip, disable_rules=_DISABLED_RULES)
     steps = (
         lambda: toolkit.load_onnx(path),
         lambda: toolkit.build(do_quantization=False),
-        lambda: toolkit.export_rknn("model.rknn"),
+        lambda: toolkit.export_rknn("saved/model.rknn"),
         toolkit.init_runtime,
     )
     if any(step() != 0 for step in steps):
         raise SystemExit(1)  # the reason is in its log
     return lambda feed: toolkit.inference(list(feed.values()), data_format=["nchw"] * len(feed)), _partitions()
+
+
+save = build
 
 
 def _partitions() -> list[tuple[bool, list[tuple[str, str]]]]:

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,17 +36,35 @@ class Partition:
 
 
 class Built:
-    def __init__(self, toolchain: Toolchain, path: Path) -> None:
+    """`build` makes an ONNX file ready to run, `save` writes the toolchain's own file, and `load` opens such a one."""
+
+    def __init__(
+        self,
+        toolchain: Toolchain,
+        path: Path,
+        chip: str | None = None,
+        task: Literal["build", "save", "load"] = "build",
+    ) -> None:
         self._toolchain, self._lock = toolchain, threading.Lock()
         python = shutil.which(toolchain.python)
         if python is None:
             raise UsageError(f"{toolchain.variable} is {toolchain.python}, which is no program. Name a bin/python.")
         self._folder = Path(tempfile.mkdtemp(prefix="stillgraph-"))
-        path = _for_one_item(path, self._folder)
+        path = path if task == "load" else _for_one_item(path, self._folder)
+        self.saved = self._folder / "saved"  # gone with `close`
+        self.saved.mkdir()
         driver = _HERE / f"for_{toolchain.name.replace('-', '_')}.py"
         with (self._folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                [os.path.abspath(python), "-P", _HERE / "worker.py", driver, path.absolute()],
+                [
+                    os.path.abspath(python),
+                    "-P",
+                    _HERE / "worker.py",
+                    driver,
+                    task,
+                    path.absolute(),
+                    chip or toolchain.chips[0],
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

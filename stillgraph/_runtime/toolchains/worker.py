@@ -1,4 +1,7 @@
-"""The process of one driver: `python worker.py DRIVER FILE`. It answers on its standard output, in lines of JSON."""
+"""The process of one driver: `python worker.py DRIVER TASK FILE CHIP`. It answers in lines of JSON.
+
+Each of a driver's tasks gives a function that runs the model, or None, and its partitions. `save` writes to `saved/`.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from typing import Any, TextIO
 import numpy as np
 
 
-def _serve(driver: str, path: str, answers: TextIO) -> None:
-    run, parts = runpy.run_path(driver)["build"](path)
+def _serve(answers: TextIO, driver: str, task: str, path: str, chip: str) -> None:
+    run, parts = runpy.run_path(driver)[task](path, chip)
     print(json.dumps({"parts": parts}), file=answers, flush=True)
     for request in sys.stdin:
         names = json.loads(request)
@@ -27,7 +30,7 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # toolchains print, also from C
         try:
-            _serve(sys.argv[1], sys.argv[2], answers)
+            _serve(answers, *sys.argv[1:])
         except Exception as error:
             print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=answers, flush=True)
 

@@ -19,7 +19,16 @@ from stillgraph._heap.heap import Heap
 from stillgraph._heap.places import putting_back
 from stillgraph._heap.watch import Watcher
 from stillgraph._python.origins import call_model, line_of
-from stillgraph._sources.cases import HALF_PRECISION, NOISE_RUNS, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._sources.cases import (
+    FLOAT16_MARGINS,
+    HALF_PRECISION,
+    MARGINS,
+    NOISE_RUNS,
+    OPEN_SIGNS,
+    TIES,
+    Case,
+    Replay,
+)
 from stillgraph._sources.source import Source
 from stillgraph._sources.trees import (
     Call,
@@ -39,8 +48,6 @@ from stillgraph._torch.precision import without_tf32
 from stillgraph._verification.compare.conditioning import OTHER_ROUNDING
 from stillgraph._verification.references.carrying import CarriedState
 from stillgraph._verification.references.evidence import (
-    FLOAT16_MARGINS,
-    MARGINS,
     Float16Rounding,
     LowerIndexFirst,
     NearDecisions,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from stillgraph._python.origins import current_line, model_frames
-from stillgraph._sources.cases import ALL_TIED
+from stillgraph._sources.cases import ALL_TIED, FLOAT16_MARGINS
 from stillgraph._torch import factorising
 from stillgraph._torch.private import (
     CONVERT,
@@ -31,9 +31,6 @@ from stillgraph._torch.private import (
 from stillgraph._verification.compare.magnitudes import Kinds
 from stillgraph.rewrites.ir.primitives.dynamic import greedy_nms
 
-# A margin is a share of the values' magnitude. Each pair of replays pushes opposite ways.
-MARGINS = (1e-6, 1e-6, 1e-5, 1e-5, 1e-5, 1e-4)
-FLOAT16_MARGINS = (1e-3, 1e-3, 1e-3, 3e-3, 3e-3, 3e-3, 1e-2, 1e-2)
 _FEW_SCORES = 16
 _OVERLAP_FACTOR = 10  # an overlap is a ratio of differences, and so less exact than a coordinate
 
