@@ -9,17 +9,15 @@ from __future__ import annotations
 import functools
 import math
 
-from stillgraph._base.refusals import LimitKind, Reason
 from stillgraph._base.targets import LARGEST_FLOAT16
-from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.analysis.magnitudes import magnitude
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, at, constant, order, rebuilt, remake
+from stillgraph.rewrites.ir.graph import Node, constant, remake
 from stillgraph.rewrites.ir.primitives.record import Trait
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
-from stillgraph.rewrites.legalize.checks.reporting import reaches, with_failures
+from stillgraph.rewrites.legalize.checks.reporting import reaches, replaced_with_check
 from stillgraph.rewrites.passes import Context, graph_pass
 
 _MASKED, _LARGEST_SCORE = -30_000.0, 7_000.0
@@ -29,24 +27,13 @@ _CHOOSING = (prims.WHERE, prims.BRANCH, prims.CONCAT, prims.CAST)
 
 @graph_pass(requires=Stage.CAPTURED)
 def soften_masks(program: Program, context: Context) -> Program:
-    guards, new, failures = find_guards(program.roots), dict[Node, Node](), dict[Reason, Node]()
-    found: list[tuple[Node, Node]] = []
-    for node in order(program.roots):
-        with at(node.line):
-            new[node] = made = rebuilt(node, new)
-            if made.op is prims.SOFTMAX and not made.attrs["log"] and (softened := _softened(made)):
-                new[node] = softened[0]
-                found.append((node, softened[1]))
-    for node, failed in found:
-        with at(node.line):
-            reason = Reason(LimitKind.RANGE, node.line, _MESSAGE)
-            failed = guarded(failed, [(new[condition], side) for condition, side in guards[node]])
-            failures[reason] = ops.either(failures[reason], failed) if reason in failures else failed
-    return with_failures(program.mapped(new), failures)
+    return replaced_with_check(program, _softened, _MESSAGE)
 
 
 def _softened(softmax: Node) -> tuple[Node, Node] | None:
     """With the condition under which it may give something else."""
+    if softmax.op is not prims.SOFTMAX or softmax.attrs["log"]:
+        return None
     terms, factors = _terms(softmax.inputs[0]), list[Node]()
     masks = {at: mask for at, term in enumerate(terms) if (mask := _mask(term, factors)) is not term}
     if len(masks) != 1 or len(terms) < 2:

@@ -213,12 +213,14 @@ _TABLES = (
             ),
         ),
         passes=(
+            "legalize.group_shifted_boxes",
             "legalize.soften_masks",
             "legalize.checks.check_float_range",
             "legalize.checks.check_ranked_values",
             "legalize.break_ties",
             "legalize.reduce_scatters",
             "legalize.divide_for_remainders",
+            "legalize.swish_by_tanh",
             "legalize.use_int32",
         ),
         int8=_NPU_INT8,
@@ -230,6 +232,7 @@ _TABLES = (
         "rknn",
         (),
         passes=(
+            "legalize.group_shifted_boxes",
             "legalize.soften_masks",
             "legalize.checks.check_float_range",
             "legalize.checks.check_ranked_values",

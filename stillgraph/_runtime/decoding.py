@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stillgraph._base.errors import UsageError
-from stillgraph._base.generation import Decoding, Generation
+from stillgraph._base.generation import Decoding, Generation, require_plain_sampling
 from stillgraph._base.manifest import Array
 from stillgraph._base.records import record_from
 
@@ -21,8 +21,7 @@ def decoding_for(generation: Generation, given: Mapping[str, Any]) -> Decoding:
     """The export's settings, with those of one call in their place."""
     settings = dataclasses.asdict(generation.decoding)
     fixed = _WITHOUT_EFFECT | generation.arguments
-    if "max_length" in given:
-        settings["max_new_tokens"] = None
+    require_plain_sampling(given, generation.decoding.do_sample)
     for name, value in given.items():
         value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
         if name in settings:
@@ -37,10 +36,14 @@ def decoding_for(generation: Generation, given: Mapping[str, Any]) -> Decoding:
     except ValueError as error:
         raise UsageError(f"generate cannot take its settings: {error}.") from None
     _require_in_range(decoding)
+    if decoding.max_length is not None:
+        decoding = dataclasses.replace(decoding, max_length=decoding.max_length + generation.added_to_max_length)
+    elif decoding.max_new_tokens is None:
+        decoding = dataclasses.replace(decoding, max_new_tokens=generation.usual_new_tokens)
     if decoding.do_sample and generation.unfollowed_in_sampling:
         raise UsageError(
             f"The model samples with {', '.join(generation.unfollowed_in_sampling)}, which generate does not follow. "
-            "Turn that off in the export's kwargs, or pass do_sample=False."
+            "Set that to None in the export's kwargs, or pass do_sample=False."
         )
     return decoding
 
@@ -93,7 +96,9 @@ def _banned(decoding: Decoding, sequence: list[int], prompt_length: int) -> list
     earlier = [sequence[at : at + size] for at in range(length - size + 1)] if size else []
     words = [word for word in (*earlier, *decoding.bad_words_ids) if len(word) <= length]
     banned = [word[-1] for word in words if sequence[length - len(word) + 1 :] == word[:-1]]
-    is_short = length < decoding.min_length or length - prompt_length < decoding.min_new_tokens
+    is_short = length < (
+        decoding.min_length if decoding.min_new_tokens is None else prompt_length + decoding.min_new_tokens
+    )
     return banned + decoding.eos_token_id * is_short
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stillgraph._base.errors import InexactError, UsageError
-from stillgraph._base.generation import CONTEXT, SOURCE, TOKENS, Decoding, Generation
+from stillgraph._base.generation import CONTEXT, SOURCE, TOKENS, Decoding, Generation, require_full_mask
 from stillgraph._base.manifest import Array, causes
 from stillgraph._runtime.decoding import decoding_for, last_length, next_token, scores_of
 from stillgraph._runtime.providers import Session
@@ -50,6 +50,8 @@ class Request:
     def __init__(self, graphs: Tiers, generation: Generation, prompt: Any, settings: dict[str, Any]) -> None:
         self._graphs, self._generation = graphs, generation
         (name,) = graphs.largest.inputs
+        if isinstance(prompt, Mapping):  # as a tokenizer returns it
+            prompt, settings = None, {**prompt, **settings}
         given = [x for x in (prompt, settings.pop(name, None), settings.pop("inputs", None)) if x is not None]
         if len(given) != 1:
             raise UsageError(f"generate takes one prompt, by position or as {name}; it got {len(given)}.")
@@ -57,8 +59,7 @@ class Request:
         self.decoding: Decoding = decoding_for(generation, settings)
         self.prompt = self._checked(name, np.asarray(given[0]))
         masked = generation.masked_tokens if padding is None else {padding} - set(self.decoding.eos_token_id)
-        if mask is not None and not np.asarray(mask).all():
-            raise UsageError("attention_mask hides some entries. Pass the prompt without its padding.")
+        require_full_mask(mask, self.prompt.dtype.kind == "i")
         if mask is None and self.prompt.dtype.kind == "i" and np.isin(self.prompt, list(masked)).any():
             raise UsageError(
                 f"The prompt has the token {min(masked)}, which the model's generate takes for padding. "
@@ -68,6 +69,10 @@ class Request:
 
     def _checked(self, name: str, prompt: Array) -> Array:
         session = self._graphs.largest
+        if prompt.dtype.kind == "U":
+            raise UsageError(
+                "generate takes tokens as integers, and no text. Put it through the model's tokenizer first."
+            )
         if session.inputs[name][0] != "int64":
             session.check({name: prompt})
             return prompt

@@ -35,6 +35,7 @@ from stillgraph._verification.reports.report import Agreement, OutputResult, Rep
 _NAMES = ["logits of the prompt", "logits of the steps"]
 _STEPS_AFTER_A_RESET = 4
 _MOST_TO_REPACK = 200 << 20  # bytes
+_FEWEST_TOKENS = 16
 _MASKED = 1e4  # a larger logit stands for a token that is ruled out
 
 
@@ -54,6 +55,7 @@ class GenerationChecker:
         self._steps, self._criteria = steps, criteria
         self._precision = manifest.precision if criteria.tolerance is None and not criteria.strict else None
         self._report = Report(path.name, precision=manifest.precision.name if manifest.precision else "float32")
+        self._answered: set[int] = set()  # the tokens that agreement is measured on
         self.seconds: float | None = None  # of the first recording, if it has run as it does in `load`
 
     def check_all(
@@ -103,6 +105,7 @@ class GenerationChecker:
             same = [a == step.best for a, step in zip(self._choices(recording, got), recording.steps, strict=True)]
             result.agreement = sum(same) / len(same)
             agreed.update([] if recording.is_derived else same)
+            self._answered.update(step.best for step in recording.steps if not recording.is_derived)
         else:
             found = self._compared(recording, want, got, in_float16)
             result.status, result.problems = found.status, found.problems
@@ -142,6 +145,8 @@ class GenerationChecker:
             report.agreement = agreed[True] / agreed.total()
             report.agreements = [Agreement("logits", "next token", f"{agreed.total()} tokens", report.agreement)]
             found = f"in {report.precision} the file agrees with eager on the next token to {report.agreement:.3f}"
+            if len(self._answered) < min(_FEWEST_TOKENS, agreed.total() / 4):
+                report.gaps = [f"eager's answers repeat {len(self._answered)} tokens, so the agreement proves little"]
         if worst := next(iter(failed or undecided), None):
             report.verdict = "fail" if failed else "unknown"
             report.summary = f"{worst.name} on {worst.provider}: {worst.problems[0]}"
@@ -155,6 +160,7 @@ class GenerationChecker:
             report.verdict = "pass"
             longest = max(x.needed[CONTEXT] for x in report.samples)
             report.summary = f"{found} on {checks}, up to {longest} tokens in a context of {self._generation.context}"
+            report.summary += "".join(f", but {gap}" for gap in report.gaps)
         return report
 
 

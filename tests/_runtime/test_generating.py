@@ -72,6 +72,23 @@ def test_sampling_has_the_distribution_of_transformers(temperature, top_k, top_p
     np.testing.assert_allclose(got, scores.softmax(1)[0], atol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "whisper"])
+def test_lengths_count_as_in_generate(kind, path):
+    model = small(kind)
+    if kind == "llama":
+        model.generation_config.update(max_new_tokens=6, min_new_tokens=2)
+    exported(model, path, capacity={"context": 48})
+    loaded, usual = stillgraph.load(path), model.generate(prompts(model)[0], max_new_tokens=4)[0, -1].item()
+    for settings in (
+        {"max_length": 24},
+        {"max_length": 4},
+        {"min_length": 12, "eos_token_id": usual, "max_length": 30},
+    ):
+        assert_same_tokens(model, loaded, **settings)
+    assert_same_tokens(model, loaded, max_new_tokens=None)
+
+
 def test_a_seed_repeats_the_samples(file):
     def sampled(seed):
         loaded = stillgraph.load(file, seed=seed)
@@ -118,6 +135,7 @@ def test_a_full_context(file, loaded):
         (PROMPT, {"min_p": 0.1}, "does not follow min_p"),
         (PROMPT, {"max_new_tokens": 0}, "above 0"),
         (PROMPT, {"max_new_tokens": "3"}, "not an integer"),
+        (PROMPT, {"temperature": 0.5}, "Pass do_sample=True"),
         (PROMPT, {"max_length": 5}, "max_length is 5"),
         (PROMPT, {"do_sample": True, "temperature": 0}, "above 0"),
         (PROMPT, {"attention_mask": [[0, 1, 1, 1, 1]]}, "without its padding"),

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from stillgraph._base.refusals import Reason
+from stillgraph._base.refusals import LimitKind, Reason
+from stillgraph.rewrites.analysis.guards import find_guards, guarded
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, scalar
+from stillgraph.rewrites.ir.graph import Node, at, order, rebuilt, scalar
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.planning.limits import PlannedLimit, Planner
 
@@ -32,6 +33,23 @@ def with_failures(program: Program, added: Mapping[Reason, Node]) -> Program:
     """For a program that is not static yet."""
     joined = {reason: ops.either(program.failures[reason], added[reason]) for reason in added.keys() & program.failures}
     return dataclasses.replace(program, failures={**program.failures, **added, **joined})
+
+
+def replaced_with_check(program: Program, replace: Callable[[Node], tuple[Node, Node] | None], message: str) -> Program:
+    """`replace` may give a node's new form, and the condition under which that is wrong. Not for a static program."""
+    guards, new, found = find_guards(program.roots), dict[Node, Node](), dict[Node, Node]()
+    for node in order(program.roots):
+        with at(node.line):
+            new[node] = rebuilt(node, new)
+            if made := replace(new[node]):
+                new[node], found[node] = made
+    failures: dict[Reason, Node] = {}
+    for node, failed in found.items():
+        with at(node.line):
+            reason = Reason(LimitKind.RANGE, node.line, message)
+            failed = guarded(failed, [(new[condition], side) for condition, side in guards[node]])
+            failures[reason] = ops.either(failures[reason], failed) if reason in failures else failed
+    return with_failures(program.mapped(new), failures)
 
 
 def reaches(x: Node, limit: float) -> Node:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stillgraph._base.errors import UsageError
-from stillgraph._base.generation import Generation
+from stillgraph._base.generation import Generation, require_full_mask, require_plain_sampling
 from stillgraph._sources.generation.recording import Recording, driven_module, record
 from stillgraph._sources.generation.settings import for_steps, with_mask, without_eos
 from stillgraph._sources.sample_files import read_arrays
@@ -43,8 +43,8 @@ def prompt_and_settings(model: Any, args: Any, kwargs: Mapping[str, Any] | None)
         raise UsageError(
             f"generate=True takes one real prompt, whose first axis has the size 1; got {describe(prompt)}."
         )
-    if mask is not None and not torch.as_tensor(mask).all():
-        raise UsageError("attention_mask hides some entries. Pass the prompt without its padding.")
+    require_full_mask(mask if mask is None else torch.as_tensor(mask).cpu(), not prompt.is_floating_point())
+    require_plain_sampling(settings)
     if tensors := [name for name, value in settings.items() if has_entries(value)]:
         raise UsageError(f"A file that generates has one input, {input_name(model)}, so it cannot take {tensors[0]}.")
     return prompt.to(device_of(model), torch.float32 if prompt.is_floating_point() else torch.int64), settings
@@ -52,6 +52,10 @@ def prompt_and_settings(model: Any, args: Any, kwargs: Mapping[str, Any] | None)
 
 def sample_prompts(model: Any, samples: Any) -> Iterator[tuple[str, torch.Tensor]]:
     driven_module(model)
+    if isinstance(samples, (list, tuple)) and any(isinstance(x, str) and not Path(x).exists() for x in samples):
+        raise UsageError(
+            "A sample is a tensor of tokens or a file of one, and no text. Put it through the tokenizer first."
+        )
     for name, sample in listed(samples):
         if isinstance(sample, Path):
             sample = tuple(read_arrays(sample))

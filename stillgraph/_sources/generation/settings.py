@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stillgraph._base.errors import RefusalError
-from stillgraph._base.generation import Decoding, Generation
+from stillgraph._base.generation import OF_SAMPLING, Decoding, Generation
 from stillgraph._sources.generation.recording import Recording, record
 
 # For each class that is followed: its settings, with the attribute that holds each.
@@ -31,12 +31,26 @@ _FOLLOWED: dict[str, dict[str, str]] = {
     "MaxLengthCriteria": {"max_length": "max_length"},
     "EosTokenCriteria": {"eos_token_id": "eos_token_id"},
 }
+_SETTING_BEHIND = {
+    "SequenceBiasLogitsProcessor": "sequence_bias",
+    "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size",
+    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
+    "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
+    "InfNanRemoveLogitsProcessor": "remove_invalid_values",
+    "WhisperTimeStampLogitsProcessor": "return_timestamps",
+    "MinPLogitsWarper": "min_p",
+    "TypicalLogitsWarper": "typical_p",
+    "EpsilonLogitsWarper": "epsilon_cutoff",
+    "EtaLogitsWarper": "eta_cutoff",
+    "MaxTimeCriteria": "max_time",
+    "StopStringCriteria": "stop_strings",
+}
 
 
 def with_mask(prompt: torch.Tensor, settings: Mapping[str, Any]) -> dict[str, Any]:
     """For greedy decoding, in which no token of the prompt counts as padding."""
     mask = {} if prompt.is_floating_point() else {"attention_mask": torch.ones_like(prompt)}
-    return {**settings, **mask, "do_sample": False}
+    return {name: x for name, x in settings.items() if name not in OF_SAMPLING} | mask | {"do_sample": False}
 
 
 def for_steps(settings: Mapping[str, Any], steps: int) -> dict[str, Any]:
@@ -62,23 +76,33 @@ def generation_of(model: Any, example: Recording, settings: Mapping[str, Any], c
     if unfollowed:
         raise RefusalError(
             f"The model's generate uses {', '.join(unfollowed)}, which a file does not follow. "
-            "Turn that setting off in kwargs (--generate-arg)."
+            "Set that to None in kwargs (--generate-arg), or leave it out."
         )
-    sampled, unfollowed = _settings_in(first_step(short, with_mask(short, settings) | {"do_sample": True}))
+    sampled, unfollowed = _settings_in(first_step(short, with_mask(short, settings) | {**settings, "do_sample": True}))
     found = sampled | found | {"do_sample": bool(settings.get("do_sample"))}
     start = greedy.steps[0].sequence
-    if "min_new_tokens" in found:  # generate has made a min_length of it
-        found.pop("min_length", None)
-    if _counts_new_tokens(model, settings):
-        found["max_new_tokens"] = found.pop("max_length") - len(start)
-    decoding, padding = Decoding(**found), model.generation_config.pad_token_id
-    padding = settings.get("pad_token_id", padding)
+
+    def asked(name: str) -> Any:
+        return settings.get(name, getattr(settings.get("generation_config") or model.generation_config, name, None))
+
+    def last_length(**limits: int | None) -> int:
+        own = with_mask(short, settings) | {"max_new_tokens": None} | limits
+        return int(_settings_in(first_step(short, own))[0]["max_length"])
+
+    added, without_new_tokens = last_length(max_length=len(start) + 2) - len(start) - 2, last_length()
+    found["max_length"] = None if asked("max_length") is None else without_new_tokens - added
+    found |= {name: asked(name) for name in ("max_new_tokens", "min_new_tokens")} | {
+        "min_length": asked("min_length") or 0
+    }
+    decoding, padding = Decoding(**found), asked("pad_token_id")
     masks_padding = is_text and padding is not None and padding not in decoding.eos_token_id
     no_timestamps = getattr(model.generation_config, "no_timestamps_token_id", None)
     generation = Generation(
         context,
         decoding,
         start if greedy.encoder_call else [],
+        usual_new_tokens=without_new_tokens - len(start) if decoding.max_length is None else None,
+        added_to_max_length=added,
         masked_tokens=[padding] if masks_padding else [],
         first_timestamp=None if no_timestamps is None else no_timestamps + 1,
         unfollowed_in_sampling=unfollowed,
@@ -87,19 +111,13 @@ def generation_of(model: Any, example: Recording, settings: Mapping[str, Any], c
     return _with_form_of_result(generation, model, Recording(example.name, short), settings)
 
 
-def _counts_new_tokens(model: Any, settings: Mapping[str, Any]) -> bool:
-    """With no limit at all, transformers allows some new tokens."""
-    new, total = (settings.get(x, getattr(model.generation_config, x, None)) for x in ("max_new_tokens", "max_length"))
-    return new is not None or total is None
-
-
 def _settings_in(recording: Recording) -> tuple[dict[str, Any], list[str]]:
     """Also gives the names of the classes that are not followed."""
     found, unfollowed = dict[str, Any](), []
     for step in (*recording.processors, *recording.criteria):
         kind = type(step)
         if kind.__name__ not in _FOLLOWED or not kind.__module__.startswith("transformers."):
-            unfollowed.append(kind.__name__)
+            unfollowed.append(_SETTING_BEHIND.get(kind.__name__, kind.__name__))
             continue
         for name, attribute in _FOLLOWED[kind.__name__].items():
             value = getattr(step, attribute)

@@ -62,7 +62,8 @@ def _learnt(calls: Sequence[tuple[_Position, Mapping[str, Any]]]) -> dict[str, _
             raise RefusalError(
                 f"The model's generate cannot be followed: it gives the model an argument {name} that is not made of "
                 "the new tokens, their positions or a mask of ones. If it has no cache, or one of a fixed size, "
-                'pass kwargs={"use_cache": True, "cache_implementation": "dynamic"}.'
+                'pass kwargs={"use_cache": True, "cache_implementation": "dynamic"}. If it drops its cache at some '
+                "length, as with longrope, keep the context below that."
             )
         arguments[name] = rule
     return arguments

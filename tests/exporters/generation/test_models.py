@@ -81,7 +81,7 @@ class Doubling(transformers.LogitsProcessor):
         ({"kwargs": {"num_beams": 2}}, "num_beams"),
         ({"kwargs": {"use_cache": False}}, "use_cache"),
         ({"kwargs": {"logits_processor": [Doubling()]}}, "uses Doubling"),
-        ({"kwargs": {"max_time": 5.0}}, "uses MaxTimeCriteria"),
+        ({"kwargs": {"max_time": 5.0}}, "uses max_time"),
         ({"kwargs": {"return_dict_in_generate": True}}, "not just its tokens"),
         ({"kwargs": {"attention_mask": torch.tensor([[0, 1, 1, 1, 1]])}}, "without its padding"),
         ({"kwargs": {"position_ids": torch.arange(5)[None]}}, "cannot take position_ids"),
