@@ -10,7 +10,7 @@ import onnx
 import pytest
 import torch
 import zoo
-from support import toolchains
+from support import generating, toolchains
 from torchvision.ops import batched_nms, box_iou, roi_align
 
 import stillgraph
@@ -209,13 +209,76 @@ def test_ssdlite_in_low_precision_is_taken_whole(target, precision, path):
     assert f"no rule is broken\nToolchain {target}: builds it whole" in inspected(path, target)
 
 
+def test_a_transformer_with_a_mask_and_a_varying_length_is_exact_on_qnn(path):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    model = BertModel(BertConfig(vocab_size=50, **sizes), add_pooling_layer=False).eval()
+    samples = [(torch.tensor([[3, 4, 5, 6, 7]]), torch.tensor([mask])) for mask in ([1, 1, 1, 0, 0], [1] * 5)]
+    axes = {name: {1: "tokens"} for name in ("input_ids", "attention_mask")}
+    options = {"dynamic_axes": axes, "capacity": 8, "target": "qnn", "providers": ["qnn"]}
+    report = stillgraph.export(model, samples[0], path, samples=samples[1:], **options).report
+    assert report.passed and not report.providers["qnn"].fallen_back
+
+
+def test_a_language_model_is_taken_whole_and_runs_on_qnn(path):
+    model = generating.small("llama", initializer_range=0.05, num_hidden_layers=1)
+    for target in ("tensorrt-rtx", "qnn"):
+        result = generating.exported(model, path, target=target, capacity={"context": 12, "tokens": (1, 4)})
+        assert all("builds it whole" in inspected(graph, target) for graph in (path, *result.later))
+    assert stillgraph.verify(model, path, generating.prompts(model)[:1], providers=["qnn"]).passed
+
+
+def test_w8a16_is_taken_whole_also_with_a_large_bias(path):
+    model, x = (
+        torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 1)),
+        torch.rand(1, 8, 9, 9),
+    )
+    model[0].weight.data[0] *= 1e-4
+    report = stillgraph.export(model, (x,), path, target="qnn", precision="w8a16", providers=["qnn"]).report
+    assert report.agreement > 0.95
+    assert report.providers["qnn"].fallen_back == {"QuantizeLinear": 1, "DequantizeLinear": 1}  # of input and output
+
+
+def test_silu_is_as_accurate_as_float16_on_qnn(path):
+    model, x = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 1), torch.nn.SiLU()), torch.randn(1, 8, 16, 16)
+    stillgraph.export(model, (x,), path, target="qnn")
+    want = model(x).detach().numpy()
+    assert (stillgraph.load(path, provider="qnn")(x.numpy())[0] - want).std() < 1e-3 * want.std()
+
+
+def test_a_network_in_float16_is_judged_by_agreement(path):
+    """With no target, SiLU keeps the form that QNN approximates."""
+    model = torch.nn.Sequential(
+        *(x for _ in range(12) for x in (torch.nn.Conv2d(16, 16, 1, bias=False), torch.nn.SiLU()))
+    )
+    for layer in model[::2]:
+        torch.nn.init.orthogonal_(layer.weight, gain=1.9)
+    stillgraph.export(model, (x := torch.randn(1, 16, 16, 16),), path)
+    report = stillgraph.verify(model, path, [x], providers=["qnn"], derive=False)
+    assert report.passed and report.precision == "float16" and 0.9 < report.agreement < 1
+    assert not stillgraph.verify(model, path, [x], providers=["qnn"], derive=False, tolerance=0.03).passed
+    assert not stillgraph.verify(lambda x: 0.7 * model(x), path, [x], providers=["qnn"], derive=False).passed
+
+
+def test_the_devices_part_of_a_split_runs_on_the_provider(path):
+    def model(x):
+        scores = network(x).flatten()
+        return scores[scores > 0.5].topk(3).indices
+
+    network, x = torch.nn.Conv2d(3, 16, 1), 2 * torch.randn(1, 3, 4, 4)
+    stillgraph.export(model, (x,), path, split=True)  # the whole file has no target, so it would be flagged there
+    assert stillgraph.load(path, provider="qnn")(x.numpy())[0].tolist() == model(x).tolist()
+
+
 @pytest.mark.parametrize("name", os.environ.get("STILLGRAPH_TEST_RECIPES", "qnn tensorrt-rtx tract openvino").split())
 def test_the_recipe_of_the_docs(name, tmp_path):
     root = Path(__file__).parents[1]
     (recipe,) = re.findall(r"```sh\n(stillgraph export.*?)```", (root / "docs/accelerators.md").read_text(), re.DOTALL)
     (tmp_path / "examples").symlink_to(root / "examples")
     paths = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
-    steps = "\n".join(recipe.splitlines()[: 3 if TOOLCHAINS[name].runs else 2])
+    can_do = {"verify": TOOLCHAINS[name].runs, "build": TOOLCHAINS[name].file}
+    steps = " && ".join(line for line in recipe.splitlines() if can_do.get(line.split()[1], True))
     done = subprocess.run(
         ["sh", "-c", steps], cwd=tmp_path, env=os.environ | paths | {"TOOLCHAIN": name}, capture_output=True, text=True
     )

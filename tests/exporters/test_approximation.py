@@ -316,3 +316,28 @@ def test_a_file_that_someone_else_converted_is_recognised(convert, how, path):
 def test_a_model_that_decides_in_float16_itself_is_not_taken_for_converted(path):
     stillgraph.export(lambda x: (x.half() * 3 > 1).nonzero(), (torch.randn(9),), path)
     assert stillgraph.load(path)(np.ones(9, np.float32))[0].shape == (9, 1)
+
+
+def test_w8a16_keeps_what_8_bits_lose(path):
+    """One channel is a thousand times the others, and the layer ignores it."""
+    model, inputs = nn.Conv2d(8, 16, 1), torch.randn(4, 1, 8, 6, 6)
+    model.weight.data[:, 0], inputs[:, :, 0] = 0, 300 * inputs[:, :, 0]
+    result = stillgraph.export(model, (inputs[0],), path, samples=list(inputs[1:]), precision="w8a16")
+    assert result.precision.agreement > 0.97 and not result.precision.kept
+    stored = {tensor.data_type for tensor in onnx.load(path).graph.initializer}
+    assert {onnx.TensorProto.UINT16, onnx.TensorProto.INT8} <= stored
+    for options, message in (({"opset": 18}, "opset 21"), ({"target": "tensorrt"}, "no activations of 16 bits")):
+        with pytest.raises(stillgraph.StillgraphError, match=message):
+            stillgraph.export(model, (inputs[0],), path, precision="w8a16", **options)
+
+
+def test_tensorrt_gets_the_zero_point_0_also_behind_a_fake_quantiser(path):
+    def model(x):
+        return layer(torch.fake_quantize_per_tensor_affine(x, 0.03, 5, -128, 127))
+
+    layer, (first, *samples) = nn.Conv2d(3, 16, 3), torch.randn(4, 1, 3, 16, 16)
+    result = stillgraph.export(model, (first,), path, samples=samples, precision="int8", target="tensorrt")
+    graph = onnx.load(path).graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    assert [stored[x.input[2]].item() for x in graph.node if x.op_type == "QuantizeLinear"] == [0]
+    assert result.report.passed

@@ -63,6 +63,12 @@ def bias_on_grid(bias: Node, scales: torch.Tensor) -> Node:
     return dequantized(constant(levels.to(torch.int32)), constant(scales))
 
 
+def with_room_for(bias: Tensor, levels: Node, scales: Tensor) -> tuple[Node, Tensor]:
+    """Coarser weights for the channels whose bias, in steps of the input, int32 would not hold. They hardly count."""
+    wider = torch.maximum(scales, (bias.abs() / (_LARGEST_BIAS / 2)).view_as(scales))
+    return constant((levels.value * (scales / wider)).round().to(torch.int8)), wider
+
+
 def weights_by_channel(weights: Tensor, axis: int, top: int) -> tuple[Node, Tensor]:
     """Levels up to `top`, and scales that broadcast with them. Weights that lie on a grid already keep it."""
     rows = weights.movedim(axis, 0).flatten(1)

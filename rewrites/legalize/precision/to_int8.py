@@ -116,11 +116,14 @@ class ToInt8(Conversion):
         if call.op is prims.GATHER:
             rows, factors = (ops.gather(x, inputs[1], 0) for x in (levels, constant(scales)))
             return ops.mul(ops.cast(rows, torch.float32), factors)
+        has_stored_bias = in_int8 and len(inputs) > 2 and inputs[2].is_constant and _is_fused(call)
+        if has_stored_bias and self._form.activation_bits > 8:
+            levels, scales = grids.with_room_for(inputs[2].value / self._grid(call.inputs[0]).scale, levels, scales)
         inputs = [*inputs[:place], grids.dequantized(levels, constant(scales)), *inputs[place + 1 :]]
         if in_int8:
             grid = self._grid(call.inputs[1 - place])
             inputs[1 - place] = grid.through(inputs[1 - place])
-            if len(inputs) > 2 and inputs[2].is_constant and _is_fused(call) and not self._form.is_symmetric:
+            if has_stored_bias and not self._form.is_symmetric:
                 inputs[2] = grids.bias_on_grid(inputs[2], scales.flatten() * grid.scale)
         return remake(call, inputs, call.shape)
 

@@ -11,6 +11,7 @@ from rknn.api import RKNN
 _LAYER = re.compile(r"\] \d+ +(\w+) +\w+ +(CPU|NPU) (.*)")  # its number, operator, type and place, and last its name
 _DISABLED_RULES = [
     "remove_parallel_gather",  # changes results
+    "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa",  # raises on the attention of YOLO11
     "reduce_tp_in_mesh_forward",  # these two do not end on a detector's post-processing
     "reduce_tp_in_mesh_backward",
 ]

@@ -1,0 +1,59 @@
+"""What a file for QNN or RKNN does about masks and shifted boxes, here in onnxruntime on the CPU."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from support import judge
+from support.models import random_boxes
+from torch.nn.functional import scaled_dot_product_attention
+from torchvision.ops import nms
+
+import stillgraph
+from stillgraph._base import targets
+from stillgraph._tools.inspection import inspect_file
+
+LOWEST = torch.finfo(torch.float32).min
+MASKED = {
+    "sdpa": lambda x, seen: scaled_dot_product_attention(x, x, x, attn_mask=seen > 0),
+    "causal": lambda x, seen: scaled_dot_product_attention(x, x, x, is_causal=True) * seen[:, :1],
+    "a product": lambda x, seen: (x @ x.mT + (1 - seen) * LOWEST).softmax(-1),
+    "a fill": lambda x, seen: (x @ x.mT + torch.zeros(1, 4).masked_fill(seen == 0, -1e9)).softmax(-1),
+}
+X, SEEN = torch.randn(1, 4, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([[1.0, 1, 0, 1]])
+
+
+def largest_constant(path):
+    arrays = (onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer)
+    return max(np.abs(array).max() for array in arrays if array.dtype.kind == "f" and array.size)
+
+
+@pytest.mark.parametrize("form", MASKED)
+def test_a_mask_is_within_float16_and_exact_or_flagged(form, path):
+    model = MASKED[form]
+    assert stillgraph.export(model, (X, SEEN), path, target="qnn").warnings == []
+    assert largest_constant(path) <= targets.LARGEST_FLOAT16
+    run = stillgraph.load(path, on_inexact="return")
+    assert run(3 * X.numpy(), SEEN.flip(1).numpy()).exact
+    for x, seen in ((3 * X, SEEN), (300 * X, SEEN), (X, 0 * SEEN), (X, 0.9999 * SEEN), (X, 2 * SEEN)):
+        if (got := run(x.numpy(), seen.numpy())).exact:
+            judge.assert_equal(list(got), judge.arrays(model(x, seen)))
+
+
+def test_inspect_tells_that_exact_will_be_false(path, monkeypatch):
+    monkeypatch.setenv("STILLGRAPH_RKNN_PYTHON", "")
+    stillgraph.export(MASKED["sdpa"], (X, SEEN), path)
+    found = inspect_file(path, targets.named("rknn"), needs_profile=False)
+    assert "exact will be false there" in found.text and "no rule is broken" not in found.text and not found.is_fit
+
+
+def test_classes_that_are_shifted_apart_become_groups(path):
+    def model(boxes, scores, classes):
+        return nms(boxes + classes[:, None] * 7680, scores, 0.4)
+
+    boxes, scores, classes = random_boxes(200), torch.rand(200), torch.randint(76, 80, (200,)).float()
+    assert stillgraph.export(model, (boxes, scores, classes), path, target="qnn").report.passed
+    run = stillgraph.load(path, on_inexact="return")
+    assert run(boxes.numpy(), scores.numpy(), classes.numpy())[0].tolist() == model(boxes, scores, classes).tolist()
+    assert not run(boxes.numpy() + 4000, scores.numpy(), classes.numpy()).exact
+    assert not run(boxes.numpy(), scores.numpy(), classes.numpy() / 1000).exact
