@@ -18,15 +18,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from conformance.toolchains import subject
 
 import stillgraph
-from stillgraph._api import verify
-from stillgraph._base.manifest import Manifest
-from stillgraph._onnx.files import metadata_of, read_model
 from stillgraph._runtime.placement import Placement
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
-from stillgraph._runtime.toolchains.process import Built, ToolchainError
-from stillgraph._verification.checker import Checker, Criteria
-from stillgraph._verification.compare import agreement
-from stillgraph._verification.compare.measures import pooled
+from stillgraph._runtime.toolchains.process import Built
 
 PAGE = Path(__file__).with_name("targets.md")
 RESULTS = Path(__file__).with_suffix(".json")
@@ -44,8 +38,7 @@ ROWS = {  # the distribution, and what it runs on
     "litert": ("ai-edge-litert", "CPU"),
     "iree": ("iree-base-compiler", "CPU"),
 }
-NOT_RUN = {("qnn", "fasterrcnn_mobilenet_v3_large_320_fpn")}  # the emulator takes too long
-LEAST_F1 = 0.97  # of a whole network in float16, as for a file of that precision
+NOT_RUN = {("qnn", "fasterrcnn_mobilenet_v3_large_320_fpn"): "the emulator takes too long"}
 
 
 def on_device(placement):
@@ -57,35 +50,40 @@ def measured(toolchain, name, path):
     model, samples = subject(name)
     stillgraph.export(model, samples[0], path, target=toolchain.name)
     try:
-        if not toolchain.runs or (toolchain.name, name) in NOT_RUN:
-            return {"outcome": "not run", "share": on_device(Placement.of(Built(toolchain, path).partitions))}
-        checker, measures = Checker(path, [toolchain.name], Criteria()), []
-        manifest = Manifest.read(metadata_of(read_model(path)), path)
-
-        def measure(case, result, got):
-            measures.extend(agreement.measures(case, got, manifest) if got else ())
-
-        report = verify.run(checker, model, samples, derive=False, save_reference=None, observe=measure)
-    except (ToolchainError, stillgraph.StillgraphError) as error:
+        if reason := NOT_RUN.get((toolchain.name, name)) or (None if toolchain.runs else "it takes a GPU"):
+            share = on_device(Placement.of(Built(toolchain, path).partitions))
+            return {"outcome": "not run", "share": share, "reason": reason}
+        report = stillgraph.verify(model, path, samples, providers=[toolchain.name], derive=False)
+    except stillgraph.StillgraphError as error:
         print(error, flush=True)
-        return {"outcome": "does not build"}
+        return {"outcome": "does not build", "reason": last_words(str(error))}
     print(report, flush=True)
-    statuses, share = {sample.status for sample in report.samples}, on_device(report.providers[toolchain.name])
-    if "inexact" in statuses and statuses <= {"inexact", "pass"}:
-        return {"outcome": "flagged", "share": share}
-    if not measures:
-        return {"outcome": "does not run"}
-    f1 = min(found.value for found in pooled(measures) if found.kind == agreement.F1)
-    if not report.passed and toolchain.computes_in_float16 and name != "post_process" and f1 >= LEAST_F1:
-        return {"outcome": "approximate", "share": share, "f1": round(f1, 3)}
-    return {"outcome": {"pass": "right", "fail": "wrong", "unknown": "cannot tell"}[report.verdict], "share": share}
+    share = on_device(report.providers[toolchain.name])
+    if report.passed:
+        return {
+            "outcome": "right",
+            "share": share,
+            **({"agreement": round(report.agreement, 3)} if report.agreement else {}),
+        }
+    worst = next(sample for sample in report.samples if sample.status != "pass") if not report.agreement else None
+    if worst and worst.problems[0].startswith("the file faults"):
+        return {"outcome": "does not run", "reason": last_words(worst.problems[0])}
+    if {sample.status for sample in report.samples} <= {"inexact", "pass"} and worst:
+        limit = next(x for x in report.limits if worst.needed[x.site] > x.capacity)
+        return {"outcome": "flagged", "share": share, "reason": f"{limit.message} ({limit.source})"}
+    return {"outcome": {"fail": "wrong", "unknown": "cannot tell"}[report.verdict], "share": share}
+
+
+def last_words(message):
+    return message.rpartition("Error: ")[2][:160].replace("|", "/").rstrip(". ")
 
 
 def cell(result):
-    if "share" not in result:
-        return result["outcome"].capitalize()
-    placed = "Whole" if result["share"] is None else f"{result['share']:.0%} on the device"
-    return f"{placed}, F1 {result['f1']:.3f}" if "f1" in result else f"{placed}, {result['outcome']}"
+    words = [result["outcome"]]
+    if "share" in result:
+        words.insert(0, "whole" if result["share"] is None else f"{result['share']:.0%} on the device")
+    text = ", ".join(words) + (f" with an agreement of {result['agreement']:.3f}" if "agreement" in result else "")
+    return text[0].upper() + text[1:] + (f": {result['reason']}" if "reason" in result else "")
 
 
 def table(results):
@@ -112,7 +110,7 @@ def version_of(toolchain):
 def is_acceptable(model, outcome):
     """Not every toolchain is expected to run the two-stage detector, but none may be wrong on it."""
     may_decline = model.startswith("fasterrcnn") and outcome in ("flagged", "does not build", "does not run")
-    return may_decline or outcome in ("right", "approximate", "not run")
+    return may_decline or outcome in ("right", "not run")
 
 
 def main():
