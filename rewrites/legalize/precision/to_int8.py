@@ -48,6 +48,11 @@ class ToInt8(Conversion):
             for call, end in self._ends.items()
             if not all(self._spans[x].is_finite for x in (self._read_by(call), end) if x)
         }
+        if form.activation_bits > 8:  # the weights of a small last layer would then make most of the error
+            last = {border.layer_of[call] for call in border.network_values}
+            small = [x for x in border.layers if x in last and 0 < x.macs < _CHEAP_SHARE * self._macs]
+            if sum(x.size for x in small) < _CHEAP_SHARE * sum(x.size for x in border.layers):
+                self.out_of_range |= dict.fromkeys(small, Keep.ALL)
         self.converted_macs = sum(map(macs_of, in_int8))
         self._levels = functools.cache(self._levels_of)
         self._grid = functools.cache(self._grid_of)
