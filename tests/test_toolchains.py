@@ -268,7 +268,10 @@ def test_the_devices_part_of_a_split_runs_on_the_provider(path):
 
     network, x = torch.nn.Conv2d(3, 16, 1), 2 * torch.randn(1, 3, 4, 4)
     stillgraph.export(model, (x,), path, split=True)  # the whole file has no target, so it would be flagged there
-    assert stillgraph.load(path, provider="qnn")(x.numpy())[0].tolist() == model(x).tolist()
+    run = stillgraph.load(path, provider="qnn")
+    assert run(x.numpy())[0].tolist() == model(x).tolist()
+    with pytest.raises(stillgraph.InexactError, match="beyond float16"):
+        run(1e6 * x.numpy())
 
 
 @pytest.mark.parametrize("name", os.environ.get("STILLGRAPH_TEST_RECIPES", "qnn tensorrt-rtx tract openvino").split())

@@ -70,7 +70,7 @@ class Captures:
 
     def first(self) -> StepCapture:
         name = SOURCE if self._has_source else TOKENS if self._job.capacity[TOKENS] > 1 else None
-        source = _StepSource(self._steps.first, input_name(self._steps.module))
+        source = _StepSource(self._steps.first, input_name(self._steps.model))
         return self._capture(source, [self._prompt], {0: {1: name}} if name else {}, {})
 
     def later(self, width: int) -> StepCapture:

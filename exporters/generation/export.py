@@ -14,7 +14,7 @@ from stillgraph._base.generation import CONTEXT, SOURCE, TOKENS
 from stillgraph._base.manifest import Manifest, Precision
 from stillgraph._python import versions
 from stillgraph._runtime.providers import LoadError
-from stillgraph._sources.generation.prompts import in_float32, recordings, require_room
+from stillgraph._sources.generation.prompts import in_float32, left_as_it_was, recordings, require_room
 from stillgraph._sources.generation.recording import Recording
 from stillgraph._sources.generation.settings import generation_of
 from stillgraph._sources.generation.steps import Steps
@@ -52,6 +52,11 @@ class _Graph:
 
 def export_generation(job: Job, files: Staged) -> ExportResult:
     versions.require_known()
+    with left_as_it_was(job.source.model):
+        return _export(job, files)
+
+
+def _export(job: Job, files: Staged) -> ExportResult:
     job.progress.enter("run generate")
     model, settings = in_float32(job.source.model), job.options.kwargs or {}
     samples = [Recording(given.name, given.load().tensors[0]) for given in job.inputs]
@@ -115,7 +120,8 @@ def _widths(job: Job, steps: Steps, recorded: Sequence[Recording], warnings: lis
         return widths
     raise RefusalError(
         f"In eager, the model gives other logits for a prompt of {longest.prompt.shape[1]} tokens in pieces than for "
-        f"the whole. Let one graph take any prompt, with capacity={{{TOKENS!r}: {job.capacity[CONTEXT]}}}."
+        f"the whole. Let one graph take any prompt, with capacity={{{TOKENS!r}: {job.capacity[CONTEXT]}}}. "
+        "If its positions change at some length, as with dynamic RoPE, keep the context below that."
     )
 
 

@@ -89,7 +89,7 @@ def _importance(steps: Steps, recordings: Sequence[Recording]) -> dict[tuple[int
             totals[key] = totals.get(key, 0) + squares
 
     with contextlib.ExitStack() as undo:
-        for module in steps.module.modules():
+        for module in steps.model.modules():
             if isinstance(weight := getattr(module, "weight", None), torch.Tensor) and weight.dim() == 2:
                 undo.enter_context(module.register_forward_pre_hook(note))
         for recording in (x for x in recordings if not x.is_derived):

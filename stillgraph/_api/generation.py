@@ -13,6 +13,7 @@ from stillgraph._base.generation import CONTEXT, SOURCE, TOKENS
 from stillgraph._base.options import Options
 from stillgraph._sources.generation.prompts import (
     in_float32,
+    left_as_it_was,
     prompt_and_settings,
     recordings,
     require_room,
@@ -69,12 +70,14 @@ def verify(checker: Checker, model: Any, samples: Any, kwargs: Mapping[str, Any]
         raise UsageError("There are no samples to verify on.")
     longest, model = checker.capacities.get(SOURCE, 0), in_float32(model)
     require_room(given, longest)
-    own = dataclasses.replace(generation_of(model, given[0], settings, stored.context), arguments=stored.arguments)
-    if own != stored:
-        ours, theirs = (dataclasses.asdict(x) | dataclasses.asdict(x.decoding) for x in (stored, own))
-        name = next(name for name in ours if ours[name] != theirs[name] and name != "decoding")
-        return Report(checker.path.name, "fail", f"{name} is {ours[name]} in the file, and {theirs[name]} in the model")
-    with interrupts.between_steps():
+    with interrupts.between_steps(), left_as_it_was(model):
+        own = dataclasses.replace(generation_of(model, given[0], settings, stored.context), arguments=stored.arguments)
+        if own != stored:
+            ours, theirs = (dataclasses.asdict(x) | dataclasses.asdict(x.decoding) for x in (stored, own))
+            name = next(name for name in ours if ours[name] != theirs[name] and name != "decoding")
+            return Report(
+                checker.path.name, "fail", f"{name} is {ours[name]} in the file, and {theirs[name]} in the model"
+            )
         recorded = list(recordings(model, given, settings, stored, longest))
         own_checker = GenerationChecker(checker.path, checker.manifest, Steps(model, recorded), checker.criteria)
         return own_checker.check_all([x for x in recorded if derive or not x.is_derived], checker.providers)

@@ -247,6 +247,11 @@ class Manifest:
         return [output for output in self.outputs if isinstance(output, WrittenOutput)]
 
     @property
+    def stands_alone(self) -> bool:
+        """Else it serves only some calls of a stream, and does not list the graphs for the others."""
+        return self.calls == "all" or self.generation is not None
+
+    @property
     def beside(self) -> list[Tier | Part]:
         """The other graphs of its export."""
         return [*self.tiers, *self.later_graphs, *self.parts]

@@ -219,6 +219,8 @@ class Heap:
             return []
         if issubclass(kind, torch.Tensor):
             return self._visit_tensor(value, path)
+        if issubclass(kind, parts.AroundModel):
+            return [(value.model, "self", False)]
         if is_our_class(kind) or parts.is_inert(value) or (kind is FunctionType and self._is_trusted(value)):
             return []
         if is_of_extension(value):

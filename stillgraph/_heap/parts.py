@@ -71,6 +71,12 @@ def is_value(value: Any) -> bool:
     return id(type(value)) in _VALUE_IDS
 
 
+class AroundModel:
+    """A caller of the user's model. Other objects of ours are not looked into."""
+
+    model: Any
+
+
 class StandInClass(type):
     """The metaclass of all that a capture gives a model in the place of its values."""
 

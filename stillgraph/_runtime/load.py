@@ -74,8 +74,8 @@ class LoadedModel:
             raise UsageError(
                 f"{path} has no stillgraph manifest. Export it with stillgraph, or run it with onnxruntime."
             )
-        if manifest.calls == "later":
-            raise UsageError(f"{path} serves only the calls after a first one. Load the file that it belongs to.")
+        if not manifest.stands_alone:
+            raise UsageError(f"{path} serves only some calls of a stream. Load the file that it belongs to.")
         self._manifest, self._on_inexact = manifest, on_inexact
         self._tiers = Tiers(Path(path), manifest, provider, tuning)
         self._session = self._tiers.largest

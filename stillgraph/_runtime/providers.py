@@ -13,16 +13,17 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper, numpy_helper
 
 from stillgraph._base import scoped
-from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.errors import InexactError, UsageError, first_line
 from stillgraph._base.manifest import Array, HandedOver
 from stillgraph._base.options import is_positive
+from stillgraph._base.targets import LARGEST_FLOAT16
 from stillgraph._onnx import one_session
 from stillgraph._onnx.common_work import start_at
 from stillgraph._onnx.external_data import checked_data_files, entries_of, external_tensors, set_entries
-from stillgraph._onnx.files import PathLike, existing_file, fix_batch
+from stillgraph._onnx.files import PathLike, existing_file, fix_batch, read_model
 from stillgraph._onnx.low_precision import conversion_fault
 from stillgraph._runtime import beside, built
 from stillgraph._runtime.feeding import Feed, Feeder
@@ -267,9 +268,19 @@ class _InToolchain:
 
 
 class _InParts:
-    """The device's parts run on the provider, and the host's on the CPU."""
+    """The device's parts run on the provider, and the host's on the CPU.
+
+    The file's tests of its runtime see only the host, so float16's range is looked after here.
+    """
 
     def __init__(self, model: ModelProto, sessions: Sequence[Session]) -> None:
+        for session in (x for x in sessions if x.computes_in_float16):
+            stored = map(numpy_helper.to_array, read_model(session.path).graph.initializer)
+            if any(x.dtype.kind == "f" and (np.abs(x) > LARGEST_FLOAT16).any() for x in stored):
+                raise UsageError(
+                    f"{session.path.name} has a constant beyond float16, in which {session.provider} computes. "
+                    f"Export with the target {session.provider}."
+                )
         self._sessions = sessions
         self.inputs = {value.name: _declared(value) for value in model.graph.input}
         self.output_names = [value.name for value in model.graph.output]
@@ -278,7 +289,11 @@ class _InParts:
     def run(self, feed: Mapping[str, Array]) -> list[Array]:
         tensors = dict(feed)
         for session in self._sessions:
-            tensors |= session.run({name: tensors[name] for name in session.inputs})
+            tensors |= (made := session.run({name: tensors[name] for name in session.inputs}))
+            if session.computes_in_float16 and not all((np.abs(x) < LARGEST_FLOAT16).all() for x in made.values()):
+                raise InexactError(
+                    f"A value of {session.path.name} is beyond float16, in which {session.provider} computes."
+                )
         return [tensors[name] for name in self.output_names]
 
 

@@ -11,6 +11,7 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.manifest import Array
+from stillgraph._heap.parts import AroundModel
 from stillgraph._runtime import images
 from stillgraph._runtime.images import ImageSpec
 from stillgraph._sources import sample_files
@@ -50,7 +51,7 @@ def _in_photo(boxes: torch.Tensor, photo: torch.Tensor, placement: torch.Tensor)
     return torch.cat([corners, boxes[..., 4:]], -1)
 
 
-class _BehindFit:
+class _BehindFit(AroundModel):
     def __init__(self, model: Any, spec: ImageSpec) -> None:
         self.model, self.spec, self.takes_list = model, spec, takes_image_list(model) and spec.layout == "CHW"
 

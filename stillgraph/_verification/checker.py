@@ -67,8 +67,8 @@ class Checker:
         self._sessions = [Session(path, x, optimise=optimise, with_sides=True, in_parts=True) for x in providers]
         self._graph = built_from or (None if self._sessions[0].build else Path(path))
         manifest = self._sessions[0].manifest
-        if manifest and manifest.calls == "later":
-            raise UsageError(f"{path} serves only the calls after a first one. Verify the file that it belongs to.")
+        if manifest and not manifest.stands_alone:
+            raise UsageError(f"{path} serves only some calls of a stream. Verify the file that it belongs to.")
         self.path, self.providers = Path(path), providers
         self.manifest, self.criteria = manifest, criteria
         self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
@@ -252,7 +252,7 @@ class Checker:
         manifest = dataclasses.replace(self.manifest, outputs=both.outputs, precision=precision)
         measures = pooled(agreement.measures(case, got, manifest))
         result.agreement = min((measure.value for measure in measures), default=1.0)
-        if not case.derived or asked is _FLOAT16_HARDWARE:
+        if not case.derived or (asked is _FLOAT16_HARDWARE and not self._place):  # then there may be no other
             which = "held out" if self._place in self._held_out else "calibration" if self._held_out else "all"
             group = which if len(self._sessions) == 1 else f"{which}, on {result.provider}"
             self._measures[group] = pooled([*self._measures.get(group, ()), *measures])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.generation import Generation, require_full_mask, require_plain_sampling
+from stillgraph._heap.heap import Heap
+from stillgraph._heap.places import putting_back
 from stillgraph._sources.generation.recording import Recording, driven_module, record
 from stillgraph._sources.generation.settings import for_steps, with_mask, without_eos
 from stillgraph._sources.sample_files import read_arrays
@@ -84,6 +87,11 @@ def in_float32(model: Any) -> Any:
             wide = x.detach().float()
             widened[id(x)] = torch.nn.Parameter(wide, x.requires_grad) if isinstance(x, torch.nn.Parameter) else wide
     return copy.deepcopy(model, widened) if widened else model
+
+
+def left_as_it_was(model: Any) -> AbstractContextManager[object]:
+    """`generate` may leave a cache in the model, or other tables for its positions."""
+    return putting_back(Heap({"self": model}, is_eager=True))
 
 
 def recordings(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stillgraph._base.errors import RefusalError
+from stillgraph._heap.parts import AroundModel
 from stillgraph._sources.generation.holdings import Holdings, Lengths, cloned
 from stillgraph._sources.generation.recording import Recording, Step, driven_module
 from stillgraph._torch.modules import in_eval_mode
@@ -82,11 +83,11 @@ def _positions(recording: Recording) -> list[_Position]:
     ]
 
 
-class Steps:
+class Steps(AroundModel):
     """Both functions give the next token's logits, how far the holdings drift from their form, and their tensors."""
 
     def __init__(self, model: Any, recordings: Sequence[Recording]) -> None:
-        self.module, example = driven_module(model), recordings[0]
+        self.model, example = driven_module(model), recordings[0]
         firsts: list[tuple[_Position, Step]] = []
         laters: list[tuple[_Position, Step]] = []
         for recording in recordings:
@@ -129,13 +130,13 @@ class Steps:
     def _forward(
         self, arguments: Mapping[str, _Argument], at: _Position, objects: Mapping[str, Any]
     ) -> tuple[torch.Tensor, ...]:
-        result = self.module(**{name: rule(at) for name, rule in arguments.items()} | dict(objects))
+        result = self.model(**{name: rule(at) for name, rule in arguments.items()} | dict(objects))
         following = {name: result[key] if key else objects[name] for name, key in self._origins.items()}
         tensors, drift = self.holdings.taken_apart(following, Lengths(at.end, at.lengths.source))
         return result.logits[:, -1].float(), torch.tensor([0, *drift]), *tensors
 
     def after_first(self, prompt: torch.Tensor) -> tuple[Lengths, list[torch.Tensor]]:
-        with in_eval_mode(self.module), torch.no_grad():
+        with in_eval_mode(self.model), torch.no_grad():
             return self._lengths_after(prompt), list(self.first(prompt)[2:])
 
     def _lengths_after(self, prompt: torch.Tensor) -> Lengths:
@@ -143,7 +144,7 @@ class Steps:
 
     def logits_along(self, prompt: torch.Tensor, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
         """In eager, as a file computes them: after the first call, and after each further piece of tokens."""
-        with in_eval_mode(self.module), torch.no_grad():
+        with in_eval_mode(self.model), torch.no_grad():
             logits, _, *held = self.first(prompt)
             rows, (past, source) = [logits], self._lengths_after(prompt)
             for piece in pieces:

@@ -66,8 +66,11 @@ def test_a_tied_embedding_is_stored_once(path):
 @pytest.mark.slow
 def test_a_model_that_reads_its_prompt_whole_is_refused_in_pieces(path):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model = small("llama", max_position_embeddings=12, rope_parameters=rope)
+    frequencies = model.model.rotary_emb.inv_freq.clone()
     with pytest.raises(stillgraph.StillgraphError, match=r"in pieces.*'tokens': 32"):
-        exported(small("llama", max_position_embeddings=12, rope_parameters=rope), path)
+        exported(model, path)
+    assert torch.equal(model.model.rotary_emb.inv_freq, frequencies)
 
 
 class Doubling(transformers.LogitsProcessor):
@@ -112,3 +115,17 @@ def test_a_context_beyond_the_models_positions(path):
 def test_a_model_without_generate(path):
     with pytest.raises(stillgraph.StillgraphError, match="AutoModelForCausalLM"):
         stillgraph.export(torch.nn.Linear(2, 2), (prompts(small("llama"))[0],), path, generate=True)
+
+
+@pytest.mark.slow
+def test_state_outside_the_cache_is_refused(path):
+    def remembering(module, args, result):
+        module.total = module.total + result.mean()
+        return result + 0.001 * module.total
+
+    model = small("llama")
+    model.model.norm.total = torch.zeros(())
+    model.model.norm.register_forward_hook(remembering)
+    with pytest.raises(stillgraph.StillgraphError, match=r"keeps self\.model\.norm\.total in itself"):
+        exported(model, path, capacity={"context": 16, "tokens": 16})
+    assert model.model.norm.total.item() == 0

@@ -423,3 +423,15 @@ def test_a_cache_whose_key_is_a_varying_size(body, is_state, path):
     samples = [(torch.randn(size),) for size in [(5, 6), (5, 6), (5, 3), (6, 4), (5, 4), (8, 8), (1, 1)]]
     options = {"dynamic_axes": {"x": {0: "rows", 1: "columns"}}, "capacity": {"rows": 8, "columns": 8}}
     assert bool(serving.check(lambda: Stateful(body), samples, path, **options).state) == is_state
+
+
+def test_state_behind_any_photo(path):
+    def difference(self, image):
+        change, self.last = image.mean((1, 2)) - self.last, image.mean((1, 2))
+        return change
+
+    model, white = Stateful(difference), np.full((8, 8, 3), 255, np.uint8)
+    model.last = torch.zeros(3)
+    assert stillgraph.export(model, (torch.rand(3, 8, 8),), path, any_photo=(16, 16)).state == ["self.last"]
+    run = stillgraph.load(path)
+    assert [run(white)[0].tolist() for _ in range(2)] == [[1] * 3, [0] * 3] and model.last.tolist() == [0] * 3
