@@ -238,7 +238,7 @@ def test_a_model_that_was_trained_with_fake_quantisation_keeps_its_scales(path):
     [
         (nn.Linear(64, 8), torch.empty(1, 64, device="meta"), {"precision": "int8"}, "Pass 32 or more"),
         (torch.relu, torch.ones(3), {"precision": "float16"}, "no convolution, product or embedding"),
-        (torch.relu, torch.ones(3), {"precision": "fp16"}, "float32, float16 or int8; got 'fp16'"),
+        (torch.relu, torch.ones(3), {"precision": "fp16"}, "float32, float16, int8, w8a16 or int4; got 'fp16'"),
         (torch.relu, torch.ones(3), {"min_agreement": 90}, "from 0 to 1; got 90"),
         (nn.Linear(64, 8), torch.ones(1, 64), {"precision": "int8", "opset": 11}, "lowest opset for this model is 13"),
     ],

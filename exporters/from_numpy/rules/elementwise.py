@@ -58,7 +58,11 @@ def round_(a: Any, decimals: Any = 0) -> Array:
         return array
     there, back = (np.multiply, np.true_divide) if digits >= 0 else (np.true_divide, np.multiply)
     scale = 10.0 ** abs(digits)
-    return cast(apply(back, apply(np.rint, apply(there, cast(array, dtype), scale)), scale), dtype)
+    rounded = apply(back, apply(np.rint, apply(there, cast(array, dtype), scale)), scale)
+    if dtype.kind in "iu":  # beyond its range, NumPy's integer differs from one CPU to the next
+        least, beyond = float(np.iinfo(dtype).min), float(np.iinfo(dtype).max + 1)
+        require_all((rounded.tensor >= least) & (rounded.tensor < beyond), "a rounded integer overflows", "range")
+    return cast(rounded, dtype)
 
 
 @follows("nan_to_num")

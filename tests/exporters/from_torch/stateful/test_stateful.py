@@ -184,7 +184,9 @@ def test_a_saved_reference_holds_the_stream(path, tmp_path):
 def test_verification_sees_state_that_stands_still(path, monkeypatch):
     from stillgraph.rewrites.planning import boundary
 
-    monkeypatch.setattr(boundary, "_stored", lambda carried, value: value if carried.counts else carried.port.node)
+    monkeypatch.setattr(
+        boundary, "_stored", lambda carried, value, calls: value if carried.counts else carried.port.node
+    )
     with pytest.raises(stillgraph.VerificationError):
         stillgraph.export(Total(), chunks()[0], path, stateful=True)
 

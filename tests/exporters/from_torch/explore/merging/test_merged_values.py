@@ -20,6 +20,8 @@ from torch.utils import _pytree as pytree
 import stillgraph
 from stillgraph.exporters.from_torch.explore import explorer
 
+
+pytestmark = pytest.mark.slow
 SAMPLES = [
     (torch.tensor(signs) * torch.arange(1.0, 6),)
     for signs in ([1, -1, 1, 1, -1], [1] * 5, [-1] * 5, [-1, 1, -1, -1, 1], [1, 1, -1, -1, -1], [-1, -1, -1, -1, 1])
