@@ -194,7 +194,7 @@ def test_the_table_of_tensorrt_rtx_says_what_its_builder_does(path):
     for graph in SMALL_GRAPHS:
         onnx.save(model := onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> g {graph}'), path)
         try:
-            builds = bool(for_tensorrt_rtx.build(str(path)))
+            builds = bool(for_tensorrt_rtx.engine_of(str(path), "any"))
         except (RuntimeError, SystemExit):
             builds = False
         assert builds == (not target_faults(model, targets.named("tensorrt-rtx"))), graph

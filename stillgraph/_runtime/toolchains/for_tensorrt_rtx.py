@@ -7,7 +7,7 @@ import onnx
 import tensorrt_rtx as trt
 
 
-def build(path: str, chip: str) -> tuple[Any, Any]:
+def engine_of(path: str, chip: str) -> Any:
     log = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(log)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -22,7 +22,11 @@ def build(path: str, chip: str) -> tuple[Any, Any]:
         config.set_compute_capability(getattr(trt.ComputeCapability, chip.upper()), 0)
     if (engine := builder.build_serialized_network(network, config)) is None:
         raise SystemExit(1)  # the reason is in its log
-    Path("saved/model.engine").write_bytes(engine)
+    return engine
+
+
+def build(path: str, chip: str) -> tuple[Any, Any]:
+    Path("saved/model.engine").write_bytes(engine_of(path, chip))
     return None, []
 
 

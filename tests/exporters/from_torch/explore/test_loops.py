@@ -14,7 +14,6 @@ from stillgraph.exporters.from_torch.control import turns
 from stillgraph.exporters.from_torch.explore import budget
 from stillgraph.exporters.from_torch.run import Run
 
-
 pytestmark = pytest.mark.slow
 right = ordinary.Programs()
 

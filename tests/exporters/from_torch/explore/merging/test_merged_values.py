@@ -20,7 +20,6 @@ from torch.utils import _pytree as pytree
 import stillgraph
 from stillgraph.exporters.from_torch.explore import explorer
 
-
 pytestmark = pytest.mark.slow
 SAMPLES = [
     (torch.tensor(signs) * torch.arange(1.0, 6),)

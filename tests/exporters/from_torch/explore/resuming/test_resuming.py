@@ -15,7 +15,6 @@ import stillgraph
 from stillgraph.exporters.from_torch.explore.resuming.checkpoints import Checkpoint
 from stillgraph.exporters.from_torch.run import Run
 
-
 pytestmark = pytest.mark.slow
 right, quick = ordinary.Programs(), ordinary.Programs()
 TOTAL = 0
