@@ -106,7 +106,7 @@ def _export(job: Job, files: Staged) -> ExportResult:
     require_samples(job)
     if job.source.is_torch:
         versions.require_known()
-    job.progress.enter("run eager")
+    job.progress.enter("run eager" if job.source.is_torch else "run the original")
     session, state = CaptureSession(job), CarriedState()
     example = _example(session, state)
     if job.dump:

@@ -95,11 +95,13 @@ class _BatchPort(Port):
     """An input with two items. Where their number is left open, the graph shows what depends on it."""
 
     is_open: bool
+    is_shared: bool  # then it is as it is for one item
 
     @property
     def node(self) -> Node:
-        rest = (size.size if isinstance(size, Axis) else size for size in self.shape[1:])
-        return make(prims.INPUT, [], (_items() if self.is_open else 2, *rest), self.dtype, place=f"{self.place} twice")
+        shape = [size.size if isinstance(size, Axis) else size for size in self.shape]
+        shape = shape if self.is_shared else [_items() if self.is_open else 2, *shape[1:]]
+        return make(prims.INPUT, [], shape, self.dtype, place=f"{self.place} twice")
 
     @property
     def real(self) -> Node:
@@ -127,7 +129,8 @@ class _Pair:
     @classmethod
     def _captured(cls, fitted: Fitted, item: Call, entered: Entered, is_open: bool) -> _Pair:
         session: CaptureSession = fitted.session
-        ports = Ports(tuple(_BatchPort(x.place, x.dtype, x.shape, is_open) for x in session.ports.tensors))
+        shared, own = fitted.job.variation.shared, session.ports.tensors
+        ports = Ports(tuple(_BatchPort(x.place, x.dtype, x.shape, is_open, x.place in shared) for x in own))
         carrier, values = session.new_carrier() if fitted.ports.is_stream else None, _values(ports, [item, item])
         state = carrier.first_call if carrier else None
         sample = Sample(lambda: Evaluator(list(values), list(values.values()), later_inputs=state), lambda: True)
@@ -152,7 +155,7 @@ class _Pair:
         """Calls on one batch, until the state has shown all of its forms."""
         given, forms = _values(self.ports, items), set[int]()
         owners = {node: np.zeros((1,) * node.rank, np.uint8) for node in given} | {_items(): np.array(PLACE, np.uint8)}
-        owners |= {port.node: of_items(0, len(port.shape)) for port in self.ports.tensors}
+        owners |= {port.node: of_items(0, len(port.shape)) for port in self.ports.tensors if not _is_shared(port)}
         state: Sequence[tuple[torch.Tensor | None, Owners | None]] = [(x.initial, None) for x in self.ports.state]
         for call in range(_MOST_CALLS):
             self._put_state(state, given, owners)
@@ -199,9 +202,13 @@ class _Pair:
                 raise trial.refusal(line)
 
 
+def _is_shared(port: Port) -> bool:
+    return isinstance(port, _BatchPort) and port.is_shared
+
+
 def _values(ports: Ports, items: Sequence[Call]) -> dict[Node, torch.Tensor]:
-    tensors = [torch.cat(parts).detach().cpu() for parts in zip(*(item.tensors for item in items), strict=True)]
-    pairs = list(zip(ports.tensors, tensors, strict=True))
+    columns = zip(ports.tensors, zip(*(item.tensors for item in items), strict=True), strict=True)
+    pairs = [(port, (parts[0] if _is_shared(port) else torch.cat(parts)).detach().cpu()) for port, parts in columns]
     sizes = {
         size: n for port, x in pairs for size, n in zip(port.shape, x.shape, strict=True) if isinstance(size, Axis)
     }

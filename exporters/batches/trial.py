@@ -38,7 +38,7 @@ def two_items(job: Job) -> tuple[Call, Call]:
 
 def takes_batch(job: Job, item: Call) -> bool:
     """A model that takes none has nothing to differ from."""
-    cases = cases_for(job.source, [("", _batch_of([item, item]), False)], job.variation)
+    cases = cases_for(job.source, [("", job.variation.batch_of([item, item]), False)], job.variation)
     return any(not case.raised for case in cases)
 
 
@@ -47,7 +47,7 @@ def require_equal_answers(job: Job, suspect: SourceLine | None) -> None:
     if len(alone) < 2:
         return
     calls, cases = [call for call, _ in alone], [case for _, case in alone]
-    batch, tolerance = _batch_of(calls), job.criteria.tolerance
+    batch, tolerance = job.variation.batch_of(calls), job.criteria.tolerance
     together = _last_case(job, job.source, batch)
     splits = [] if together.raised else list(_splits(together.outputs, cases))
     if together.raised or any(_are_answers(cases, parts, tolerance) for parts in splits):
@@ -68,7 +68,7 @@ def require_equal_in_a_large_batch(job: Job, macs: int, suspect: SourceLine | No
     items = min(_LARGE_BATCH, _MOST_MACS // max(macs, 1), _MOST_ENTRIES // max(entries, 1))
     if items < 4:
         return
-    batch, alone = _batch_of([item] * items), _last_case(job, job.source, item)
+    batch, alone = job.variation.batch_of([item] * items), _last_case(job, job.source, item)
     together = _last_case(job, job.source, batch)
     if not together.raised and not any(
         _are_answers([alone] * items, parts, _OTHER_KERNELS) for parts in _splits(together.outputs, [alone] * items)
@@ -85,13 +85,9 @@ def refusal(line: SourceLine | None, how: str = "together they can give other re
     )
 
 
-def _batch_of(calls: Sequence[Call]) -> Call:
-    return calls[0].replaced([torch.cat(parts) for parts in zip(*(call.tensors for call in calls), strict=True)])
-
-
 def _among_copies(job: Job, call: Call, alone: Case, place: int, items: int) -> Case:
     """The item's answer with the rounding of a batch, and no other item beside it."""
-    outputs = _last_case(job, job.source, _batch_of([call] * items)).outputs
+    outputs = _last_case(job, job.source, job.variation.batch_of([call] * items)).outputs
     parts = next(_splits(outputs, [alone] * items), None)
     return dataclasses.replace(alone, outputs=parts[place], replays=list) if parts else alone
 
@@ -103,7 +99,13 @@ def _items(job: Job) -> list[Call]:
     samples = [job.variation.resized(given.load(), sizes) for given in job.inputs[1 : 1 + _MOST_SAMPLES]]
     halved = [x * 0.5 if x.is_floating_point() else x.flip(-1) for x in mirrored(example).tensors]
     blank = list(map(torch.zeros_like, example.tensors))
-    return [example.replaced(halved), example, example.replaced(blank), *samples]
+    items = [example.replaced(halved), example, example.replaced(blank), *samples]
+    return [_sharing(job, example, item) for item in items]
+
+
+def _sharing(job: Job, example: Call, item: Call) -> Call:
+    pairs = enumerate(zip(example.tensors, item.tensors, strict=True))
+    return item.replaced([common if place in job.variation.shared else own for place, (common, own) in pairs])
 
 
 def _last_case(job: Job, source: Source, call: Call) -> Case:
@@ -185,7 +187,7 @@ def _are_answers(
 
 def _first_departure(job: Job, batch: Call, item: Call, place: int) -> SourceLine | None:
     """The first line whose result for the item alone is not among its results for the batch."""
-    together, alone, items = Recorder(), Recorder(), len(batch.tensors[0])
+    together, alone, items = Recorder(), Recorder(), len(job.variation.item_names("", batch))
     _last_case(job, together.around(job.source), batch)
     _last_case(job, alone.around(job.source), item)
     at_line = defaultdict(list)

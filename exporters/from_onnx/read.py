@@ -12,6 +12,7 @@ from stillgraph._base import scoped
 from stillgraph._base.refusals import Reason, Unsupported
 from stillgraph._sources.onnx_file import OnnxFile
 from stillgraph.exporters.from_onnx import rules  # noqa: F401  (they register)
+from stillgraph.exporters.from_onnx.reading import ranks
 from stillgraph.exporters.from_onnx.reading.extremes import with_checks_of_extremes
 from stillgraph.exporters.from_onnx.reading.reader import Reader, Scope
 from stillgraph.exporters.from_onnx.reading.turns import MoreTurns, Turns
@@ -29,11 +30,10 @@ def read(
 ) -> Captured:
     turns = Turns(capacity, [sample.evaluator for sample in samples], any(sample.is_real for sample in samples))
     model = original.file.graph_with_weights()
+    ranks.note_owners(model.graph)
     while True:
         with contextlib.suppress(MoreTurns):
-            return _read(
-                original, model, ports, Reader(str(original.file.path), turns, original.file.noise, is_batched)
-            )
+            return _read(original, model, ports, Reader(str(original.file.path), turns, is_batched))
 
 
 def _read(original: OnnxFile, model: ir.Model, ports: Ports, reader: Reader) -> Captured:
@@ -52,7 +52,7 @@ def _read(original: OnnxFile, model: ir.Model, ports: Ports, reader: Reader) -> 
     program = Program(ports.inputs, list(outputs.values()), failures, [(limit.site, asked) for limit, asked in loops])
     program = with_checks_of_extremes(program, reader.is_batched)
     tensors = {value.name or "": x for value, x in scope.values.items() if isinstance(x, Node)}
-    return Captured(program, list(outputs), [], [limit for limit, _ in loops], tensors=tensors)
+    return Captured(program, list(outputs), [*reader.warnings], [limit for limit, _ in loops], tensors=tensors)
 
 
 def _tensors_in(name: str, result: Value) -> dict[str, Node]:

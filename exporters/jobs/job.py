@@ -57,6 +57,7 @@ class Job:
             self.drops_surplus_names,
             self.may_raise_opset,
             is_batched=self.variation.is_batched,
+            shared=self.variation.shared,
             renews_arguments=self.variation.is_stateful and self.variation.renews_arguments,
             metadata=self.source.metadata,
             classes=self.source.classes,

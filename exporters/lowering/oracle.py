@@ -156,7 +156,7 @@ def require(holds: Node, failure: str, kind: Literal["check", "range"] = "check"
     if known is None:
         oracle.failures.append((Reason(LimitKind(kind), oracle.line(), failure), ops.invert(holds)))
     elif not known and kind == "range":
-        raise Unsupported(f"The graph cannot follow eager here: {failure}.")
+        raise Unsupported(f"The graph cannot follow the original here: {failure}.")
     elif not known:
         raise AlwaysFails(failure)
 

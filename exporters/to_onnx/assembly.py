@@ -44,6 +44,7 @@ class FileOptions:
     float32_program: Program | None = None  # before it got that precision
     ports: Ports | None = None  # None if all inputs are the call's own
     is_batched: bool = False
+    shared: frozenset[int] = frozenset()  # of a batch, the places of the inputs without an axis for it
     renews_arguments: bool = False
     returned: Sequence[Returned] = ()  # the first of the outputs, which their flags follow
     written: Sequence[WrittenArgument] = ()  # the last of the outputs
@@ -199,7 +200,9 @@ def assemble(
         padded = {x.name for x in manifest.outputs if any(x.counts[:1])}
         batched = over_batch(fed, results, {*padded, needed, sides})
         fed, results = batched.inputs, batched.results
-        manifest = dataclasses.replace(manifest, batch=BATCH, batch_added=batched.added)
+        manifest = dataclasses.replace(
+            manifest, batch=BATCH, batch_added=batched.added, batch_shared=sorted(options.shared)
+        )
     warnings = []
     try:
         model, tensor_names, lines = onnx_model.translate(fed, results, options.opset, options.target)

@@ -194,6 +194,8 @@ def _polynomial(g: Builder, node: Node) -> ir.Value:
 
 @translates(prims.QUANTIZE)
 def _quantize(g: Builder, node: Node) -> ir.Value:
+    if node.dtype.itemsize == 2:
+        g.require_opset(21, "QuantizeLinear to 16 bits")
     return g.op("QuantizeLinear", *(g[x] for x in node.inputs), g.literal(node.attrs["zero"], node.dtype))
 
 
@@ -201,6 +203,8 @@ def _quantize(g: Builder, node: Node) -> ir.Value:
 def _dequantize(g: Builder, node: Node) -> ir.Value:
     """A scale for each channel has the shape that broadcasts along their axis."""
     levels, scale = node.inputs
+    if levels.dtype.itemsize == 2:
+        g.require_opset(21, "DequantizeLinear from 16 bits")
     values = (scale.inputs[0] if scale.op is prims.EXPAND else scale).value.flatten()
     if len(values) == 1:
         parts = g.literal(values.item(), scale.dtype), g.literal(node.attrs["zero"], levels.dtype)

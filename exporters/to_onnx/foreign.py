@@ -79,7 +79,7 @@ def _first_opset(op_type: str, written_for: int) -> int:
 def _spliced(g: Builder, node: Node) -> list[ir.Value]:
     call, opset = node.attrs["call"], max(g.opset, _EXPORTER_OPSET)
     if isinstance(call, Verbatim):
-        model, opset = call.in_opset([x.dims for x in node.inputs], g.opset)
+        model, opset = call.in_opset([x.extents for x in node.inputs], g.opset)
         if _first_opset(call.function, g.opset) > opset:
             way_out = f"Export with opset {max(opset, _first_opset(call.function, g.opset) - 1)}."
             raise Unsupported(f"This {call.function} cannot be written in opset {g.opset}.", way_out, node.line)

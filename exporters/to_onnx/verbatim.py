@@ -25,6 +25,7 @@ class Verbatim:
     function: str  # the operator
     model: bytes = dataclasses.field(repr=False)  # with that node alone, and no shapes
     output: int = 0
+    takes_any_rows = True  # its form does not rest on the sizes of its free axes
 
     @classmethod
     def of(

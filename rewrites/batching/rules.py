@@ -75,6 +75,8 @@ def _touches_first_axis(node: Node) -> bool:
 @maps(prims.PERMUTE, prims.SLICE, prims.CONCAT, prims.GATHER_ELEMENTS, prims.SCATTER)
 @maps(prims.REDUCE, prims.ARGMAX, prims.SOFTMAX, prims.CUMSUM, prims.TOPK)
 def _along_axes(m: Mapper, node: Node) -> Node:
+    if node.op is prims.GATHER_ELEMENTS and node.rank == 1 and node.inputs[0] not in m:  # one table for all items
+        return ops.gather_elements(node.inputs[0], m.folded(node.inputs[1]), 0)
     if all(map(has_unit_axis, (node, *node.inputs))) and not _touches_first_axis(node):
         return remake(node, list(map(m.folded, node.inputs)), _folded_shape(m, node))
     moved = node.op.batched(node) if node.op.batched else {"axis": node.attrs["axis"] + 1}
@@ -169,7 +171,8 @@ def _recurrent(m: Mapper, node: Node) -> Node:
 @maps(prims.LAYER)
 def _layer(m: Mapper, node: Node) -> Node:
     x, *others = node.inputs
-    if node.attrs["name"] == "foreign":
+    is_by_rows = node.attrs["free_axes"] and node.attrs["carriers"] == (0,) and not any(y in m for y in others)
+    if node.attrs["name"] == "foreign" and not (is_by_rows and getattr(node.attrs["call"], "takes_any_rows", False)):
         problem = f"The operator {node.attrs['call'].function} has no rule for a batch of any size."
         raise Unsupported(problem, _FIXED_BATCH, node.line)
     if any(other in m for other in others):  # a norm whose scale or shift the model computes

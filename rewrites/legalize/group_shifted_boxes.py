@@ -28,7 +28,7 @@ def group_shifted_boxes(program: Program, context: Context) -> Program:
 
 def _grouped(nms: Node) -> tuple[Node, Node] | None:
     """With the condition under which the groups are not what the shift gives."""
-    if nms.op not in (prims.NMS, prims.NMS_COUNT) or len(nms.inputs) > 2:
+    if nms.op not in (prims.NMS, prims.NMS_COUNT) or len(nms.inputs) > 2:  # it has groups, or a threshold as input
         return None
     shifted, scores = nms.inputs
     if shifted.op is not prims.ADD or (shift := shifted.inputs[1]).op is not prims.MUL:

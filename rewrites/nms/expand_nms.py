@@ -23,7 +23,7 @@ from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.bounds import exact_in_float
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node, at, constant, current, make, transform, users
-from stillgraph.rewrites.ir.primitives.dynamic import SHIFTED_BOXES, greedy_nms
+from stillgraph.rewrites.ir.primitives.dynamic import SHIFTED_BOXES, nms_operands, survivors
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.sort_keys import in_narrow_range
 from stillgraph.rewrites.ir.stages import Stage
@@ -42,7 +42,7 @@ _LANE_ROUNDS = 40  # a tile of one group holds longer chains than a mixed one
 
 @dataclass(frozen=True)
 class _Plan:
-    threshold: float
+    threshold: float | None
     slots: Slots
     rounds: Slots
     wanted: int | None  # how many survivors the program looks at
@@ -110,7 +110,7 @@ def _plans(calls: dict[Node, int | None], planner: Planner) -> dict[Node, _Plan]
 
 def _groups_stay_apart(call: Node) -> bool:
     """Eager's shift keeps whole-numbered groups apart if no coordinate is negative."""
-    boxes, _, *groups = call.inputs
+    (boxes, _, *groups), _ = nms_operands(call.inputs, call.attrs["threshold"])
     if not groups or sizes.low(boxes.shape[0]) > SHIFTED_BOXES:
         return bool(groups)
     known = column_ranges(boxes)
@@ -122,7 +122,7 @@ def _choose_slots(call: Node, wanted: int | None, planner: Planner) -> tuple[str
         given = [value for value in sample(*call.inputs) if value is not None]
         if len(given) < len(call.inputs):
             return 0
-        keep = greedy_nms(*given, threshold=call.attrs["threshold"])
+        keep = survivors(*given, threshold=call.attrs["threshold"])
         if wanted is None or len(keep) < wanted:
             return len(given[1])
         return int((given[1].argsort(descending=True, stable=True) == keep[wanted - 1]).nonzero()) + 1
@@ -142,7 +142,8 @@ def _choose_rounds(call: Node, slots: Slots, lanes: Lanes | None, planner: Plann
 
 
 def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node, dict[str, Node]]:
-    (boxes, scores, *groups), slots, wanted = inputs, plan.slots.capacity, plan.wanted
+    (boxes, scores, *groups), threshold = nms_operands(inputs, plan.threshold)
+    slots, wanted = plan.slots.capacity, plan.wanted
     given = sizes.node(scores.shape[0])
     ranking = ops.topk(scores, slots, 0, stable=True)  # past the real entries it holds anything
     corners = ops.permute(ops.gather(boxes, ranking, 0), (1, 0))
@@ -152,7 +153,7 @@ def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node
     is_real = ops.lt(ops.iota(slots), given)
     checks = {}
     if context.target.computes_in_float16:
-        may_meet = ops.both(_may_meet(corners, is_real, plan.threshold), sizes.less_equal(given, SHIFTED_BOXES))
+        may_meet = ops.both(_may_meet(corners, is_real, threshold), sizes.less_equal(given, SHIFTED_BOXES))
         corners, is_beyond = _within_float16(corners, is_real)
         is_beyond = ops.either(is_beyond, may_meet) if group else is_beyond
         checks[_range_site(context.planner, current().line)] = ops.cast(is_beyond, torch.int64)
@@ -163,7 +164,7 @@ def _static_nms(inputs: list[Node], plan: _Plan, context: Context) -> tuple[Node
         if not plan.lanes:
             group = None if is_shifted.bounds[0] else ops.where(is_shifted, 0, group)
     context.planner.limits[plan.slots.site].work += _STEPS_A_PAIR * MACS_AN_ENTRY * pairs_compared(slots, wanted)
-    members, survives, changes = _suppress(corners, group, is_real, plan, context.target)
+    members, survives, changes = _suppress(corners, group, is_real, threshold, plan, context.target)
 
     kept = make(prims.COUNT, [survives], (), torch.int64, site=f"{plan.slots.site}_kept")
     places = make(prims.NONZERO, [survives], [kept], torch.int64)
@@ -191,7 +192,7 @@ def _range_site(planner: Planner, line: SourceLine) -> str:
     return site
 
 
-def _may_meet(corners: Node, is_real: Node, threshold: float) -> Node:
+def _may_meet(corners: Node, is_real: Node, threshold: float | Node) -> Node:
     """Whether eager's shift, for which float16 has no room, may let a box suppress or lose to another class.
 
     Only its part beyond -1 in both directions can reach the class before it.
@@ -210,7 +211,9 @@ def _largest_coordinate(boxes: Node, scores: Node, corners: Node) -> Node:
     return ops.where(ops.any_of(ops.invert(ops.eq(real, real))), torch.nan, ops.reduce(real, "max", [0, 1]))
 
 
-def _suppress(corners: Node, group: Node | None, is_real: Node, plan: _Plan, target: Target) -> tuple[Node, Node, Node]:
+def _suppress(
+    corners: Node, group: Node | None, is_real: Node, threshold: float | Node, plan: _Plan, target: Target
+) -> tuple[Node, Node, Node]:
     """The places that were looked at, a mask of the survivors, and where each round changed a place."""
     slots, rounds = plan.slots.capacity, plan.rounds.capacity
     if group and plan.lanes:
@@ -218,7 +221,7 @@ def _suppress(corners: Node, group: Node | None, is_real: Node, plan: _Plan, tar
         group = group if plan.lanes.are_shared else None
     else:
         members, alive = ops.unsqueeze(ops.iota(slots), 0), ops.unsqueeze(ops.cast(is_real, torch.float32), 0)
-    suppressor = Suppressor(corners, group, plan.threshold, rounds, plan.wanted, exact_in_float(target))
+    suppressor = Suppressor(corners, group, threshold, rounds, plan.wanted, exact_in_float(target))
     survives, changes = suppressor.run(members, alive)
     if plan.lanes:
         survives = collect(members, survives, slots)

@@ -36,7 +36,7 @@ def pairs_compared(length: int, wanted: int | None) -> int:
 class Suppressor:
     corners: Node  # [4, boxes]
     group: Node | None  # boxes of different groups never overlap
-    threshold: float
+    threshold: float | Node  # a node is never negative
     rounds: int
     wanted: int | None  # what follows this many survivors may be wrong
     exact_in_float: int = EXACT_IN_FLOAT
@@ -84,11 +84,15 @@ class Suppressor:
             history.append(ops.pointwise(prims.RELU, ops.add(ops.matmul(history[-1], against_later), alive)))
         return history
 
+    @property
+    def _needs_overlap(self) -> bool:
+        return isinstance(self.threshold, Node) or self.threshold >= 0
+
     def _columns(self) -> list[Node]:
         """The four corners, the area, and the group if there is one."""
         columns = [ops.pick(self.corners, 0, place) for place in range(4)]
         area = ops.mul(ops.sub(columns[2], columns[0]), ops.sub(columns[3], columns[1]))
-        columns.append(ops.pointwise(prims.RELU, area) if self.threshold >= 0 else area)
+        columns.append(ops.pointwise(prims.RELU, area) if self._needs_overlap else area)
         if group := self.group:
             is_small = not group.is_float and max(map(abs, group.bounds)) <= self.exact_in_float
             columns.append(ops.cast(group, torch.float32) if is_small else group)  # floats compare faster
@@ -101,10 +105,11 @@ class Suppressor:
             return ops.sub(ops.minimum(rows[high], columns[high]), ops.maximum(rows[low], columns[low]))
 
         # With no area below 0, a negative height gives a ratio of at most 0, so it needs no clamp.
-        height = extent(1, 3) if self.threshold >= 0 else ops.pointwise(prims.RELU, extent(1, 3))
+        height = extent(1, 3) if self._needs_overlap else ops.pointwise(prims.RELU, extent(1, 3))
         shared = ops.mul(ops.pointwise(prims.RELU, extent(0, 2)), height)
         ratio = ops.div(shared, ops.sub(ops.add(rows[4], columns[4]), shared))
-        hit = ops.lt(self.threshold if ratio.dtype == torch.float64 else _rounded_down(self.threshold), ratio)
+        least = self.threshold
+        hit = ops.lt(least if isinstance(least, Node) or ratio.dtype == torch.float64 else _rounded_down(least), ratio)
         return ops.both(hit, ops.eq(rows[5], columns[5])) if self.group else hit
 
 

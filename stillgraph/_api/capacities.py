@@ -11,7 +11,8 @@ import torch
 
 from stillgraph._base.errors import UsageError
 from stillgraph._base.options import Options, is_positive
-from stillgraph._sources.samples import Model, takes_image_list
+from stillgraph._sources.samples import takes_image_list
+from stillgraph._sources.source import Source
 from stillgraph._sources.trees import Call, describe, unique_names
 from stillgraph._sources.variation import Variation
 from stillgraph.rewrites.padding.padder import MAX_TENSOR_BYTES
@@ -42,26 +43,28 @@ def input_names_in_file(own: Sequence[str], given: Sequence[str]) -> list[str]:
 
 
 def variation_for(
-    model: Model, example: Call, names: Sequence[str], capacity: Mapping[str, int], options: Options
+    source: Source, example: Call, names: Sequence[str], capacity: Mapping[str, int], options: Options
 ) -> Variation:
     dynamic_axes, dynamic_batch = options.dynamic_axes, options.dynamic_batch
     if not isinstance(dynamic_axes or {}, Mapping):
         raise UsageError(
             f'dynamic_axes names inputs and their axes, as {{"ids": {{1: "tokens"}}}}; got {dynamic_axes!r}.'
         )
-    if dynamic_batch and takes_image_list(model) and example.tensors[0].dim() == 3:
+    if dynamic_batch and takes_image_list(source.model) and example.tensors[0].dim() == 3:
         raise UsageError("With dynamic_batch, pass the images as one tensor [N, 3, H, W], and not as a list.")
     axes, capacities = {}, dict[str, int]()
+    shared = source.without_batch_axis(example) if dynamic_batch else frozenset()
+    shared = shared if len(shared) < len(example.tensors) else frozenset()
     for name, declared in (dynamic_axes or {}).items():
         if name not in names:
             raise UsageError(f"dynamic_axes names {name!r}, and the inputs are {', '.join(names)}.")
         place = names.index(name)
         named = named_axes(name, example.tensors[place], declared)
-        axes[place] = {axis: own for axis, own in named.items() if axis or not dynamic_batch}
+        axes[place] = {axis: own for axis, own in named.items() if axis or not dynamic_batch or place in shared}
         capacities |= {own: _capacity_of(own, name, axis, capacity) for axis, own in axes[place].items()}
     for place, own in axes.items():
         _require_room(names[place], example.tensors[place], {axis: capacities[site] for axis, site in own.items()})
-    return Variation(axes, capacities, bool(dynamic_batch), bool(options.stateful))
+    return Variation(axes, capacities, bool(dynamic_batch), bool(options.stateful), shared=shared)
 
 
 def _require_room(name: str, tensor: torch.Tensor, capacities: Mapping[int, int]) -> None:

@@ -172,7 +172,7 @@ def make_job(
     capacity, tiers = capacities_and_tiers(options.capacity)
     if tiers and options.split:
         raise UsageError("A split file has no tiers. Give each site one capacity, or leave out split.")
-    variation = variation_for(source.model, call, names, capacity, options)
+    variation = variation_for(source, call, names, capacity, options)
     inputs = items_of(example, call, variation)
     inputs += sample_inputs(source, call, options.samples, options.kwargs, image.fit if image else None, variation)
     settled = capacity, tiers, variation, opset, providers, criteria, target, dump, image

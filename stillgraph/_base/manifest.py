@@ -31,7 +31,7 @@ _SUBJECTS["assignment"] = "steps of an assignment"
 _COUNTED_UP_TO_CAPACITY = (LimitKind.ROUNDS, LimitKind.TURNS, LimitKind.ASSIGNMENT)
 _HEADROOM = 2
 _ONLY_IF_USED = "noise narrowed precision decides_in_16_bits state reset batch batch_added tiers".split()
-_ONLY_IF_USED += ["first_call", "renews_arguments", "classes", "later_graphs", "generation", "parts"]
+_ONLY_IF_USED += ["first_call", "renews_arguments", "classes", "later_graphs", "generation", "parts", "batch_shared"]
 RUNTIME_SITE = "runtime"  # the test of the runtime's floats; the names of its other tests start so too
 
 
@@ -57,9 +57,9 @@ class Limit:
         """What went wrong when an input asked for `needed`."""
         where = f"{self.site} ({self.source})" if self.source else self.site
         if self.kind == LimitKind.CHECK:
-            return f"eager PyTorch would raise at {where}: {self.message}"
+            return f"the original would raise at {where}: {self.message}"
         if self.kind == LimitKind.RANGE:
-            return f"the graph cannot follow eager PyTorch at {where}: {self.message}"
+            return f"the graph cannot follow the original at {where}: {self.message}"
         if self.kind == LimitKind.BRANCH:
             return f"the input takes a missing branch at {where}: {self.message}"
         where = f"{where} ({self.message})" if self.kind == LimitKind.STATE else where
@@ -232,6 +232,7 @@ class Manifest:
     reset: str | None = None
     batch: str | None = None
     batch_added: list[str] = field(default_factory=list)  # in other tensors, the batch replaces an axis of size 1
+    batch_shared: list[int] = field(default_factory=list)  # the places of the inputs that the model takes once a batch
     tiers: list[Tier] = field(default_factory=list)  # the smallest first
     cuts: list[Cut] | None = None  # None without tiers, and in the files of version 0.2.0
     first_call: bool = False  # it was asked to start each call from the state at export

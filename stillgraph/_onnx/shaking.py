@@ -12,19 +12,28 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from stillgraph._onnx.files import inferred, subgraphs
+from stillgraph._onnx.domains import ML
+from stillgraph._onnx.files import all_nodes, inferred, subgraphs
 
 MARGIN, SEED = "stillgraph_margin", "stillgraph_seed"
 FIRST_OPSET = 11
 _COMPARING = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual")
+_QUANTISING = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_OUTPUT_SCALES = {  # their places, in the operators that round to a level inside
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
+    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 3),
+    **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
+    "QLinearConcat": 0,
+}
+_ADDING_UP = ("Conv", "ConvTranspose", "CumSum", "Gemm", "LayerNormalization", "MatMul", "ReduceMean", "ReduceSum")
 _SPREAD = 1.0e7  # neighbouring floats get unrelated values of `u`
 
 
 class _Shaker:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._floats = {
-            name for name, x in inferred(model).items() if x.type.tensor_type.elem_type == TensorProto.FLOAT
-        }
+        self._typed = {name: kind for name, x in inferred(model).items() if (kind := x.type.tensor_type.elem_type)}
+        self._floats = {name for name, kind in self._typed.items() if kind == TensorProto.FLOAT}
         self._nodes: list[onnx.NodeProto] = []
         self._made = 0
 
@@ -62,6 +71,13 @@ class _Shaker:
             node.input[1] = self._shaken(node.input[1])
             if any(node.input[3:4]):
                 node.input[3] = self._op("Min", self._scaled(node.input[3], MARGIN), self._number(1))
+        elif node.op_type in _QUANTISING and (x or node.input[0] not in self._typed):
+            node.input[0] = self._shaken(node.input[0])
+        elif (place := _OUTPUT_SCALES.get(node.op_type)) is not None and any(node.input[place : place + 1]):
+            node.input[place] = self._scaled(node.input[place], MARGIN)
+        elif node.domain == ML and node.op_type in ("LinearClassifier", "TreeEnsembleClassifier"):
+            self._add_classifier(node, given.get("classlabels_int64s") or given["classlabels_ints"])
+            return
         elif x and node.op_type in _COMPARING:
             node.input[0] = self._shaken(x, node.input[1])
         elif x and (node.op_type in ("Floor", "Ceil", "Round") or is_to_integer):
@@ -75,11 +91,39 @@ class _Shaker:
                 node.output[0] = f"{node.input[0]}_best"
         self._nodes += [node, *later]
 
+    def _add_classifier(self, node: onnx.NodeProto, labels: list[int]) -> None:
+        """Its kernel's order of summing decides between classes that tie, so here equal scores may part too."""
+        label, scores = node.output
+        node.output[0] = f"{label}_unshaken"
+        self._nodes.append(node)
+        ramp = self._op("Constant", value=onnx.numpy_helper.from_array(np.linspace(-1, 1, len(labels), dtype="f")))
+        size = self._op("Max", self._op("Abs", scores), self._number(1e-3))
+        moved = self._op("Add", scores, self._op("Mul", size, self._op("Mul", MARGIN, ramp)))
+        lower = self._op("Sub", scores, self._op("Sub", moved, scores))
+        best, other = (self._op("ArgMax", x, axis=1, keepdims=0) for x in (moved, lower))
+        known = self._op("Constant", value=onnx.numpy_helper.from_array(np.array(labels, np.int64)))
+        inputs = [self._op("Equal", best, other), node.output[0], self._op("Gather", known, best)]
+        self._nodes.append(helper.make_node("Where", inputs, [label]))
 
-def shaken(model: onnx.ModelProto) -> onnx.ModelProto:
+
+class _SumShaker(_Shaker):
+    """Moves the results of sums instead, as another order of their terms would. Whole numbers stay."""
+
+    def _add(self, node: onnx.NodeProto) -> None:
+        self._nodes.append(node)
+        if node.op_type in _ADDING_UP and (result := node.output[0]) in self._floats:
+            node.output[0] = x = f"{result}_unshaken"
+            self._nodes.append(helper.make_node("Identity", [self._shaken(x, self._op("Floor", x))], [result]))
+
+
+def quantises(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in _QUANTISING or node.op_type in _OUTPUT_SCALES for node in all_nodes(model.graph))
+
+
+def shaken(model: onnx.ModelProto, in_sums: bool = False) -> onnx.ModelProto:
     """It has the two more inputs `MARGIN` and `SEED`."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    _Shaker(copy).shake(copy.graph)
+    (_SumShaker if in_sums else _Shaker)(copy).shake(copy.graph)
     copy.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (MARGIN, SEED))
     return copy

@@ -176,12 +176,14 @@ class LoadedModel:
 
     def _items(self, given: Mapping[str, Any]) -> list[dict[str, Array]]:
         """A list in the place of an array may hold items of different sizes."""
+        shared = {self.input_names[at]: np.asarray(given[self.input_names[at]]) for at in self._manifest.batch_shared}
+        given = {name: x for name, x in given.items() if name not in shared}
         lengths = {name: len(x) if isinstance(x, (list, tuple)) or np.ndim(x) else 0 for name, x in given.items()}
         if len(set(lengths.values())) > 1 or 0 in lengths.values():
             raise UsageError(f"All inputs need a first axis with the same number of items, above 0; got {lengths}.")
         added = self._manifest.batch_added
         return [
-            {name: np.asarray(x[place])[... if name in added else None] for name, x in given.items()}
+            {name: np.asarray(x[place])[... if name in added else None] for name, x in given.items()} | shared
             for place in range(max(lengths.values()))
         ]
 

@@ -91,6 +91,8 @@ def _misfits(manifest: Manifest, graph: onnx.GraphProto) -> Iterator[str]:
 def _output_misfits(manifest: Manifest, outputs: _Tensors) -> Iterator[str]:
     if manifest.batch_added and not manifest.batch:
         yield "it has batch_added, but no batch"
+    if not set(manifest.batch_shared) <= set(range(len(manifest.inputs))):
+        yield "batch_shared has a place that no input has"
     yield from outputs.misfits("exact", manifest.exact, [], _TRUTH)
     yield from outputs.misfits(
         "needed, with an entry for each limit,", manifest.needed, [len(manifest.limits)], _INTEGER

@@ -48,6 +48,12 @@ _CHAINS: dict[str, list[Any]] = {
     "tensorrt": [(_NAMES["tensorrt"], {"trt_fp16_enable": False}), _CUDA],
 }
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+# The first takes five times as long as the two kernels that it replaces. The second rounds weights that are floats.
+_SLOW_OR_LOSSY = "SkipLayerNormFusion;WeightBiasQuantization"
+_EXACT_KERNELS = {
+    "session.qdq_matmulnbits_accuracy_level": "1",  # else what meets quantised weights is rounded to 8 bits
+    "session.disable_double_qdq_remover": "1",  # else two grids become a third
+}
 _GPU_BUILD = "pip install --force-reinstall --no-deps onnxruntime-gpu"
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -133,10 +139,17 @@ class Tuning:
         options.add_session_config_entry("session.disable_prepacking", "1")
         return cls(options=options)
 
+    @classmethod
+    def as_written(cls, optimise: bool = True) -> Tuning:
+        """For a reference: quantisers and the operators between them are not fused into integer kernels."""
+        options = _options(optimise)
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        return cls(options=options)
+
     def session_options(self, provider: str, optimise: bool = True) -> Any:
         options = self.options or _options(optimise)
-        if provider == "cpu":  # there, that kernel takes five times as long as the two that it replaces
-            _configure(options, "optimization.disable_specified_optimizers", "SkipLayerNormFusion", is_default=True)
+        if provider == "cpu":
+            _configure(options, "optimization.disable_specified_optimizers", _SLOW_OR_LOSSY, is_default=True)
         else:
             _configure(options, "session.record_ep_graph_assignment_info", "1")
         if self.threads:
@@ -342,6 +355,8 @@ class Session:
                     self._runtime = shared.add(model)
                 else:
                     options = tuning.session_options(self.provider, optimise)
+                    for key, value in {} if self.manifest and self.manifest.precision else _EXACT_KERNELS.items():
+                        _configure(options, key, value, is_default=True)
                     source = _source(model, self.path, inner, given, options, is_other)
                     del model  # it holds a copy of the weights
                     self._runtime = _InOnnxRuntime(source, options, self.provider)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,19 @@ import onnx.inliner
 import onnx_ir as ir
 
 from stillgraph._base.errors import RefusalError, UsageError, first_line
-from stillgraph._base.manifest import KEY, Array
-from stillgraph._base.noise import fixed_noise
+from stillgraph._base.manifest import KEY, Array, Noise
 from stillgraph._onnx import shaking
-from stillgraph._onnx.declared import declared_type
-from stillgraph._onnx.draws import lift_draws
+from stillgraph._onnx.declared import Declared, declared_type
+from stillgraph._onnx.domains import ONNXRUNTIME, opset_of, require_known_operators
+from stillgraph._onnx.draws import Supply, is_random, lift_draws, number_draws, require_liftable
 from stillgraph._onnx.external_data import checked_data_files
 from stillgraph._onnx.files import PathLike, all_nodes, metadata_of, read_model, subgraphs
-from stillgraph._runtime.providers import Session
+from stillgraph._onnx.labels import lift_labels
+from stillgraph._runtime.providers import Session, Tuning
 
 MOST_LEVELS = 16
-_STANDARD = ("", "ai.onnx")
+_OPSET_WITH_4_AND_16_BITS = 21
+_SETTLED = {("MatMulNBits", "accuracy_level"): 0, ("TopK", "sorted"): 1}
 
 
 class SourceFile:
@@ -35,60 +36,96 @@ class SourceFile:
                 f"stillgraph wrote {path}, so it is static already. Start from the model that it came from."
             )
         self._data_files = checked_data_files(model, self.path)
-        self._model = _readable(model, self.path)
-        self.noise = lift_draws(self._model)
-        self.opset = _opset_of(self._model)
-        self._session = Session(self.path, model=self._model if self.noise else None)
-        drawn = {draw.name for draw in self.noise}
-        given = {value.name: value for value in self._model.graph.input if value.name not in drawn}
-        self.inputs = {name: declared_type(given[name]) for name in self._session.inputs if name in given}
-        self.output_names = self._session.output_names[: len(self._session.output_names) - len(drawn)]
-        for name, (dtype, _) in self.inputs.items():
-            if not hasattr(np, dtype) or np.dtype(dtype).kind not in "biuf":
-                raise RefusalError(
-                    f"The input {name} of {path} is of the type {dtype}. Only tensors of numbers can be inputs."
-                )
+        self._model = model = _written_out(model, self.path)
+        self.classes = lift_labels(model)
+        require_known_operators(model, self.path)
+        require_liftable(model)
+        number_draws(model)
+        self.inputs = _inputs_of(model, self.path)
+        self.output_names = [value.name for value in self._model.graph.output]
+        self.opset, self.quantises = opset_of(self._model), shaking.quantises(self._model)
+        self._reference, self.noise = _as_reference(self._model)
+        self._session, self._shaken = self._opened(self._reference), dict[bool, Session]()
+
+    def _opened(self, model: onnx.ModelProto, inner: Sequence[str] = ()) -> Session:
+        return Session(self.path, model=model, inner=inner, tuning=Tuning.as_written(optimise=not inner))
+
+    @property
+    def least_opset(self) -> int:
+        """In which all that it holds can be written."""
+        has_new_types = any(
+            node.domain == ONNXRUNTIME and node.op_type in ("MatMulNBits", "QuantizeLinear", "DequantizeLinear")
+            for node in all_nodes(self._model.graph)
+        )
+        return max(self.opset, _OPSET_WITH_4_AND_16_BITS * has_new_types)
 
     def graph_with_weights(self) -> ir.Model:
         """Those in other files are read when they are asked for."""
         model: ir.Model = ir.from_proto(self._model)
-        stored = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-        stored += [x.value for node in model.graph.all_nodes() for x in node.attributes.values()]
-        for tensor in stored:
-            if isinstance(tensor, ir.ExternalTensor):
-                file = self._data_files[str(tensor.location)]
-                tensor.base_dir = file.parent if file.name == str(tensor.location) else self.path.resolve().parent
-        for _ in self.noise:
-            model.graph.outputs.pop()
+        for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+            value.const_value = self._found(value.const_value)
+        for node in model.graph.all_nodes():
+            for name in [name for name, x in node.attributes.items() if isinstance(x.value, ir.ExternalTensor)]:
+                node.attributes[name] = ir.AttrTensor(name, self._found(node.attributes[name].value))
         model.graph.sort()
         return model
 
-    @functools.cached_property
-    def _shaken(self) -> Session:
-        return Session(self.path, model=shaking.shaken(self._model))
+    def _found(self, tensor: Any) -> Any:
+        """In a hub's cache, the file that holds it has another name, in another folder."""
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        file, place = self._data_files[str(tensor.location)], (tensor.offset, tensor.length, tensor.dtype)
+        return ir.ExternalTensor(file.name, *place, shape=tensor.shape, name=tensor.name or "", base_dir=file.parent)
 
-    def run(self, feed: Mapping[str, Array], margin: float = 0.0, seed: int = 0) -> dict[str, Any]:
-        """With a `margin`, the decisions within it of their threshold are made at random."""
+    def run(
+        self, feed: Mapping[str, Array], margin: float = 0.0, seed: int = 0, in_sums: bool = False
+    ) -> dict[str, Any]:
+        """With a `margin`, the decisions within it of their threshold are made at random, or sums move by it."""
         if not margin or self.opset < shaking.FIRST_OPSET:
             return self._run(self._session, feed)
+        if in_sums not in self._shaken:
+            self._shaken[in_sums] = self._opened(shaking.shaken(self._reference, in_sums))
         settings = {shaking.MARGIN: np.array(margin, np.float32), shaking.SEED: np.array(seed, np.float32)}
-        return self._run(self._shaken, {**feed, **settings})
+        return self._run(self._shaken[in_sums], {**feed, **settings})
 
     def _run(self, session: Session, feed: Mapping[str, Array]) -> dict[str, Any]:
-        """A draw's shape may rest on the earlier draws, so each takes a run to learn it."""
-        given = {**feed, **{draw.name: np.zeros((), np.float32) for draw in self.noise}}
-        raw = session.run(given)
-        for draw in self.noise:
-            given[draw.name] = fixed_noise(draw.draw, draw.distribution, raw[f"{draw.name}_shape"].tolist())
-            raw = session.run(given)
+        supply = Supply(self.noise)
+        while supply.grows_for(raw := session.run({**feed, **supply.feed()})):
+            pass
         return {name: raw[name] for name in self.output_names}
 
     def inner_tensors(self, feed: Mapping[str, Array], names: list[str]) -> dict[str, Any]:
-        return Session(self.path, inner=names, optimise=False).run(feed)
+        return {} if self.noise else self._opened(self._reference, names).run(feed)
 
 
-def _opset_of(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
+def _inputs_of(model: onnx.ModelProto, path: Path) -> dict[str, Declared]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = {value.name: declared_type(value) for value in model.graph.input if value.name not in stored}
+    for name, (dtype, _) in inputs.items():
+        if not hasattr(np, dtype) or np.dtype(dtype).kind not in "biuf":
+            raise RefusalError(
+                f"The input {name} of {path} is of the type {dtype}. Only tensors of numbers can be inputs."
+            )
+    for value in model.graph.output:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.STRING:
+            raise RefusalError(f"The output {value.name} of {path} is text. A static file gives only numbers.")
+    return inputs
+
+
+def _as_reference(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[Noise]]:
+    """With noise as inputs, and without the attributes that leave a kernel free to choose its result."""
+    if not any(is_random(node) or _freedoms(node) for node in all_nodes(model.graph)):
+        return model, []
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for node in all_nodes(copy.graph):
+        for attribute in _freedoms(node):
+            attribute.i = _SETTLED[node.op_type, attribute.name]
+    return copy, lift_draws(copy)
+
+
+def _freedoms(node: onnx.NodeProto) -> list[onnx.AttributeProto]:
+    return [x for x in node.attribute if _SETTLED.get((node.op_type, x.name), x.i) != x.i]
 
 
 def _levels(graph: onnx.GraphProto) -> int:
@@ -109,7 +146,7 @@ def _dense(sparse: onnx.SparseTensorProto, path: Path) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(dense, name)
 
 
-def _readable(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+def _written_out(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     """With its local functions and its sparse initializers written out."""
     try:
         model = onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
@@ -120,11 +157,4 @@ def _readable(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     for graph in (model.graph, *(inner for node in all_nodes(model.graph) for inner in subgraphs(node))):
         graph.initializer.extend(_dense(stored, path) for stored in graph.sparse_initializer)
         del graph.sparse_initializer[:]
-    for node in all_nodes(model.graph):
-        if node.domain not in _STANDARD:
-            raise RefusalError(
-                f"{path} has the operator {node.op_type} of the domain {node.domain}, in the node "
-                f"{node.name or node.output[0]}. Start from a file with standard operators: one that no runtime has "
-                "optimised, or an export without that operator."
-            )
     return model

@@ -16,6 +16,7 @@ TIES = 1e-300
 OPEN_SIGNS = 2e-300  # and one with this margin touches the signs and the basis of singular vectors and eigenvectors
 ALL_TIED = "all of its scores tie"
 NOISE_RUNS = 3  # replays in which values change in their last bit
+NEXT_LEVEL = "a value that is rounded to the next level"
 HALF_PRECISION = "the model computes in 16 bits"
 
 

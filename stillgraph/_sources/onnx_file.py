@@ -17,6 +17,7 @@ from stillgraph._runtime.source_file import SourceFile
 from stillgraph._sources.source import Source
 from stillgraph._sources.trees import Call
 
+_LAST_BITS = 2.0**-22  # times a share from -1 to 1, so about one bit
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
@@ -29,7 +30,13 @@ class OnnxFile(Source):
     def __init__(self, path: PathLike) -> None:
         super().__init__(self._run)
         self.file = file = SourceFile(path)
-        self.name, self.opset, self.metadata, self.files = file.path.name, file.opset, file.metadata, files_of(path)
+        self.name, self.opset, self.metadata, self.files = (
+            file.path.name,
+            file.least_opset,
+            file.metadata,
+            files_of(path),
+        )
+        self.classes, self.quantises = file.classes, file.quantises
         self._names = list(file.inputs)
 
     @staticmethod
@@ -58,15 +65,25 @@ class OnnxFile(Source):
                 given = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
                 raise UsageError(f"The input {name} of {self.file.path.name} is {dtype}{shape or ''}, but got {given}.")
 
+    def without_batch_axis(self, example: Call) -> frozenset[int]:
+        """Also those whose first axis is fixed, beside one whose first axis is open."""
+        shapes = [shape for _, shape in self.file.inputs.values()]
+        fixed = {place for place, shape in enumerate(shapes) if shape and isinstance(shape[0], int)}
+        scalars = super().without_batch_axis(example)
+        return scalars | fixed if len(scalars | fixed) < len(shapes) else scalars
+
     def results_near(self, call: Call, margin: float, seed: int) -> Iterator[Any]:
         for signed in (margin, -margin):
             with contextlib.suppress(RuntimeError):
                 yield self._run(*call.tensors, margin=signed, seed=seed)
 
-    def _run(self, *tensors: torch.Tensor, margin: float = 0.0, seed: int = 0) -> dict[str, Any]:
+    def result_rounded_otherwise(self, call: Call, seed: int) -> Any:
+        return self._run(*call.tensors, margin=_LAST_BITS, seed=seed, in_sums=True)
+
+    def _run(self, *tensors: torch.Tensor, margin: float = 0.0, seed: int = 0, in_sums: bool = False) -> dict[str, Any]:
         feed = {name: tensor.cpu().numpy() for name, tensor in zip(self._names, tensors, strict=True)}
         try:
-            raw = self.file.run(feed, margin, seed)
+            raw = self.file.run(feed, margin, seed, in_sums)
         except Exception as error:  # onnxruntime's errors have no common base
             raise RuntimeError(first_line(error)) from error
         return {name: _as_tensors(name, value) for name, value in raw.items()}

@@ -23,6 +23,7 @@ class Source:
     metadata: Mapping[str, str] = {}  # that the exported file keeps
     files: Sequence[Path] = ()  # that it reads, and that no export may write to
     sample_kind = sample_files.PHOTOS
+    quantises = False  # it rounds values to levels, where a last bit can decide
     classes: Sequence[str] = ()  # the names of its labels
 
     def __init__(self, model: Callable[..., Any]) -> None:
@@ -49,6 +50,14 @@ class Source:
     def input_names(self, call: Call) -> list[str]:
         return call.names(self.model)
 
+    def without_batch_axis(self, example: Call) -> frozenset[int]:
+        """The places of the tensors that all items of a batch share, such as a threshold."""
+        return frozenset(place for place, x in enumerate(example.tensors) if not x.dim())
+
     def results_near(self, call: Call, margin: float, seed: int) -> Iterator[Any]:
         """Its results if decisions within `margin` of their threshold went otherwise. Not asked of torch."""
         return iter(())
+
+    def result_rounded_otherwise(self, call: Call, seed: int) -> Any:
+        """Its result if sums moved by their last bit. Not asked of torch."""
+        return self.model(*call.tensors)

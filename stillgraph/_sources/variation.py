@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -21,6 +21,7 @@ class Variation:
     renews_arguments: bool = True  # each call of a stream gets the objects among its arguments as they were at first
     written: tuple[str, ...] = ()  # the paths of the tensors in the arguments that are outputs too
     least: Mapping[str, int] = field(default_factory=dict)  # of the axes that are never empty
+    shared: frozenset[int] = frozenset()  # in a batch, the places of the tensors that have no axis for it
 
     @classmethod
     def of_file(cls, manifest: Manifest | None, capacities: Mapping[str, int]) -> Variation:
@@ -29,14 +30,15 @@ class Variation:
         axes = [{axis: count for axis, count in enumerate(given.counts) if count} for given in manifest.inputs]
         variation = cls(dict(enumerate(axes)), capacities, bool(manifest.batch), bool(manifest.state))
         written = tuple(output.path for output in manifest.written)
-        return replace(variation, renews_arguments=manifest.renews_arguments, written=written)
+        shared = frozenset(manifest.batch_shared)
+        return replace(variation, renews_arguments=manifest.renews_arguments, written=written, shared=shared)
 
     def applied_to(self, call: Call) -> Call:
         return replace(call, written=self.written, is_renewed=self.renews_arguments or not self.is_stateful)
 
     def shape_of(self, place: int, tensor: torch.Tensor) -> list[int | str]:
         """With its name for each axis that varies."""
-        named = ({0: "batch"} if self.is_batched else {}) | dict(self.axes.get(place, {}))
+        named = ({0: "batch"} if self.is_batched and place not in self.shared else {}) | dict(self.axes.get(place, {}))
         return [named.get(axis, size) for axis, size in enumerate(tensor.shape)]
 
     def sizes(self, call: Call, label: str = "A sample") -> dict[str, int]:
@@ -52,7 +54,7 @@ class Variation:
         return all(size <= self.capacities.get(name, size) for name, size in self.sizes(call).items())
 
     def require_fit(self, call: Call, label: str) -> None:
-        if self.is_batched and not all(tensor.dim() and len(tensor) for tensor in call.tensors):
+        if self.is_batched and not all(tensor.dim() and len(tensor) for tensor in self._with_items(call)):
             shapes = ", ".join(map(describe, call.tensors))
             raise UsageError(f"{label} is ({shapes}). With dynamic_batch, each tensor needs a first axis with items.")
         for name, size in self.sizes(call, label).items():
@@ -63,11 +65,21 @@ class Variation:
                 )
 
     def item_names(self, name: str, call: Call) -> list[str]:
-        count = len(call.tensors[0]) if self.is_batched else 1
+        count = len(self._with_items(call)[0]) if self.is_batched else 1
         return [name] if count == 1 else [f"{name}, item {place}" for place in range(count)]
 
     def item(self, call: Call, place: int) -> Call:
-        return call.replaced([x[place : place + 1] for x in call.tensors]) if self.is_batched else call
+        if not self.is_batched:
+            return call
+        return call.replaced([x if at in self.shared else x[place : place + 1] for at, x in enumerate(call.tensors)])
+
+    def _with_items(self, call: Call) -> list[torch.Tensor]:
+        return [x for place, x in enumerate(call.tensors) if place not in self.shared]
+
+    def batch_of(self, calls: Sequence[Call]) -> Call:
+        """What is shared is the first one's."""
+        columns = enumerate(zip(*(call.tensors for call in calls), strict=True))
+        return calls[0].replaced([parts[0] if at in self.shared else torch.cat(parts) for at, parts in columns])
 
     def resized(self, call: Call, sizes: Mapping[str, int]) -> Call:
         """Entries are repeated or dropped."""

@@ -7,7 +7,6 @@ import dataclasses
 import io
 import json
 import math
-import shlex
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from stillgraph._base.errors import UsageError, first_line
 from stillgraph._base.manifest import KEY, RUNTIME_SITE, Array, Manifest
 from stillgraph._base.targets import Target
 from stillgraph._base.text import printable
-from stillgraph._onnx.declared import declared_type, input_flags
+from stillgraph._onnx.declared import declared_type
 from stillgraph._onnx.files import Fault, all_nodes, fix_batch, read_model, static_faults
 from stillgraph._onnx.low_precision import conversion_fault
 from stillgraph._onnx.restrictions import target_faults
@@ -29,6 +28,7 @@ from stillgraph._runtime.placement import lines_of
 from stillgraph._runtime.providers import Session
 from stillgraph._runtime.timing import times_by_line
 from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
+from stillgraph._tools.advice import advice_for
 from stillgraph._tools.building import ask
 from stillgraph._verification.reports.formats import Table, precision_lines
 
@@ -134,14 +134,6 @@ class Inspection:
     profile: Profile | None
 
 
-def command_for(model: onnx.ModelProto, path: Path) -> str:
-    """Where the file leaves a size open, the user puts a number in the place of its name."""
-    stored = {tensor.name for tensor in model.graph.initializer}
-    inputs = {value.name: declared_type(value) for value in model.graph.input if value.name not in stored}
-    words = ["stillgraph", "export", str(path), "-o", str(path.with_suffix(".static.onnx"))]
-    return " ".join([shlex.join(words), *input_flags(inputs)])
-
-
 def manifest_json(path: Path) -> str:
     """As it is stored, and under `tensors` the dtype and the shape of each input and output."""
     model = read_model(path)
@@ -207,5 +199,5 @@ def inspect_file(path: Path, target: Target | None, needs_profile: bool) -> Insp
             is_taken = is_taken if answer.is_whole is None else answer.is_whole
         is_taken &= not flags
     if faults and not manifest:
-        lines += ["", f"To make it static: {command_for(model, path)}"]
+        lines += ["", *advice_for(model, path)]
     return Inspection(printable("\n".join(lines)), not faults and not converted and is_taken, found)

@@ -125,7 +125,7 @@ class Checker:
             for driver in self._drivers[: len(self._sessions)]:
                 result = SampleResult(case.name, driver.session.provider, "pass", case.derived)
                 got = self._check(driver, case, result)
-                result.problems = [re.sub(r"\beager\b", lambda _: self.reference_name, x) for x in result.problems]
+                result.problems, result.excused = map(self._with_reference_name, (result.problems, result.excused))
                 self._report.samples.append(result)
                 if result.status == "pass":
                     self._passed[place] = case.derived
@@ -137,6 +137,9 @@ class Checker:
                 self._try_neighbours(case)
         self._report.samples += self._turned_away
         return self._conclude()
+
+    def _with_reference_name(self, remarks: list[str]) -> list[str]:
+        return [re.sub(r"\beager\b", lambda _: self.reference_name, remark) for remark in remarks]
 
     def _try_neighbours(self, case: Case) -> None:
         """Of the first sample that passes, each as a first call."""
@@ -296,8 +299,8 @@ class Checker:
         elif not failed and lowest and lowest.value < (least := (self._precision or _FLOAT16_HARDWARE).min_agreement):
             report.verdict = "fail"
             report.summary = (
-                f"in {report.precision}, {lowest.outputs} agrees with eager to {lowest.value:.3f} ({lowest.kind}), "
-                f"and the least allowed is {least:g}"
+                f"in {report.precision}, {lowest.outputs} agrees with {self.reference_name} to {lowest.value:.3f} "
+                f"({lowest.kind}), and the least allowed is {least:g}"
             )
         elif failed or undecided:
             worst = (failed or undecided)[0]

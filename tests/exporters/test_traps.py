@@ -56,7 +56,7 @@ def test_exact_is_false_where_eager_raises(model, good, bad, path):
     fine, faulty = judge.filtered_samples(counts=(good, bad))
     judge.check(model, [fine], path)
     assert judge.File(path).outcome(model, faulty) == "raises"
-    with pytest.raises(stillgraph.InexactError, match=r"eager PyTorch would raise at check \(test_traps.py:\d+\)"):
+    with pytest.raises(stillgraph.InexactError, match=r"the original would raise at check \(test_traps.py:\d+\)"):
         stillgraph.load(path)(*faulty)
 
 

@@ -17,7 +17,8 @@ from stillgraph.rewrites.ir.graph import Node, make
 _MOST_IN_PLACE = 64  # entries of a constant that may decide a shape
 # These treat each entry of their first input's first axis by itself, and have no other input of that length.
 _ROW_BY_ROW = set(
-    "AveragePool Conv ConvTranspose DepthToSpace GlobalLpPool LRN LpPool MaxPool QLinearConv SpaceToDepth".split()
+    """AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalLpPool LRN LpPool MaxPool QLinearConv STFT
+    SpaceToDepth""".split()
 )
 
 
@@ -29,7 +30,7 @@ def results(step: Operation) -> list[Value]:
             return found
         has_rows = step.op in _ROW_BY_ROW and not step.wants(1) and all(x.is_static for x in tensors[1:])
         if is_static or (has_rows and all(isinstance(size, int) for size in tensors[0].shape[1:])):
-            if (found := _verbatim(step) or _by_definition(step)) is not None:
+            if (found := verbatim(step, int(has_rows)) or _by_definition(step)) is not None:
                 return found
             raise Unsupported(f"The shape that this {step.op} gives depends on the data, and there is no rule for it.")
     raise Unsupported(f"This form of {step.op} has no rule on a sequence, or on an axis that depends on the data.")
@@ -43,14 +44,19 @@ def _bare_node(step: Operation) -> onnx.NodeProto:
     return node
 
 
-def _verbatim(step: Operation) -> list[Value] | None:
+def verbatim(step: Operation, free_axes: int, fills_padding: bool = False) -> list[Value] | None:
+    """The operator treats each entry of the first `free_axes` of its first input by itself, as the results show them.
+
+    None if the shape of a result rests on values.
+    """
     fixed, fed = {}, {}
+    is_weight = step.op == "DequantizeLinear" and all(not isinstance(x, Node) or x.is_constant for x in step.inputs)
     for place, x in enumerate(step.inputs):
         x = step.reader.folded(x) if isinstance(x, Node) and x.is_static and x.rank < 2 else x
         if isinstance(x, Stored):
             fixed[f"in_{place}"] = ir.serde.serialize_tensor(x.tensor)
-        elif isinstance(x, Node) and place and x.is_constant and x.value.numel() <= _MOST_IN_PLACE:
-            fixed[f"in_{place}"] = ir.serde.serialize_tensor(ir.tensor(x.value))
+        elif isinstance(x, Node) and x.is_constant and (is_weight or (place and x.value.numel() <= _MOST_IN_PLACE)):
+            fixed[f"in_{place}"] = ir.serde.serialize_tensor(ir.tensor(x.value))  # so it is not folded
         elif isinstance(x, Node):
             fed[f"in_{place}"] = x
     if step.reader.conditions and not all(x.is_float or x.is_constant or x.dtype.itemsize == 1 for x in fed.values()):
@@ -58,13 +64,13 @@ def _verbatim(step: Operation) -> list[Value] | None:
     call, inputs = Verbatim.of(_bare_node(step), step.scope.opset, fixed, fed), list(fed.values())
     found: list[Value] = [None] * len(step.node.outputs)
     named = [place for place, value in enumerate(step.node.outputs) if value.name]
-    rows = inputs[0].shape[:1] if inputs and not inputs[0].is_static else ()
     for at, (kind, shape) in enumerate(call.inferred([x.extents for x in inputs])):
         if not step.wants(named[at]):
             continue
         if shape is None:
             return None
-        layout = {"free_axes": len(rows), "carriers": (0,) if rows else (), "reads_positions": False}
+        rows = inputs[0].shape[:free_axes] if shape and free_axes else ()
+        layout = {"free_axes": len(rows), "carriers": (0,) if rows else (), "reads_positions": fills_padding}
         shape_here, part = (*rows, *shape[len(rows) :]), call.giving(at)
         found[named[at]] = make(prims.LAYER, inputs, shape_here, dtype_of(kind), name="foreign", call=part, **layout)
     return found
@@ -90,6 +96,8 @@ def _by_definition(step: Operation) -> list[Value] | None:
         return None
     if not (function := onnx.FunctionProto.FromString(text)).node:
         return None
+    made = [name for node in function.node for name in node.output]
+    function.output[:] = [name if name in made else made[-1] for name in function.output]  # those are not asked for
     body = ir.serde.deserialize_function(function)
     declared = (attribute.default_value for attribute in schema.attributes.values())
     defaults = {given.name: ir.serde.deserialize_attribute(given) for given in declared if given.type}

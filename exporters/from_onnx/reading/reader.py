@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import onnx
 import onnx_ir as ir
 import torch
 
 from stillgraph._base.lines import SourceLine
-from stillgraph._base.manifest import Noise
 from stillgraph._base.refusals import LimitKind, Reason, Refused, Unsupported
+from stillgraph._onnx.domains import is_standard
 from stillgraph.exporters.from_onnx.reading import fallback
 from stillgraph.exporters.from_onnx.reading.entries import SizeFinder
+from stillgraph.exporters.from_onnx.reading.extensions import EXTENSIONS
 from stillgraph.exporters.from_onnx.reading.intervals import Intervals
 from stillgraph.exporters.from_onnx.reading.step import RULES, Operation
 from stillgraph.exporters.from_onnx.reading.turns import Turns
@@ -35,6 +35,7 @@ class Scope:
     opset: int
     values: ChainMap[ir.Value, Value] = field(default_factory=ChainMap)
     attributes: Mapping[str, ir.Attr] | None = None  # inside ONNX's definition of an operator, those of its node
+    turns: tuple[int, ...] = ()  # of the loops around it
 
 
 def _refuse_fork(condition: Node) -> bool:
@@ -42,28 +43,26 @@ def _refuse_fork(condition: Node) -> bool:
 
 
 class Reader:
-    def __init__(self, file: str, turns: Turns, noise: Sequence[Noise], is_batched: bool) -> None:
+    def __init__(self, file: str, turns: Turns, is_batched: bool) -> None:
         self.file, self.turns, self.is_batched = file, turns, is_batched
-        self.noise = {draw.name: draw for draw in noise}
         self.entries, self.oracle = SizeFinder(), Oracle(_refuse_fork, lambda: None)
         self.intervals = Intervals()
         self.conditions: list[Node] = []  # all hold where the step at hand counts
         self.masks: dict[tuple[Node, ...], Node] = {}  # by the coordinates of their true entries
         self.first_copies: dict[object, SourceLine] = {}
+        self.warnings: dict[str, None] = {}
         self._stored: dict[ir.Value, Value] = {}
         self._lines: dict[ir.Node, SourceLine] = {}
         self._from_data: set[Node] = set()
 
     def run(self, graph: ir.Graph | ir.Function, inputs: Sequence[Value], outer: Scope) -> list[Value]:
-        scope = Scope(
-            outer.opset, outer.values.new_child(dict(zip(graph.inputs, inputs, strict=False))), outer.attributes
-        )
-        return self.run_in(graph, scope)
+        values = outer.values.new_child(dict(zip(graph.inputs, inputs, strict=False)))
+        return self.run_in(graph, replace(outer, values=values))
 
     def run_in(self, graph: ir.Graph | ir.Function, scope: Scope) -> list[Value]:
         for node in _needed(graph):
             with at(current().line if scope.attributes is not None else self._line_of(node)):
-                results = self._results(node, scope)
+                results = self.results(self._step(node, scope))
                 tidy = [self.entries.simplified(x) if isinstance(x, Node) else x for x in results]
             scope.values.update(zip(node.outputs, tidy, strict=False))
             current().built.clear()
@@ -80,7 +79,7 @@ class Reader:
             self._stored[value] = stored(value.const_value)
         return self._stored[value]
 
-    def _results(self, node: ir.Node, scope: Scope) -> Sequence[Value]:
+    def _step(self, node: ir.Node, scope: Scope) -> Operation:
         attributes = {}
         for name, attribute in node.attributes.items():
             if (
@@ -89,9 +88,13 @@ class Reader:
                 else attribute
             ):
                 attributes[name] = ir.Attr(name, given.type, given.value)
-        inputs = [self._value(value, scope) for value in node.inputs]
-        step = Operation(node, inputs, attributes, onnx.defs.get_schema(node.op_type, scope.opset), scope, self)
+        return Operation(node, [self._value(value, scope) for value in node.inputs], attributes, scope, self)
+
+    def results(self, step: Operation) -> Sequence[Value]:
+        node = step.node
         try:
+            if not is_standard(node.domain, node.op_type, step.scope.opset):
+                return EXTENSIONS[node.domain, node.op_type].results(step)
             with contextlib.suppress(Decline):
                 if rule := RULES.get(node.op_type):
                     found = rule(step)

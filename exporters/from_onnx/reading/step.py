@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 Rule = Callable[["Operation"], "Value | Sequence[Value]"]
 R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
+_WRITTEN_OPSET = 18
 
 
 def reads(names: str) -> Callable[[R], R]:
@@ -38,13 +41,16 @@ class Operation:
     node: ir.Node
     inputs: list[Value]
     attributes: Mapping[str, ir.Attr]
-    schema: onnx.defs.OpSchema
     scope: Scope
     reader: Reader
 
     @property
     def op(self) -> str:
         return self.node.op_type
+
+    @functools.cached_property
+    def schema(self) -> onnx.defs.OpSchema:
+        return onnx.defs.get_schema(self.op, self.scope.opset)
 
     @property
     def version(self) -> int:
@@ -98,6 +104,20 @@ class Operation:
         if found is not None and not all(isinstance(entry, int) for entry in found):
             raise Unsupported(f"Input {place} of this {self.op} decides its axes, and depends on the data.")
         return None if found is None else fixed(found)
+
+    def standard_results(
+        self, op_type: str, inputs: Sequence[Value], count: int, opset: int = _WRITTEN_OPSET, **attributes: Any
+    ) -> list[Node]:
+        """Reads a standard operator as if the file had it here."""
+        outputs = [ir.Value(name=f"result_{place}") for place in range(count)]
+        node = ir.node(op_type, [], attributes, outputs=outputs)
+        ir.Graph([], outputs, nodes=[node])  # so that they are wanted
+        scope = dataclasses.replace(self.scope, opset=opset)
+        found = self.reader.results(Operation(node, list(inputs), dict(node.attributes), scope, self.reader))
+        return [x for x in found if isinstance(x, Node)]
+
+    def standard(self, op_type: str, *inputs: Value, **attributes: Any) -> Node:
+        return self.standard_results(op_type, inputs, 1, **attributes)[0]
 
     def scalar(self, place: int) -> Node | None:
         x = self.optional(place)

@@ -18,6 +18,7 @@ DTYPES = {
     ir.DataType.BOOL: torch.bool,
     ir.DataType.UINT8: torch.uint8,
     ir.DataType.INT8: torch.int8,
+    ir.DataType.UINT16: torch.uint16,
     ir.DataType.INT16: torch.int16,
     ir.DataType.INT32: torch.int32,
     ir.DataType.INT64: torch.int64,

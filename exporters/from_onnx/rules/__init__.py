@@ -2,13 +2,18 @@
 
 from stillgraph.exporters.from_onnx.rules import (  # noqa: F401  (they register)
     control,
+    draws,
     elementwise,
     indexing,
     layers,
+    ml,
+    ort,
+    quantised,
     recurrent,
     reductions,
     resizing,
     selecting,
     sequences,
     shapes,
+    signals,
 )

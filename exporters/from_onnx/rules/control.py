@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 import torch
 
 from stillgraph._base.refusals import Refused, Unsupported
-from stillgraph.exporters.from_onnx.reading import idioms
+from stillgraph.exporters.from_onnx.reading import idioms, ranks
+from stillgraph.exporters.from_onnx.reading.reader import CannotRun
 from stillgraph.exporters.from_onnx.reading.step import Operation, reads
 from stillgraph.exporters.from_onnx.reading.values import Value, chosen, dtype_of
 from stillgraph.exporters.from_onnx.rules.sequences import joined
 from stillgraph.exporters.lowering import shapes
 from stillgraph.exporters.lowering.common import axis_of, require_equal, with_size
 from stillgraph.exporters.lowering.oracle import require
+from stillgraph.exporters.lowering.turns import PROVEN_TURNS
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.bounds import UNBOUNDED
 from stillgraph.rewrites.ir.graph import Node, Size, current, scalar
@@ -28,6 +30,15 @@ _MOST_NODES, _MOST_PLAIN_TURNS = 1_000_000, 20_000
 def _either(condition: Node, a: Value, b: Value) -> Value:
     plain = idioms.empty_anyway(condition, a, b) if isinstance(a, Node) and isinstance(b, Node) else None
     return plain or chosen(condition, a, b)
+
+
+def _ranks(values: Sequence[Value]) -> list[int]:
+    return [x.rank for x in values if isinstance(x, Node)]
+
+
+def _without_idle_axis(is_blind: bool, x: Value) -> Value:
+    """Paddle writes a loop's `break` with a scalar on one side and a `[1]` on the other."""
+    return ops.reshape(x, ()) if is_blind and isinstance(x, Node) and x.shape == (1,) else x
 
 
 @reads("If")
@@ -41,7 +52,10 @@ def either_side(step: Operation) -> list[Value]:
         if (only := first or second) is None:
             raise Unsupported("Neither side of this If can be read.")
         return only
-    if [x.rank for x in first if isinstance(x, Node)] == [x.rank for x in second if isinstance(x, Node)]:
+    if _ranks(first) != _ranks(second):
+        is_blind = list(map(ranks.is_blind_to_rank, step.node.outputs))
+        first, second = (list(map(_without_idle_axis, is_blind, side)) for side in (first, second))
+    if _ranks(first) == _ranks(second):
         return [_either(condition, a, b) for a, b in zip(first, second, strict=True)]
     takes_first = reader.turns.is_reached([*reader.conditions, condition])
     if takes_first and reader.turns.is_reached([*reader.conditions, ops.invert(condition)]):
@@ -71,16 +85,41 @@ class _Unrolled:
 Turn = Callable[[int, list[Value]], list[Value]]  # gives whether to go on, the carried values, and what it adds
 
 
+def _ends_by_counter(step: Operation, turn: Turn, start: list[Value], second: list[Value]) -> bool:
+    """Whether a late turn would be the last whatever the data, as in `while i < 500 and not done`.
+
+    It is a guess, which only chooses the number of turns. It takes each carried number to go on as it began.
+    """
+    if any(node.op_type in ("Loop", "Scan") for node in step.attr("body").all_nodes()):
+        return False
+    late, oracle = list(second), step.reader.oracle
+    for place, (a, b) in enumerate(zip(start, second, strict=True)):
+        if isinstance(a, Node) and isinstance(b, Node) and a.is_constant and b.is_constant and a.shape == b.shape:
+            late[place] = b if a.dtype == torch.bool else ops.add(a, ops.mul(ops.sub(b, a), PROVEN_TURNS - 1))
+    failures, oracle.failures = oracle.failures, []
+    try:
+        again = turn(PROVEN_TURNS - 1, late)[0]
+        return isinstance(again, Node) and not again.bounds[1]
+    except CannotRun:
+        return True
+    except Unsupported:
+        return False
+    finally:
+        oracle.failures = failures
+
+
 def _unrolled(step: Operation, turn: Turn, start: list[Value], most: Size, goes_on: Node) -> _Unrolled:
     reader, line, loop = step.reader, current().line, _Unrolled([start], [], [], 0)
-    is_cut, is_counted = scalar(False, torch.bool), goes_on.is_constant
+    is_cut, is_counted, bound = scalar(False, torch.bool), goes_on.is_constant, sizes.high(most)
     for done in itertools.count():
         holds = ops.both(goes_on, sizes.less(done, most))
         if (known := reader.oracle.known(holds)) is False:
             break
         if done > _MOST_PLAIN_TURNS or len(current().nodes) > _MOST_NODES:
             raise Refused(f"After {done:,} turns of this loop the graph is too large to go on.", line=line)
-        if not known and not reader.turns.admits(line, done, sizes.high(most), [*reader.conditions, holds]):
+        if done == 1 and bound > PROVEN_TURNS and not known and _ends_by_counter(step, turn, *loop.carried):
+            bound = PROVEN_TURNS
+        if not known and not reader.turns.admits(line, done, bound, [*reader.conditions, holds]):
             is_cut = holds
             break
         build = functools.partial(turn, done, loop.carried[-1])
@@ -143,6 +182,8 @@ def _appended(step: Operation, loop: _Unrolled, start: Node, axis: int, place: i
 @reads("Loop")
 def loop(step: Operation) -> list[Value]:
     body, start, (most,) = step.attr("body"), step.inputs[2:], step.sizes(0) or [UNBOUNDED]
+    is_blind = [ranks.is_blind_to_rank(*pair) for pair in zip(body.inputs[2:], step.node.outputs, strict=False)]
+    start = list(map(_without_idle_axis, is_blind, start))
     goes_on = step.scalar(1) or scalar(True, torch.bool)
     axes: dict[int, int] = {}  # of the carried tensors that are only added to
     for place, x in enumerate(start):
@@ -153,7 +194,10 @@ def loop(step: Operation) -> list[Value]:
 
     def turn(done: int, carried: list[Value]) -> list[Value]:
         given = [emptied.get(at, x) for at, x in enumerate(carried)]
-        results = step.reader.run(body, [sizes.node(done), scalar(True, torch.bool), *given], step.scope)
+        own = zip((sizes.node(done), scalar(True, torch.bool)), body.inputs, strict=False)
+        counting = [ops.reshape(x, [1] if declared.shape else []) for x, declared in own]
+        results = step.reader.run(body, [*counting, *given], replace(step.scope, turns=(*step.scope.turns, done)))
+        results[1 : 1 + len(start)] = map(_without_idle_axis, is_blind, results[1:])
         return [*results, *(results[1 + at] for at in axes)]
 
     unrolled, declared = _unrolled(step, turn, start, most, goes_on), body.outputs[1 + len(start) :]

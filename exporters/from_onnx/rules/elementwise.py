@@ -9,13 +9,13 @@ import torch
 
 from stillgraph.exporters.from_onnx.reading import idioms
 from stillgraph.exporters.from_onnx.reading.step import Operation, reads
-from stillgraph.exporters.from_onnx.reading.values import DTYPES, ONNX_TYPES, Value, dtype_of
+from stillgraph.exporters.from_onnx.reading.values import Value, dtype_of
 from stillgraph.exporters.lowering import arithmetic, pointwise
 from stillgraph.exporters.lowering.common import Decline, broadcast, is_nan
 from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, make
+from stillgraph.rewrites.ir.graph import Node
 from stillgraph.rewrites.ir.primitives.record import Primitive
 
 _ONE_PRIMITIVE = """
@@ -137,43 +137,3 @@ def dropout(step: Operation) -> list[Value]:
         drops = is_training if ratio is None else ops.both(is_training, ops.lt(0, ratio))
         require(ops.invert(drops), "this dropout is in training mode", "range")
     return [step[0], ops.full(step[0].shape, 1, torch.bool if step.version >= 10 else step[0].dtype)]
-
-
-def _grid(step: Operation) -> tuple[Node, Node | None]:
-    """The scale and the zero, ready to broadcast."""
-    if step.attr("block_size") or step.attr("precision") or step[1].dtype != torch.float32:
-        raise Decline
-    scale, zero = (
-        x and (ops.reshape(x, ()) if x.dims in ((), (1,)) else ops.along(x, step.axis(default=1), step[0].rank))
-        for x in (step[1], step.optional(2))
-    )
-    assert scale is not None
-    return scale, zero
-
-
-def _is_fixed_grid(scale: Node, zero: Node | None) -> bool:
-    return scale.is_constant and (zero is None or zero.bounds[0] == zero.bounds[1])
-
-
-@reads("QuantizeLinear")
-def quantize(step: Operation) -> Node:
-    x, (scale, zero) = step[0], _grid(step)
-    dtype = zero.dtype if zero else DTYPES.get(step.attr("output_dtype") or ONNX_TYPES[torch.uint8])
-    if dtype not in (torch.uint8, torch.int8) or x.dtype != torch.float32:
-        raise Decline
-    lowest = torch.iinfo(dtype).min
-    if _is_fixed_grid(scale, zero) and not scale.shape:
-        grid = {"zero": zero.bounds[0] if zero else 0, "lowest": lowest, "highest": lowest + 255}
-        return make(prims.QUANTIZE, [x, scale], x.shape, dtype, **grid)
-    level = ops.add(ops.pointwise(prims.ROUND, ops.div(x, scale)), ops.cast(zero, x.dtype) if zero else 0)
-    return ops.cast(pointwise.clamp(level, lowest, lowest + 255), dtype)
-
-
-@reads("DequantizeLinear")
-def dequantize(step: Operation) -> Node:
-    levels, (scale, zero) = step[0], _grid(step)
-    if step.attr("output_dtype"):
-        raise Decline
-    if _is_fixed_grid(scale, zero) and levels.dtype != torch.int16:
-        return make(prims.DEQUANTIZE, [levels, scale], levels.shape, scale.dtype, zero=zero.bounds[0] if zero else 0)
-    return ops.mul(ops.sub(ops.cast(levels, scale.dtype), ops.cast(zero, scale.dtype) if zero else 0), scale)

@@ -28,17 +28,6 @@ def gemm(step: Operation) -> Node:
     return ops.add(*broadcast(result, ops.mul(shift, step.attr("beta"))))
 
 
-@reads("MatMulInteger")
-def integer_product(step: Operation) -> Node:
-    if all(x.is_static for x in step.tensors[:2]) and not step.reader.is_batched:
-        raise Decline
-    a, b = (ops.cast(step[at], torch.int32) for at in (0, 1))
-    zeros = [zero and ops.cast(zero, torch.int32) for zero in (step.optional(2), step.optional(3))]
-    if zeros[0] and zeros[0].shape not in ((), (1,)):
-        raise Decline
-    return linear.product(ops.sub(a, zeros[0] or 0), ops.sub(b, zeros[1] or 0))
-
-
 def _labels(step: Operation) -> tuple[list[str], str]:
     """Those of each input and of the result, with letters of their own in the place of an ellipsis."""
     given, arrow, result = step.attr("equation").replace(" ", "").partition("->")
@@ -101,9 +90,14 @@ class _Window:
         pads = step.attr("pads") if mode == "NOTSET" and step.attr("pads") else [0] * 2 * axes
         self.sides: list[tuple[Size, Size]] = list(zip(pads[:axes], pads[axes:], strict=True))
         for axis, size in enumerate(step[0].shape[2:] if mode.startswith("SAME") else ()):
-            if self.dilation[axis] != 1 or step.op == "ConvTranspose":
+            if self.dilation[axis] != 1 and step.op != "ConvTranspose":
                 raise Decline
             covered = sizes.add(sizes.mod(sizes.sub(size, 1), self.stride[axis]), 1)
+            if step.op == "ConvTranspose":  # its result is as many times longer as the stride says, if it can be
+                spare = (self.dilation[axis] - 1) * (kernel[axis] - 1) + (step.attr("output_padding") or [0] * axes)[
+                    axis
+                ]
+                covered = min(self.stride[axis] - spare, kernel[axis])
             total, unread = (sizes.maximum(sizes.mul(sizes.sub(kernel[axis], covered), sign), 0) for sign in (1, -1))
             half = sizes.floor_div(total, 2)
             before, after = (half, sizes.sub(total, half))[:: 1 if mode == "SAME_UPPER" else -1]

@@ -76,7 +76,7 @@ def _corners(boxes: Node, has_centres: bool) -> Node:
 
 
 def _survivors(
-    boxes: Node, scores: Node, groups: Node | None, least: Node | None, threshold: float, most: Size
+    boxes: Node, scores: Node, groups: Node | None, least: Node | None, threshold: float | Node, most: Size
 ) -> Node:
     passed = ops.nonzero(ops.lt(least, scores)) if least else ops.iota(scores.shape[0])
     kept = ops.nms(
@@ -94,13 +94,13 @@ def suppress(step: Operation) -> Node:
     boxes, scores, overlap = step[0], step[1], step.scalar(3)
     overlap = overlap and step.reader.folded(overlap)
     images, classes = scores.shape[:2]
-    if (overlap and not overlap.is_constant) or not (isinstance(images, int) and isinstance(classes, int)):
-        raise Unsupported(
-            "This NMS has a threshold of overlap, or a number of images or classes, that depends on the data.",
-            "Store the threshold in the file, as an initializer.",
-        )
+    if not (isinstance(images, int) and isinstance(classes, int)):
+        raise Unsupported("The number of images or of classes of this NMS depends on the data.")
+    threshold: float | Node = 0.0 if overlap is None else float(overlap.value) if overlap.is_constant else overlap
+    if isinstance(threshold, Node):
+        require(ops.both(ops.le(0, threshold), ops.le(threshold, 1)), "the threshold of overlap is not from 0 to 1")
     scores = with_size(scores, 2, boxes.shape[1], "NMS gets different numbers of boxes and scores")
-    most, threshold = sizes.maximum((step.sizes(2) or [0])[0], 0), float(overlap.value) if overlap else 0.0
+    most = sizes.maximum((step.sizes(2) or [0])[0], 0)
     rows = [ops.full((0, 3), 0, torch.int64)]
     for image in range(images):
         own, has_centres = column(boxes, 0, image), bool(step.attr("center_point_box"))

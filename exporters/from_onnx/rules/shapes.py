@@ -13,7 +13,7 @@ from stillgraph.exporters.lowering.common import Decline, as_extent, axis_of, br
 from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, Size, as_size, constant, make, scalar
+from stillgraph.rewrites.ir.graph import Node, Size, as_size, constant, scalar
 
 _TO_THE_END = 2**31 - 1  # and beyond; runtimes take it so
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -170,8 +170,6 @@ def slice_(step: Operation) -> Node:
 @reads("Expand")
 def expand(step: Operation) -> Node:
     shape = tuple(map(as_extent, step.sizes(1) or ()))
-    if drawn := step.reader.noise.get(getattr(step.node.inputs[0], "name", "")):
-        return make(prims.NOISE, [], shape, torch.float32, draw=drawn.draw, distribution=drawn.distribution)
     whole = broadcast_shape([step[0].shape, shape])
     for asked, size in zip(shape[::-1], whole[::-1], strict=False):
         require(ops.either(sizes.equal(asked, 1), sizes.equal(asked, size)), "sizes do not match")

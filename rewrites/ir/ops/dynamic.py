@@ -26,7 +26,9 @@ def assignment(costs: Node) -> Node:
     return make(prims.ASSIGNMENT, [costs], costs.shape[:1], torch.int64)
 
 
-def nms(boxes: Node, scores: Node, groups: Node | None, threshold: float) -> Node:
-    inputs = [boxes, scores] if groups is None else [boxes, scores, groups]
-    kept = make(prims.NMS_COUNT, inputs, (), torch.int64, threshold=threshold)
-    return make(prims.NMS, inputs, [kept], torch.int64, threshold=threshold)
+def nms(boxes: Node, scores: Node, groups: Node | None, threshold: float | Node) -> Node:
+    """A `threshold` that is a node may not be negative."""
+    inputs = [x for x in (boxes, scores, groups, threshold) if isinstance(x, Node)]
+    stored = None if isinstance(threshold, Node) else threshold
+    kept = make(prims.NMS_COUNT, inputs, (), torch.int64, threshold=stored)
+    return make(prims.NMS, inputs, [kept], torch.int64, threshold=stored)

@@ -41,6 +41,12 @@ def _times(weights: Node, place: int, bias: Node | None = None) -> Callable[[Nod
     return lambda x: add(matmul(x, matrix), bias or 0)
 
 
+def lstm_step(gates: Node, memory: Node) -> list[Node]:
+    enter, leave, forget, new = _parts(gates, 4)
+    memory = add(mul(_sigmoid(forget), memory), mul(_sigmoid(enter), _tanh(new)))
+    return [mul(_sigmoid(leave), _tanh(memory)), memory]
+
+
 def _next_state(
     kind: str, resets_product: bool, given: Node, state: Sequence[Node], recur: Callable[[Node], Node]
 ) -> list[Node]:
@@ -48,9 +54,7 @@ def _next_state(
     if kind in ("RNN", "RELU"):
         return [pointwise(prims.TANH if kind == "RNN" else prims.RELU, add(given, recur(hidden)))]
     if kind == "LSTM":
-        enter, leave, forget, new = _parts(add(given, recur(hidden)), 4)
-        memory = add(mul(_sigmoid(forget), state[1]), mul(_sigmoid(enter), _tanh(new)))
-        return [mul(_sigmoid(leave), _tanh(memory)), memory]
+        return lstm_step(add(given, recur(hidden)), state[1])
     inputs, earlier = _parts(given, 3), _parts(recur(hidden), 3)
     keep, reset = (_sigmoid(add(inputs[gate], earlier[gate])) for gate in (0, 1))
     candidate = _tanh(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Up to this many boxes, `batched_nms` shifts each class aside and then ignores the classes. That rounds the
 # coordinates, and lets a box with negative ones meet another class. We do the same.
+T = TypeVar("T")
 SHIFTED_BOXES = 1000
 
 
@@ -69,9 +71,19 @@ FILTERED_INDEX = Primitive(
 )
 
 
+def nms_operands(inputs: Sequence[T], threshold: float | None) -> tuple[Sequence[T], T | float]:
+    """The boxes, the scores and any groups; and the threshold, which is the last input if it is no attribute."""
+    return (inputs[:-1], inputs[-1]) if threshold is None else (inputs, threshold)
+
+
+def survivors(*inputs: Tensor, threshold: float | None) -> Tensor:
+    rows, overlap = nms_operands(inputs, threshold)
+    return greedy_nms(*rows, threshold=float(overlap))
+
+
 def _nms_count_shape(node: Node) -> KnownShape:
-    expect_ranks(node, 2, 1, 1)
-    boxes, *others = map(known_shape, node.inputs)
+    boxes, *others = map(known_shape, nms_operands(node.inputs, node.attrs["threshold"])[0])
+    expect(len(boxes) == 2, "the boxes are no rows")
     expect(all(agree(boxes, (*other, 4)) for other in others), "the boxes, scores and groups differ in number")
     return ()
 
@@ -94,13 +106,13 @@ def greedy_nms(boxes: Tensor, scores: Tensor, groups: Tensor | None = None, *, t
     return ranking[kept]
 
 
-_NMS_TYPES = Types((FLOAT, OTHER), INT64, optional=OTHER)
+_NMS_TYPES = Types((FLOAT, OTHER), INT64, repeated=OTHER)
 NMS = Primitive(
     "nms",
     "The places of the boxes that survive, best first",
     _NMS_TYPES,
     lambda node: (*_nms_count_shape(node), None),
-    lambda shape, *inputs, threshold: greedy_nms(*inputs, threshold=threshold)[: shape[0]],
+    lambda shape, *inputs, threshold: survivors(*inputs, threshold=threshold)[: shape[0]],
     ("threshold",),
     Trait.POSITIONAL | Trait.DISTINCT,
     bounds=places_in_first_input,
@@ -111,7 +123,7 @@ NMS_COUNT = Primitive(
     "How many boxes survive",
     _NMS_TYPES,
     _nms_count_shape,
-    lambda shape, *inputs, threshold: torch.tensor(len(greedy_nms(*inputs, threshold=threshold))),
+    lambda shape, *inputs, threshold: torch.tensor(len(survivors(*inputs, threshold=threshold))),
     ("threshold",),
     bounds=_up_to_all,
     last_stage=Stage.CAPTURED,

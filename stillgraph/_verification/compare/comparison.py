@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stillgraph._base.manifest import Array
-from stillgraph._sources.cases import ALL_TIED, HALF_PRECISION, NOISE_RUNS, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._sources.cases import ALL_TIED, HALF_PRECISION, NEXT_LEVEL, NOISE_RUNS, OPEN_SIGNS, TIES, Case, Replay
 from stillgraph._verification.compare import tolerance as tol
 from stillgraph._verification.compare.conditioning import NOISE_FACTOR, OTHER_ROUNDING, Instability
 from stillgraph._verification.compare.disputes import Dispute, EntryDispute, RowDispute
+from stillgraph._verification.compare.levels import LevelNoise
 from stillgraph._verification.compare.pairing import Table, pair_rows
 from stillgraph._verification.reports.report import OutputResult, Status
 
@@ -54,6 +55,7 @@ class _Group:
         self.is_noisy = self.is_half = self._all_tie = False
         self._instability, self._is_derived = Instability(self.wanted, tolerance), case.derived
         self.noises: list[float] = []
+        self._levels = LevelNoise(self.want)
         self._unmoved: list[Array | None] = [np.asarray(True) for _ in self.want]  # entries that no replay has changed
         self.matches = all(w.agrees(g, tolerance) for w, g in zip(self.wanted, self.got, strict=True))
         pairs = list(zip(self.want, self.got, strict=True))
@@ -101,6 +103,11 @@ class _Group:
         if not replay.margin:
             self._consider_noise(replayed, HALF_PRECISION in replay.flipped, input_magnitude)
             return
+        if NEXT_LEVEL in replay.flipped:
+            self._levels.add(replayed)
+            if self._levels.covers(self.got):
+                self.excuse, self.rows = f"the errors are as large as those of {NEXT_LEVEL} in the original", None
+                return
         self._unmoved = [
             unmoved & (tol.distance(w.array, r) <= w.slack(self.tolerance))
             if unmoved is not None and w.array.shape == r.shape
@@ -170,7 +177,7 @@ class _Group:
 
     @property
     def is_unstable(self) -> bool:
-        return self._instability.explains(self.got, self._is_derived)
+        return self._instability.explains(self.got, self._is_derived) or self._levels.leaves_open(self.got)
 
     def _differs_where_nothing_ties(self) -> bool:
         for unmoved, wanted, got in zip(self._unmoved, self.wanted, self.got, strict=True):
@@ -263,7 +270,7 @@ def _is_beyond_all_excuse(case: Case, groups: Sequence[_Group]) -> bool:
     moved = {group: 0.0 for group, share in wrong.items() if share >= _LARGE_PART}
     is_probed = False
     for probe in case.probes() if moved else ():
-        if HALF_PRECISION in probe.flipped or len(probe.outputs) != len(case.outputs):
+        if {HALF_PRECISION, NEXT_LEVEL} & set(probe.flipped) or len(probe.outputs) != len(case.outputs):
             return False
         is_probed = OTHER_ROUNDING in probe.flipped  # that is the last one
         for group in moved:

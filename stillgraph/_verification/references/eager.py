@@ -23,6 +23,7 @@ from stillgraph._sources.cases import (
     FLOAT16_MARGINS,
     HALF_PRECISION,
     MARGINS,
+    NEXT_LEVEL,
     NOISE_RUNS,
     OPEN_SIGNS,
     TIES,
@@ -205,7 +206,8 @@ def _replays(
     def near(seed: int, margin: float, has_halves: bool = False) -> Iterator[Replay]:
         if not source.is_torch:
             for result in source.results_near(call, margin, seed):
-                yield Replay([to_array(x) for _, x in named_tensors(result)], margin, ["a comparison, a rank or NMS"])
+                flipped = ["a comparison, a rank or NMS", *[NEXT_LEVEL] * source.quantises]
+                yield Replay([to_array(x) for _, x in named_tensors(result)], margin, flipped)
             return
         nonlocal may_decide
         for sign in (1, -1):
@@ -213,6 +215,15 @@ def _replays(
             if may_decide and (arrays := outputs(call, mode)) is not None:
                 may_decide = mode.has_decided
                 yield from [Replay(arrays, margin, list(mode.flipped))] if mode.flipped else []
+
+    def noisy(call: Call, mode: RoundingNoise, seed: int | None) -> list[Array] | None:
+        if source.is_torch:
+            return outputs(call, mode)
+        try:
+            result = source.result_rounded_otherwise(call, NOISE_RUNS if seed is None else seed)
+        except RuntimeError:
+            return None
+        return [to_array(x) for _, x in named_tensors(result)]
 
     if in_float16:
         if (arrays := outputs(_changed(call, Float16Rounding.rounded), Float16Rounding())) is not None:
@@ -231,17 +242,17 @@ def _replays(
     if is_half and (arrays := outputs(call, RoundingNoise(0, halves=True))) is not None:
         yield Replay(arrays, 0.0, [HALF_PRECISION])
     if probes_only:
-        noisy = outputs(_changed(call, RoundingNoise(0).moved), OtherRounding(0))
-        yield from [] if noisy is None else [Replay(noisy, 0.0, [OTHER_ROUNDING])]
+        arrays = noisy(_changed(call, RoundingNoise(0).moved), OtherRounding(0), 0)
+        yield from [] if arrays is None else [Replay(arrays, 0.0, [OTHER_ROUNDING])]
         return
     for seed, margin in enumerate(MARGINS[1:], 1):
         yield from near(seed, margin * (_HALF_FACTOR if is_half else 1), is_half)
     for seed in range(NOISE_RUNS):
         noise = RoundingNoise(seed)
-        if (arrays := outputs(_changed(call, noise.moved), noise)) is not None:
+        if (arrays := noisy(_changed(call, noise.moved), noise, seed)) is not None:
             yield Replay(arrays, 0.0)
     for rounding in (None, *range(NOISE_RUNS)):
-        if (arrays := outputs(call, OtherRounding(rounding))) is not None:
+        if (arrays := noisy(call, OtherRounding(rounding), rounding)) is not None:
             yield Replay(arrays, 0.0, [OTHER_ROUNDING])
 
 

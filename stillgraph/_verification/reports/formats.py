@@ -17,7 +17,7 @@ _OUTCOMES = {
     "fail": "differs",
     "unknown": "cannot tell",
     "inexact": "not compared, since exact is false",
-    "raises": "not compared, since eager raises",
+    "raises": "not compared, since the original raises",
 }
 
 
