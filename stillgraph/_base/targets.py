@@ -215,6 +215,7 @@ _TABLES = (
         passes=(
             "legalize.group_shifted_boxes",
             "legalize.soften_masks",
+            "legalize.scale_areas",
             "legalize.checks.check_float_range",
             "legalize.checks.check_ranked_values",
             "legalize.break_ties",
@@ -234,6 +235,7 @@ _TABLES = (
         passes=(
             "legalize.group_shifted_boxes",
             "legalize.soften_masks",
+            "legalize.scale_areas",
             "legalize.checks.check_float_range",
             "legalize.checks.check_ranked_values",
             "legalize.break_ties",

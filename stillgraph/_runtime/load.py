@@ -83,7 +83,7 @@ class LoadedModel:
             raise InexactError(f'{path}: {fault}. To run it all the same, pass on_inexact="warn".')
         if fault:
             warnings.warn(f"stillgraph, {self._session.path.name}: {fault}.", RuntimeWarning, stacklevel=3)
-        self.input_names = list(self._session.inputs)
+        self.input_names, self.classes = list(self._session.inputs), manifest.classes
         self.noise_shapes = {noise.name: tuple(shape) for noise, shape in self._session.noise.items()}
         self.capacities = {limit.site: limit.capacity for limit in manifest.limits if not limit.tests_runtime}
         self._generator, self._lock = np.random.default_rng(seed), threading.RLock()

@@ -14,7 +14,7 @@ import stillgraph
 
 def assert_static(path):
     model = onnx.load(path)
-    if json.loads(model.metadata_props[0].value).get("batch"):
+    if json.loads(next(x.value for x in model.metadata_props if x.key == "stillgraph")).get("batch"):
         for value in model.graph.input:
             value.type.tensor_type.shape.dim[0].dim_value = 3
         for value in model.graph.output:

@@ -14,7 +14,8 @@ import onnx_ir as ir
 from stillgraph._base.refusals import Unsupported
 from stillgraph.exporters.from_onnx.reading.values import Listed, Value
 from stillgraph.exporters.lowering.common import Decline, axis_of, fixed
-from stillgraph.rewrites.ir import ops
+from stillgraph.exporters.lowering.oracle import require
+from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir.graph import Node, Size
 
 if TYPE_CHECKING:
@@ -95,8 +96,12 @@ class Operation:
         if (x := self.optional(place)) is None:
             given = self.attr(attribute)
             return None if given is None else [given] if isinstance(given, int) else list(given)
-        if not x.is_static:
-            raise Unsupported(f"The length of input {place} of this {self.op} depends on the data.")
+        if not x.is_static:  # its length is a number of axes, which a graph has only one of
+            length = sizes.node(sizes.product(x.shape))
+            if len(seen := self.reader.turns.values_seen(length, self.reader.conditions)) != 1:
+                raise Unsupported(f"The length of input {place} of this {self.op} depends on the data.")
+            require(sizes.equal(length, usual := seen.pop()), "this list has another length than in the samples", "range")
+            x = ops.narrow(ops.flatten(x), 0, 0, usual)
         return list(map(self.reader.intervals.bounded, self.reader.entries.of(self.reader.folded(x))))
 
     def ints(self, place: int, attribute: str = "") -> tuple[int, ...] | None:

@@ -32,6 +32,11 @@ class Turns:
         """Whether they all hold on some sample."""
         return any(all(sample()(condition)[0] for condition in conditions) for sample in self._samples)
 
+    def values_seen(self, number: Node, conditions: Sequence[Node]) -> set[int]:
+        """On the samples on which the conditions hold."""
+        found = (sample()(number, *conditions) for sample in self._samples)
+        return {int(value) for value, *holds in found if value is not None and all(holds)}
+
     def admits(self, line: SourceLine, done: int, most: int, conditions: Sequence[Node]) -> bool:
         """Whether a loop on data gets another turn after `done`. It can take no more than `most`."""
         limit = self._limits.setdefault(line, new_limit(line, len(self._limits)))

@@ -169,6 +169,10 @@ def slice_(step: Operation) -> Node:
 
 @reads("Expand")
 def expand(step: Operation) -> Node:
+    x, listed = step.tensors
+    if not listed.is_static and sizes.high(length := listed.shape[0]) <= x.rank:  # what it lacks in front is 1
+        padded = ops.concat([ops.full([x.rank], 1, listed.dtype), listed], 0)
+        return step.standard("Expand", x, ops.narrow(padded, 0, length, x.rank))
     shape = tuple(map(as_extent, step.sizes(1) or ()))
     whole = broadcast_shape([step[0].shape, shape])
     for asked, size in zip(shape[::-1], whole[::-1], strict=False):

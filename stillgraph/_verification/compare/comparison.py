@@ -97,6 +97,8 @@ class _Group:
 
     def consider(self, replay: Replay, input_magnitude: float) -> None:
         replayed = [replay.outputs[place] for place in self.places]
+        if not replay.margin and self._levels.has_moved:  # last bits flip levels too, and those have their own bound
+            return
         if OTHER_ROUNDING in replay.flipped:
             self._instability.add(replayed)
             return
@@ -116,7 +118,7 @@ class _Group:
         ]
         kind = _OPEN_CHOICES.get(replay.margin, f"a decision within {replay.margin:g} of its threshold")
         why = f"{kind}: {'; '.join(replay.flipped[:3])}"
-        is_tie = OPEN_SIGNS != replay.margin <= _TIED_MARGIN
+        is_tie = OPEN_SIGNS != replay.margin <= _TIED_MARGIN and not self._levels.has_moved
         if self._all_agree(replayed):
             self._all_tie |= ALL_TIED in replay.flipped  # then the ranking has not been checked at all
             if ALL_TIED not in replay.flipped:

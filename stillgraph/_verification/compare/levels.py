@@ -33,6 +33,10 @@ class LevelNoise:
             elif np.isfinite(spread := _spread(want, other)).all():
                 np.maximum(moved, spread, out=moved)
 
+    @property
+    def has_moved(self) -> bool:
+        return any(moved.any() for moved in self._moved)
+
     def _reaches(self, got: Table) -> bool:
         triples = zip(self._moved, self._want, got, strict=True)
         return all(w.shape == g.shape and (_spread(w, g) <= _FACTOR * moved).all() for moved, w, g in triples)
