@@ -107,7 +107,7 @@ test-newest-python: .pythons/$(NEWEST_PYTHON)
 		ONLY="$(or $(ONLY),tests/_heap tests/exporters/from_torch)"
 
 # `make conformance-loops` runs one suite. The longest stand first, for `make -j`.
-SUITES ?= operators detectors serving trained arrays loops traced cases traps everyday holes projects costs toolchains
+SUITES ?= operators detectors serving trained arrays published loops traced cases traps everyday holes projects costs toolchains
 conformance: $(WITH_TOOLCHAINS)
 	$(MAKE) --no-print-directory $(SUITES:%=conformance-%)
 

@@ -186,7 +186,24 @@ def chat(seconds: float, folder: Path) -> Figures:
     }
 
 
-SUBJECTS = {subject.__name__: subject for subject in (embedder, int8_embedder, any_photo, ssdlite, failing_check, chat)}
+def forest(seconds: float, folder: Path) -> Figures:
+    from skl2onnx import to_onnx
+    from sklearn.datasets import make_classification
+    from sklearn.ensemble import RandomForestClassifier
+
+    rows, labels = make_classification(4000, 30, n_informative=20, n_classes=3, random_state=0)
+    rows, original, static = rows.astype(np.float32), folder / "original.onnx", folder / "static.onnx"
+    model = RandomForestClassifier(500, max_depth=8, random_state=0).fit(rows, labels)
+    original.write_bytes(to_onnx(model, rows[:1], options={"zipmap": False}).SerializeToString())
+    figures = {}
+    for count in (1, 32, 1000):
+        stillgraph.export(original, (rows[:count],), static)
+        runs = (common.on_one_thread(path, [rows[-count:]]) for path in (static, original))
+        figures[f"500 trees of depth 8 on a batch of {count:,}, over the original"] = (_beside(*runs, seconds), 3.0)
+    return figures
+
+
+SUBJECTS = {x.__name__: x for x in (embedder, int8_embedder, any_photo, ssdlite, failing_check, chat, forest)}
 
 
 def measure(name: str, provider: str, seconds: float, folder: Path) -> Figures:

@@ -113,7 +113,7 @@ class _Lifter:
 
     def lift(self, graph: onnx.GraphProto, turns: Sequence[str]) -> dict[Noise, str]:
         """For each draw, the name in this graph of the shape that it read. `turns` are the counters of its loops."""
-        outer, self._nodes, read = self._nodes, [], {}
+        outer, self._nodes, read = self._nodes, [], dict[Noise, str]()
         for node in [onnx.NodeProto.FromString(x.SerializeToString()) for x in graph.node]:
             if is_random(node):
                 read |= self._draw(node, turns)

@@ -56,7 +56,7 @@ def _shapes_that_run(file: SourceFile) -> dict[str, list[int]] | None:
     for size in _SIDES if is_image else _LENGTHS:
         shapes, generator = _with_size(file.inputs, size), np.random.default_rng(0)
         with contextlib.suppress(Exception):  # onnxruntime's errors have no common base
-            file.run({name: _noise(generator, shapes[name], dtype) for name, (dtype, _) in file.inputs.items()})
+            file.run({name: np.asarray(generator.random(shapes[name]), x[0]) for name, x in file.inputs.items()})
             return shapes
     return None
 
@@ -68,7 +68,3 @@ def _with_size(inputs: Mapping[str, Declared], size: int) -> dict[str, list[int]
         name: [n if isinstance(n, int) else 1 if has_batch and not axis else size for axis, n in enumerate(shape or ())]
         for name, (_, shape) in inputs.items()
     }
-
-
-def _noise(generator: np.random.Generator, shape: list[int], dtype: str) -> np.typing.NDArray[np.generic]:
-    return np.asarray(generator.random(shape) * (1 if "float" in dtype else 2)).astype(dtype)

@@ -100,7 +100,9 @@ class Operation:
             length = sizes.node(sizes.product(x.shape))
             if len(seen := self.reader.turns.values_seen(length, self.reader.conditions)) != 1:
                 raise Unsupported(f"The length of input {place} of this {self.op} depends on the data.")
-            require(sizes.equal(length, usual := seen.pop()), "this list has another length than in the samples", "range")
+            require(
+                sizes.equal(length, usual := seen.pop()), "this list has another length than in the samples", "range"
+            )
             x = ops.narrow(ops.flatten(x), 0, 0, usual)
         return list(map(self.reader.intervals.bounded, self.reader.entries.of(self.reader.folded(x))))
 

@@ -1,7 +1,7 @@
 """A filter, and a tracker that matches its tracks to the detections by SciPy's assignment."""
 
 import torch
-from conformance.arrays._seeds import generator, seeded
+from conformance.seeds import generator, seeded
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torchvision.ops import box_iou

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.reference
 import pytest
 import torch
 from support import judge
@@ -57,3 +58,17 @@ def test_classes_that_are_shifted_apart_become_groups(path):
     assert run(boxes.numpy(), scores.numpy(), classes.numpy())[0].tolist() == model(boxes, scores, classes).tolist()
     assert not run(boxes.numpy() + 4000, scores.numpy(), classes.numpy()).exact
     assert not run(boxes.numpy(), scores.numpy(), classes.numpy() / 1000).exact
+
+
+def test_the_area_of_a_large_box_stays_within_float16(path):
+    def model(boxes):
+        boxes = boxes.clamp(0, 800)
+        return ((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])).sqrt()
+
+    boxes = torch.tensor([[0.0, 0, 800, 800], [10, 20, 11.5, 21], [100, 50, 700, 333]])
+    assert stillgraph.export(model, (boxes,), path, target="qnn").report.passed
+    graph = onnx.load(path)
+    rooted = [node.input[0] for node in graph.graph.node if node.op_type == "Sqrt"]
+    areas = onnx.reference.ReferenceEvaluator(graph).run(rooted, {graph.graph.input[0].name: boxes.numpy()})
+    assert 0 < np.max(areas) <= targets.LARGEST_FLOAT16
+    np.testing.assert_array_equal(stillgraph.load(path)(boxes.numpy())[0], model(boxes))

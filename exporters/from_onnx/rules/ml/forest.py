@@ -102,7 +102,8 @@ def _answers(forest: Forest, x: Node, modes: Array, given: Array, nodes: Array) 
 
 def looked_up(values: Array, places: Node, dtype: torch.dtype) -> Node:
     """onnxruntime's `GatherElements` takes an eighth of the time of its `Gather` for single entries."""
-    return ops.reshape(ops.gather_elements(table(values, dtype), ops.flatten(places), 0), places.shape)
+    in_one_row = ops.unsqueeze(ops.flatten(places), 0)
+    return ops.reshape(ops.gather_elements(table(values[None], dtype), in_one_row, 1), places.shape)
 
 
 def leaves_of(forest: Forest, x: Node) -> tuple[Node, Array]:

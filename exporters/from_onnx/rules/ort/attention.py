@@ -81,7 +81,7 @@ def self_attention(
     scale: float = 0.0,
     mask_filter_value: float = HIDDEN,
 ) -> list[Node | None]:
-    widths = qkv_hidden_sizes or [sizes.floor_div(projected.shape[2], 3)] * 3
+    widths: Sequence[Size] = qkv_hidden_sizes or [sizes.floor_div(projected.shape[2], 3)] * 3
     query, key, value = (_in_heads(x, num_heads) for x in shapes.split_with_sizes(projected, widths, 2))
     key, value = (_after(past and ops.pick(past, 0, at), x) for at, x in enumerate((key, value)))
     scores = _scores(query, key, scale)
