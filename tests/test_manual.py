@@ -70,8 +70,8 @@ def test_the_pages_on_the_architecture_and_the_capture_are_current():
 def test_files_that_the_docs_name_exist():
     for page in ROOT.glob("docs/*.md"):
         for name in re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", page.read_text(encoding="utf-8")):
-            is_an_example = name.endswith("drop_double_negation.py")
-            assert is_an_example or (ROOT / name).exists() or list(ROOT.glob(f"[!.]*/**/{name}")), (
+            is_to_be_made = name.endswith("drop_double_negation.py") or name.startswith("build/")
+            assert is_to_be_made or (ROOT / name).exists() or list(ROOT.glob(f"[!.]*/**/{name}")), (
                 f"{page.name}: {name}"
             )
 

@@ -6,7 +6,7 @@ Equal values stay equal, since ONNX says what becomes of ties.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -109,21 +109,50 @@ class _Shaker:
 class _SumShaker(_Shaker):
     """Moves the results of sums instead, as another order of their terms would. Whole numbers stay."""
 
+    def _is_rounded(self, node: onnx.NodeProto) -> bool:
+        return node.op_type in _ADDING_UP and node.output[0] in self._floats
+
     def _add(self, node: onnx.NodeProto) -> None:
         self._nodes.append(node)
-        if node.op_type in _ADDING_UP and (result := node.output[0]) in self._floats:
+        if self._is_rounded(node):
+            result = node.output[0]
             node.output[0] = x = f"{result}_unshaken"
             self._nodes.append(helper.make_node("Identity", [self._shaken(x, self._op("Floor", x))], [result]))
+
+
+class _HalfShaker(_SumShaker):
+    """Moves what was computed in float16, where it becomes float32."""
+
+    def _is_rounded(self, node: onnx.NodeProto) -> bool:
+        is_widening = _casts_to(node, TensorProto.FLOAT)
+        return is_widening and self._typed.get(node.input[0], TensorProto.FLOAT16) == TensorProto.FLOAT16
+
+
+Moved = Literal["decisions", "sums", "halves"]
+_SHAKERS = {"decisions": _Shaker, "sums": _SumShaker, "halves": _HalfShaker}
+
+
+def _casts_to(node: onnx.NodeProto, dtype: int) -> bool:
+    return node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == dtype
+
+
+def has_halves(model: onnx.ModelProto) -> bool:
+    """Weights that are only stored in float16, and cast at once, are exact."""
+    stored = {tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT16}
+    return any(
+        _casts_to(node, TensorProto.FLOAT16) or (node.op_type != "Cast" and not stored.isdisjoint(node.input))
+        for node in all_nodes(model.graph)
+    )
 
 
 def quantises(model: onnx.ModelProto) -> bool:
     return any(node.op_type in _QUANTISING or node.op_type in _OUTPUT_SCALES for node in all_nodes(model.graph))
 
 
-def shaken(model: onnx.ModelProto, in_sums: bool = False) -> onnx.ModelProto:
+def shaken(model: onnx.ModelProto, moved: Moved) -> onnx.ModelProto:
     """It has the two more inputs `MARGIN` and `SEED`."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    (_SumShaker if in_sums else _Shaker)(copy).shake(copy.graph)
+    _SHAKERS[moved](copy).shake(copy.graph)
     copy.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (MARGIN, SEED))
     return copy

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,9 @@ class SourceFile:
         self.inputs = _inputs_of(model, self.path)
         self.output_names = [value.name for value in self._model.graph.output]
         self.opset, self.quantises = opset_of(self._model), shaking.quantises(self._model)
+        self.has_halves = shaking.has_halves(self._model)
         self._reference, self.noise = _as_reference(self._model)
-        self._session, self._shaken = self._opened(self._reference), dict[bool, Session]()
+        self._session, self._shaken = self._opened(self._reference), dict[str, Session]()
 
     def _opened(self, model: onnx.ModelProto, inner: Sequence[str] = ()) -> Session:
         return Session(self.path, model=model, inner=inner, tuning=Tuning.as_written(optimise=not inner))
@@ -78,15 +80,23 @@ class SourceFile:
         return ir.ExternalTensor(file.name, *place, shape=tensor.shape, name=tensor.name or "", base_dir=file.parent)
 
     def run(
-        self, feed: Mapping[str, Array], margin: float = 0.0, seed: int = 0, in_sums: bool = False
+        self, feed: Mapping[str, Array], margin: float = 0.0, seed: int = 0, moved: shaking.Moved = "decisions"
     ) -> dict[str, Any]:
-        """With a `margin`, the decisions within it of their threshold are made at random, or sums move by it."""
+        """With a `margin`, the decisions within it of their threshold are made at random, or results move by it."""
         if not margin or self.opset < shaking.FIRST_OPSET:
             return self._run(self._session, feed)
-        if in_sums not in self._shaken:
-            self._shaken[in_sums] = self._opened(shaking.shaken(self._reference, in_sums))
+        if moved not in self._shaken:
+            self._shaken[moved] = self._opened(shaking.shaken(self._reference, moved))
         settings = {shaking.MARGIN: np.array(margin, np.float32), shaking.SEED: np.array(seed, np.float32)}
-        return self._run(self._shaken[in_sums], {**feed, **settings})
+        return self._run(self._shaken[moved], {**feed, **settings})
+
+    def run_fused(self, feed: Mapping[str, Array]) -> dict[str, Any]:
+        """With quantised layers in integer kernels, as onnxruntime runs them by default."""
+        return self._run(self._fused, feed)
+
+    @cached_property
+    def _fused(self) -> Session:
+        return Session(self.path, model=self._reference)
 
     def _run(self, session: Session, feed: Mapping[str, Array]) -> dict[str, Any]:
         supply = Supply(self.noise)

@@ -17,6 +17,7 @@ OPEN_SIGNS = 2e-300  # and one with this margin touches the signs and the basis 
 ALL_TIED = "all of its scores tie"
 NOISE_RUNS = 3  # replays in which values change in their last bit
 NEXT_LEVEL = "a value that is rounded to the next level"
+INTEGER_KERNELS = "onnxruntime's integer kernels"
 HALF_PRECISION = "the model computes in 16 bits"
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ import numpy as np
 import torch
 
 from stillgraph._base.errors import UsageError, first_line
+from stillgraph._base.manifest import Array
 from stillgraph._onnx.files import PathLike, files_of
 from stillgraph._runtime.source_file import SourceFile
 from stillgraph._sources.source import Source
 from stillgraph._sources.trees import Call
 
 _LAST_BITS = 2.0**-22  # times a share from -1 to 1, so about one bit
+_LAST_BITS_OF_HALVES = 2.0**-10
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
@@ -30,13 +33,8 @@ class OnnxFile(Source):
     def __init__(self, path: PathLike) -> None:
         super().__init__(self._run)
         self.file = file = SourceFile(path)
-        self.name, self.opset, self.metadata, self.files = (
-            file.path.name,
-            file.least_opset,
-            file.metadata,
-            files_of(path),
-        )
-        self.classes, self.quantises = file.classes, file.quantises
+        self.name, self.files, self.metadata = file.path.name, files_of(path), file.metadata
+        self.opset, self.classes, self.quantises = file.least_opset, file.classes, file.quantises
         self._names = list(file.inputs)
 
     @staticmethod
@@ -75,15 +73,28 @@ class OnnxFile(Source):
     def results_near(self, call: Call, margin: float, seed: int) -> Iterator[Any]:
         for signed in (margin, -margin):
             with contextlib.suppress(RuntimeError):
-                yield self._run(*call.tensors, margin=signed, seed=seed)
+                yield self._result(partial(self.file.run, margin=signed, seed=seed), *call.tensors)
+
+    def results_in_integer_kernels(self, call: Call) -> Iterator[Any]:
+        if self.quantises:
+            with contextlib.suppress(RuntimeError):
+                yield self._result(self.file.run_fused, *call.tensors)
 
     def result_rounded_otherwise(self, call: Call, seed: int) -> Any:
-        return self._run(*call.tensors, margin=_LAST_BITS, seed=seed, in_sums=True)
+        return self._result(partial(self.file.run, margin=_LAST_BITS, seed=seed, moved="sums"), *call.tensors)
 
-    def _run(self, *tensors: torch.Tensor, margin: float = 0.0, seed: int = 0, in_sums: bool = False) -> dict[str, Any]:
+    def results_with_other_halves(self, call: Call) -> Iterator[Any]:
+        if self.file.has_halves:
+            with contextlib.suppress(RuntimeError):
+                yield self._result(partial(self.file.run, margin=_LAST_BITS_OF_HALVES, moved="halves"), *call.tensors)
+
+    def _run(self, *tensors: torch.Tensor) -> dict[str, Any]:
+        return self._result(self.file.run, *tensors)
+
+    def _result(self, run: Callable[[Mapping[str, Array]], dict[str, Any]], *tensors: torch.Tensor) -> dict[str, Any]:
         feed = {name: tensor.cpu().numpy() for name, tensor in zip(self._names, tensors, strict=True)}
         try:
-            raw = self.file.run(feed, margin, seed, in_sums)
+            raw = run(feed)
         except Exception as error:  # onnxruntime's errors have no common base
             raise RuntimeError(first_line(error)) from error
         return {name: _as_tensors(name, value) for name, value in raw.items()}

@@ -58,6 +58,14 @@ class Source:
         """Its results if decisions within `margin` of their threshold went otherwise. Not asked of torch."""
         return iter(())
 
+    def results_in_integer_kernels(self, call: Call) -> Iterator[Any]:
+        """If it has quantised layers that a runtime fuses."""
+        return iter(())
+
+    def results_with_other_halves(self, call: Call) -> Iterator[Any]:
+        """If it computes in float16, with the last bits of that moved. Not asked of torch."""
+        return iter(())
+
     def result_rounded_otherwise(self, call: Call, seed: int) -> Any:
         """Its result if sums moved by their last bit. Not asked of torch."""
         return self.model(*call.tensors)

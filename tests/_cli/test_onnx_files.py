@@ -35,10 +35,21 @@ def test_inspect_ends_with_the_command_that_makes_it_static(cli):
     assert stillgraph.verify("my model.onnx", "my model.static.onnx", [{"x": np.load("x.npy")}]).passed
 
 
+def test_inspect_suggests_only_a_command_that_works(cli):
+    write("(float[n, 3, h, w] x) => (float[] y)", "{ y = AveragePool<kernel_shape = [300, 300]>(x) }")
+    command = shlex.split(cli("inspect in.onnx").out.rpartition("To make it static: ")[2])
+    assert cli("", *command[1:]).status == 0
+    write("(int64[1] size) => (float[] y)", "{ y = ConstantOfShape(size) }")
+    assert "Its sizes take a real input" in cli("inspect in.onnx").out
+    write(body="{ mask = acme.Search(x) y = NonZero(mask) }")
+    told = " ".join(cli("inspect in.onnx").out.split())
+    assert "cannot be made static" in told and "Search" in told and "stillgraph export" not in told
+
+
 def test_open_sizes_are_named_with_their_flag(cli):
     write("(float[rows, 3] x) => (int64[2, n] y)")
     assert "sizes open: rows. Add --input x=ROWSx3" in " ".join(cli("export in.onnx -o out.onnx").err.split())
-    assert cli("inspect in.onnx").out.rstrip().endswith("--input x=ROWSx3")
+    assert cli("inspect in.onnx").out.rstrip().endswith("--input x=1x3")
     assert cli("export in.onnx -o out.onnx --input x=4x3 --dynamic-axes x:0=rows --capacity rows=4:8").status == 0
     assert stillgraph.load("out.onnx")(np.ones((7, 3), np.float32))[0].shape == (2, 21)
     assert "float32['rows', 3], but got float32[4, 2]" in cli("export in.onnx -o out.onnx --input 4x2").err

@@ -192,7 +192,9 @@ def pad(step: Operation) -> Node:
         raise Decline
     while listed[-2:] == [0, 0]:
         listed = listed[:-2]
-    require(sizes.less_equal(0, sizes.total(sizes.minimum(side, 0) for side in listed)), "this padding cuts", "range")
+    if any(sizes.low(side) < 0 for side in listed):  # onnxruntime cuts first, and pads what is left
+        x = shapes.constant_pad(x, [sizes.minimum(side, 0) for side in listed])
+        listed = [sizes.maximum(side, 0) for side in listed]
     return ops.squeeze(shapes.edge_pad(ops.unsqueeze(x, 0), listed, _PAD_MODES[mode]), 0) if listed else x
 
 

@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stillgraph._base.manifest import Array
-from stillgraph._sources.cases import ALL_TIED, HALF_PRECISION, NEXT_LEVEL, NOISE_RUNS, OPEN_SIGNS, TIES, Case, Replay
+from stillgraph._sources.cases import (
+    ALL_TIED,
+    HALF_PRECISION,
+    INTEGER_KERNELS,
+    NEXT_LEVEL,
+    NOISE_RUNS,
+    OPEN_SIGNS,
+    TIES,
+    Case,
+    Replay,
+)
 from stillgraph._verification.compare import tolerance as tol
 from stillgraph._verification.compare.conditioning import NOISE_FACTOR, OTHER_ROUNDING, Instability
 from stillgraph._verification.compare.disputes import Dispute, EntryDispute, RowDispute
@@ -97,6 +107,10 @@ class _Group:
 
     def consider(self, replay: Replay, input_magnitude: float) -> None:
         replayed = [replay.outputs[place] for place in self.places]
+        if INTEGER_KERNELS in replay.flipped:
+            if self._all_agree(replayed):
+                self.excuse, self.rows = f"eager gives the same in {INTEGER_KERNELS}", None
+            return
         if not replay.margin and self._levels.has_moved:  # last bits flip levels too, and those have their own bound
             return
         if OTHER_ROUNDING in replay.flipped:

@@ -22,6 +22,7 @@ from stillgraph._python.origins import call_model, line_of
 from stillgraph._sources.cases import (
     FLOAT16_MARGINS,
     HALF_PRECISION,
+    INTEGER_KERNELS,
     MARGINS,
     NEXT_LEVEL,
     NOISE_RUNS,
@@ -207,7 +208,7 @@ def _replays(
         if not source.is_torch:
             for result in source.results_near(call, margin, seed):
                 flipped = ["a comparison, a rank or NMS", *[NEXT_LEVEL] * source.quantises]
-                yield Replay([to_array(x) for _, x in named_tensors(result)], margin, flipped)
+                yield Replay(_arrays_of_file(result), margin, flipped)
             return
         nonlocal may_decide
         for sign in (1, -1):
@@ -223,7 +224,7 @@ def _replays(
             result = source.result_rounded_otherwise(call, NOISE_RUNS if seed is None else seed)
         except RuntimeError:
             return None
-        return [to_array(x) for _, x in named_tensors(result)]
+        return _arrays_of_file(result)
 
     if in_float16:
         if (arrays := outputs(_changed(call, Float16Rounding.rounded), Float16Rounding())) is not None:
@@ -231,6 +232,8 @@ def _replays(
         for seed, margin in enumerate(FLOAT16_MARGINS):
             yield from near(seed, margin)
         return
+    for result in source.results_in_integer_kernels(call):
+        yield Replay(_arrays_of_file(result), 0.0, [INTEGER_KERNELS])
     yield from near(0, MARGINS[-1 if probes_only else 0])  # these explain most differences, and then no more are made
     ties = LowerIndexFirst()
     if (arrays := outputs(call, ties)) is not None and ties.flipped:
@@ -241,6 +244,9 @@ def _replays(
     is_half = ties.saw_half or any(tensor.dtype == torch.float16 for tensor in call.tensors)
     if is_half and (arrays := outputs(call, RoundingNoise(0, halves=True))) is not None:
         yield Replay(arrays, 0.0, [HALF_PRECISION])
+    for result in source.results_with_other_halves(call):
+        is_half = True
+        yield Replay(_arrays_of_file(result), 0.0, [HALF_PRECISION])
     if probes_only:
         arrays = noisy(_changed(call, RoundingNoise(0).moved), OtherRounding(0), 0)
         yield from [] if arrays is None else [Replay(arrays, 0.0, [OTHER_ROUNDING])]
@@ -254,6 +260,10 @@ def _replays(
     for rounding in (None, *range(NOISE_RUNS)):
         if (arrays := noisy(call, OtherRounding(rounding), rounding)) is not None:
             yield Replay(arrays, 0.0, [OTHER_ROUNDING])
+
+
+def _arrays_of_file(result: Any) -> list[Array]:
+    return [to_array(x) for _, x in named_tensors(result)]
 
 
 def _uniform(x: torch.Tensor, seed: int) -> torch.Tensor:

@@ -135,7 +135,7 @@ def test_a_deep_tree_is_not_filled_up(path):
     model = tree.DecisionTreeRegressor().fit(rows, 3.0 ** np.arange(60))
     assert model.get_depth() > 20
     check(converted(model, path), [{"X": rows[:12]}, {"X": rows[::5]}], path)
-    assert path.stat().st_size < 100_000
+    assert max(np.prod(x.dims) for x in onnx.load(path).graph.initializer) <= 4 * model.tree_.node_count
 
 
 def test_the_ensemble_of_version_5_with_sets(path):

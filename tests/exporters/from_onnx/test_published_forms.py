@@ -11,6 +11,7 @@ import stillgraph
 NONE = np.zeros(0, np.float32)
 SHARED = {"r": NONE, "up": np.float32([1, 1, 2, 1.5]), "down": np.float32([1, 1, 0.5, 0.6]), "size": np.int64([3, 4])}
 SHARED |= {"region": np.float32([0, 0, 0.2, -0.1, 1, 1, 0.9, 1.2]), "w": floats(1, 1, 3, 3), "dot": floats(1, 1, 1, 1)}
+SHARED |= {"shift": np.int64([0, 0, -2, 2, 0, 0, 3, -1])}
 MODE = "coordinate_transformation_mode"
 ON_IMAGES = [
     (10, node("Resize", "x down")),
@@ -26,6 +27,9 @@ ON_IMAGES = [
     (18, node("ConvTranspose", "x w", strides=[2, 3], dilations=[1, 2], auto_pad="SAME_LOWER")),
     (18, node("ConvTranspose", "x dot", strides=[2, 2], auto_pad="SAME_UPPER")),
     (18, node("AveragePool", "x", kernel_shape=[2, 3], strides=[1, 2], auto_pad="SAME_LOWER")),
+    (19, node("Pad", "x shift", mode="edge")),
+    (19, node("Pad", "x shift", mode="reflect")),
+    (19, node("Pad", "x shift", mode="wrap")),
     (23, node("Attention", "x x x", is_causal=1)),
 ]
 
@@ -136,6 +140,35 @@ def test_the_next_level_is_excused_and_no_more(factor, passes, path, tmp_path):
     report = stillgraph.verify(source, path, [feed], derive=False)
     assert report.verdict == ("pass" if passes else "fail")
     assert ("next level" in str(report.samples[0].excused)) == passes and "eager" not in str(report)
+
+
+def test_only_outputs_that_rest_on_float16_get_its_tolerance(path, tmp_path):
+    def file(folder, in_halves, in_floats):
+        nodes = [node("Cast", "x", "h", to=onnx.TensorProto.FLOAT16), node("Mul", "h a", "p")]
+        nodes += [node("Cast", "p", "rough", to=onnx.TensorProto.FLOAT), node("Transpose", "x", "t")]
+        nodes += [node("Mul", "t b", "fine")]
+        stored = {"a": np.float16(in_halves), "b": np.float32(in_floats)}
+        (tmp_path / folder).mkdir()
+        model = onnx.load(source := saved(tmp_path / folder / "x", nodes, feed, stored))
+        model.graph.output.add(name="rough")
+        onnx.save(model, source)
+        return source
+
+    feed = {"x": floats(4, 8)}
+    stillgraph.export(file("exported", 1, 1), feed, path)
+    assert stillgraph.verify(file("halves", 1.002, 1), path, [feed]).verdict == "pass"
+    assert stillgraph.verify(file("floats", 1, 1.002), path, [feed]).verdict == "fail"
+    assert stillgraph.verify(file("far", 1.05, 1), path, [feed]).verdict == "fail"
+
+
+def test_a_file_may_give_what_the_integer_kernels_give(path):
+    """The mean of two levels is often a tie, which they round otherwise."""
+    nodes = [node("QuantizeLinear", "x s z", "a"), node("DequantizeLinear", "a s z", "d")]
+    nodes += [node("AveragePool", "d", "p", kernel_shape=[2])]
+    nodes += [node("QuantizeLinear", "p s z", "q"), node("DequantizeLinear", "q s z")]
+    source = saved(path, nodes, feed := {"x": floats(3, 40, 6)}, {"s": np.float32(0.5), "z": np.uint8(127)})
+    report = stillgraph.export(source, feed, path).report
+    assert report.passed and "integer kernels" in str(report.samples[0].excused)
 
 
 def test_weights_in_a_hubs_cache(path, tmp_path):
