@@ -52,7 +52,7 @@ def _read(original: OnnxFile, model: ir.Model, ports: Ports, reader: Reader) -> 
     program = Program(ports.inputs, list(outputs.values()), failures, [(limit.site, asked) for limit, asked in loops])
     program = with_checks_of_extremes(program, reader.is_batched)
     tensors = {value.name or "": x for value, x in scope.values.items() if isinstance(x, Node)}
-    return Captured(program, list(outputs), [*reader.warnings], [limit for limit, _ in loops], tensors=tensors)
+    return Captured(program, list(outputs), [], [limit for limit, _ in loops], tensors=tensors)
 
 
 def _tensors_in(name: str, result: Value) -> dict[str, Node]:

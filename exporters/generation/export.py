@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,25 +53,23 @@ class _Graph:
 
 def export_generation(job: Job, files: Staged) -> ExportResult:
     versions.require_known()
-    with left_as_it_was(job.source.model):
-        return _export(job, files)
-
-
-def _export(job: Job, files: Staged) -> ExportResult:
     job.progress.enter("run generate")
     model, settings = in_float32(job.source.model), job.options.kwargs or {}
     samples = [Recording(given.name, given.load().tensors[0]) for given in job.inputs]
-    require_room(samples, job.capacity.get(SOURCE, 0))
-    generation = generation_of(model, samples[0], settings, job.capacity[CONTEXT])
-    recorded = list(recordings(model, samples, settings, generation, job.capacity.get(SOURCE, 0), job.progress.check))
-    steps, warnings = Steps(model, recorded), [_WIDENED] * (model is not job.source.model)
-    widths = _widths(job, steps, recorded, warnings)
+    source = job.capacity.get(SOURCE, 0)
+    require_room(samples, source)
     if job.dump:
         job.dump.clear()
-    with workspace() as space:  # its nodes may hold copies of weights, which must be gone before the files are run
-        space.check_time = job.progress.check
-        first, *later = _written(job, steps, recorded, widths, files, warnings)
-        del space
+    # The record of the model and the nodes hold copies of weights, which must be gone before the files are run.
+    with left_as_it_was(job.source.model):
+        generation = generation_of(model, samples[0], settings, job.capacity[CONTEXT])
+        recorded = list(recordings(model, samples, settings, generation, source, job.progress.check))
+        steps, warnings = Steps(model, recorded), [_WIDENED] * (model is not job.source.model)
+        widths = _widths(job, steps, recorded, warnings)
+        with workspace() as space:
+            space.check_time = job.progress.check
+            first, *later = _written(job, steps, recorded, widths, files, warnings)
+            del space
     precision = Precision("int4", job.options.least_agreement) if job.options.precision == "int4" else None
     manifest = dataclasses.replace(first.manifest, generation=generation, precision=precision)
     beside = [(graph.path, {TOKENS: width}) for graph, width in zip(later, widths, strict=True)]
@@ -163,6 +162,7 @@ def _verified(
     job: Job, path: Path, manifest: Manifest, steps: Steps, recorded: Sequence[Recording]
 ) -> tuple[Report | None, float | None]:
     job.progress.enter("verify")
+    gc.collect()  # the capture's records hold copies of weights, in cycles
     try:
         if not job.options.verify:
             opened(path, manifest, "cpu")

@@ -6,11 +6,12 @@ import copy
 import gc
 import operator
 import re
+import weakref
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection
 from itertools import chain, compress
 from types import CellType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -168,19 +169,28 @@ def geometry_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return storage_key(tensor), tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
+def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    whole = len(a) // 8 * 8  # wide entries compare faster
+    pairs = [(x[:whole].view(torch.int64), x[whole:]) for x in (a, b)]
+    return all(map(torch.equal, *pairs))
+
+
 class Contents:
-    """A copy of the bytes that a tensor's storage holds."""
+    """A copy of the bytes that a tensor's storage holds. Records that are open at once share it."""
+
+    _copies: ClassVar = weakref.WeakValueDictionary[object, torch.Tensor]()
 
     def __init__(self, tensor: torch.Tensor, path: str) -> None:
         self.path = path
         self._bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        self._before = self._bytes.clone()
+        known = self._copies.get(key := (storage_key(tensor), tensor.device, len(self._bytes)))
+        if known is None or not _same_bytes(known, self._bytes):
+            known = self._copies[key] = self._bytes.clone()
+        self._before = known
 
     @property
     def has_changed(self) -> bool:
-        whole = len(self._bytes) // 8 * 8  # wide entries compare faster
-        pairs = [(x[:whole].view(torch.int64), x[whole:]) for x in (self._bytes, self._before)]
-        return not all(map(torch.equal, *pairs))
+        return not _same_bytes(self._bytes, self._before)
 
     def copy(self) -> torch.Tensor:
         return self._bytes.clone()

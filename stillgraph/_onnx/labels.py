@@ -25,18 +25,20 @@ def lift_labels(model: onnx.ModelProto) -> list[str]:
     """Changes the model. One with several different lists of classes gets no names, and keeps its text."""
     graph = model.graph
     classifying = [node for node in graph.node if node.domain == ML]
-    lists = {_names(x.strings or x.ints) for node in classifying for x in node.attribute if "classlabels" in x.name}
-    if classifying or any(entry.domain == ML for entry in model.opset_import):
-        stored = {_names(x.string_data) for x in graph.initializer if x.data_type == TensorProto.STRING}
-        lists = stored or lists
-    if len(lists) != 1:
+    if not classifying and not any(entry.domain == ML for entry in model.opset_import):
         return []
-    (names,) = lists
-    for node in (node for node in classifying if node.op_type == "ZipMap"):
+    mapping = [node for node in classifying if node.op_type == "ZipMap"]
+    listed = [x for node in classifying for x in node.attribute if "classlabels" in x.name]
+    texts = {_names(x.string_data) for x in graph.initializer if x.data_type == TensorProto.STRING}
+    texts |= {_names(x.strings) for x in listed if x.strings}
+    outermost = [x for node in mapping for x in node.attribute] or listed  # others may be parts of an ensemble
+    if len(lists := texts or {_names(x.ints) for x in outermost}) != 1:
+        return []
+    for node in mapping:
         node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
         _retype(graph, _copies(graph, {node.output[0]}), TensorProto.FLOAT)
     _number_text(graph)
-    return list(names)
+    return list(lists.pop())
 
 
 def _names(labels: Iterable[bytes | int]) -> tuple[str, ...]:

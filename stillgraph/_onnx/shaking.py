@@ -149,7 +149,7 @@ def quantises(model: onnx.ModelProto) -> bool:
     return any(node.op_type in _QUANTISING or node.op_type in _OUTPUT_SCALES for node in all_nodes(model.graph))
 
 
-def shaken(model: onnx.ModelProto, moved: Moved) -> onnx.ModelProto:
+def shaken(model: onnx.ModelProto, moved: Moved = "decisions") -> onnx.ModelProto:
     """It has the two more inputs `MARGIN` and `SEED`."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)

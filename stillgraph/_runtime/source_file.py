@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from stillgraph._base.errors import RefusalError, UsageError, first_line
 from stillgraph._base.manifest import KEY, Array, Noise
 from stillgraph._onnx import shaking
 from stillgraph._onnx.declared import Declared, declared_type
-from stillgraph._onnx.domains import ONNXRUNTIME, opset_of, require_known_operators
+from stillgraph._onnx.domains import ONNXRUNTIME, STANDARD, opset_of, require_known_operators
 from stillgraph._onnx.draws import Supply, is_random, lift_draws, number_draws, require_liftable
 from stillgraph._onnx.external_data import checked_data_files
 from stillgraph._onnx.files import PathLike, all_nodes, metadata_of, read_model, subgraphs
@@ -156,8 +157,20 @@ def _dense(sparse: onnx.SparseTensorProto, path: Path) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(dense, name)
 
 
+def _adopt_opset(function: onnx.FunctionProto, opset: int) -> None:
+    """Where its operators are the same in both. Converting them takes types, which a file need not note."""
+    nodes = [*function.node, *(x for node in function.node for inner in subgraphs(node) for x in all_nodes(inner))]
+    names = {node.op_type for node in nodes if node.domain in STANDARD}
+    for own in (entry for entry in function.opset_import if entry.domain in STANDARD):
+        with contextlib.suppress(onnx.defs.SchemaError):
+            if all(len({onnx.defs.get_schema(x, n).since_version for n in (own.version, opset)}) == 1 for x in names):
+                own.version = opset
+
+
 def _written_out(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     """With its local functions and its sparse initializers written out."""
+    for function in model.functions:
+        _adopt_opset(function, opset_of(model))
     try:
         model = onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:

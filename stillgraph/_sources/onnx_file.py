@@ -68,7 +68,18 @@ class OnnxFile(Source):
         shapes = [shape for _, shape in self.file.inputs.values()]
         fixed = {place for place, shape in enumerate(shapes) if shape and isinstance(shape[0], int)}
         scalars = super().without_batch_axis(example)
-        return scalars | fixed if len(scalars | fixed) < len(shapes) else scalars
+        if len(scalars | fixed) == len(shapes):
+            return scalars
+        items = {len(x) for place, x in enumerate(example.tensors) if place not in scalars | fixed}
+        for place in fixed:
+            sizes = zip(shapes[place] or (), example.tensors[place].shape, strict=False)
+            if any(not isinstance(declared, int) and size in items for declared, size in sizes):
+                raise UsageError(
+                    f"The input {self._names[place]} may have the batch on a later axis, and dynamic_batch takes the "
+                    "first. Name the batch's axis of each input in dynamic_axes instead, with a capacity. If it has "
+                    "none, give an example in which its open sizes differ from the batch's."
+                )
+        return scalars | fixed
 
     def results_near(self, call: Call, margin: float, seed: int) -> Iterator[Any]:
         for signed in (margin, -margin):

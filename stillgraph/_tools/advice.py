@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -25,11 +25,13 @@ def advice_for(model: onnx.ModelProto, path: Path) -> list[str]:
     except StillgraphError as error:
         return [f"It cannot be made static. {first_line(error)}"]
     command = ["stillgraph", "export", str(path), "-o", f"{path.stem}.static.onnx"]
-    shapes = None if _takes_size_from_values(model) else _shapes_that_run(file)
+    settings = [name for name, (dtype, shape) in file.inputs.items() if "int" in dtype and shape == []]
+    needs_values = _reach(model, file.inputs, _SIZE_INPUTS) or _reach(model, settings, {"If": [0]})
+    shapes = None if needs_values else _shapes_that_run(file)
     if shapes is None:
         names = ", ".join(f"{name!r}: ..." for name in file.inputs)
         return [
-            f"Its sizes take a real input to find. Save one with numpy.savez('sample.npz', **{{{names}}}).",
+            f"It takes a real input to find its sizes. Save one with numpy.savez('sample.npz', **{{{names}}}).",
             f"Then, to make it static: {shlex.join([*command, '--input', 'sample.npz'])}",
         ]
     given = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items() if not is_fixed(file.inputs[name])]
@@ -38,11 +40,11 @@ def advice_for(model: onnx.ModelProto, path: Path) -> list[str]:
     return [*note, f"To make it static: {shlex.join([*command, *words])}"]
 
 
-def _takes_size_from_values(model: onnx.ModelProto) -> bool:
-    """Nothing may bound such a size, and noise decides no capacity."""
-    from_values = {value.name for value in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
+def _reach(model: onnx.ModelProto, inputs: Iterable[str], places: Mapping[str, list[int]]) -> bool:
+    """Whether their values get to those inputs of operators. Noise decides no capacity, and is no sampling rate."""
+    from_values = set(inputs)
     for node in all_nodes(model.graph):
-        if any(node.input[at] in from_values for at in _SIZE_INPUTS.get(node.op_type, ()) if at < len(node.input)):
+        if any(node.input[at] in from_values for at in places.get(node.op_type, ()) if at < len(node.input)):
             return True
         if node.op_type not in ("Shape", "Size") and not subgraphs(node) and not from_values.isdisjoint(node.input):
             from_values.update(node.output)
@@ -62,9 +64,10 @@ def _shapes_that_run(file: SourceFile) -> dict[str, list[int]] | None:
 
 
 def _with_size(inputs: Mapping[str, Declared], size: int) -> dict[str, list[int]]:
-    """An open first axis is taken for the batch, unless it is the only axis of all."""
-    has_batch = any(len(shape or ()) > 1 for _, shape in inputs.values())
-    return {
-        name: [n if isinstance(n, int) else 1 if has_batch and not axis else size for axis, n in enumerate(shape or ())]
-        for name, (_, shape) in inputs.items()
-    }
+    """An open first axis is taken for the batch, and beside that the second axis of a recurrent state."""
+    has_batch = any(len(shape) > 1 and not isinstance(shape[0], int) for _, shape in inputs.values() if shape)
+    found = {}
+    for name, (_, shape) in inputs.items():
+        batch = int(bool(shape and isinstance(shape[0], int) and len(shape) == 3)) if has_batch else None
+        found[name] = [n if isinstance(n, int) else 1 if axis == batch else size for axis, n in enumerate(shape or ())]
+    return found

@@ -40,7 +40,7 @@ def test_inspect_suggests_only_a_command_that_works(cli):
     command = shlex.split(cli("inspect in.onnx").out.rpartition("To make it static: ")[2])
     assert cli("", *command[1:]).status == 0
     write("(int64[1] size) => (float[] y)", "{ y = ConstantOfShape(size) }")
-    assert "Its sizes take a real input" in cli("inspect in.onnx").out
+    assert "It takes a real input" in cli("inspect in.onnx").out
     write(body="{ mask = acme.Search(x) y = NonZero(mask) }")
     told = " ".join(cli("inspect in.onnx").out.split())
     assert "cannot be made static" in told and "Search" in told and "stillgraph export" not in told

@@ -50,7 +50,6 @@ class Reader:
         self.conditions: list[Node] = []  # all hold where the step at hand counts
         self.masks: dict[tuple[Node, ...], Node] = {}  # by the coordinates of their true entries
         self.first_copies: dict[object, SourceLine] = {}
-        self.warnings: dict[str, None] = {}
         self._stored: dict[ir.Value, Value] = {}
         self._lines: dict[ir.Node, SourceLine] = {}
         self._from_data: set[Node] = set()

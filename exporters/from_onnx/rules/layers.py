@@ -138,7 +138,14 @@ def transposed_conv(step: Operation) -> Node:
 
 @reads("MaxPool AveragePool")
 def pool(step: Operation) -> Node:
-    x, window, rounds_up = step[0], _Window(step, tuple(step.attr("kernel_shape"))), bool(step.attr("ceil_mode"))
+    x = step[0]
+    if x.is_float or x.is_static:
+        return _pooled(step, x)
+    return ops.cast(ops.maximum(_pooled(step, ops.cast(x, torch.float32)), torch.iinfo(x.dtype).min), x.dtype)
+
+
+def _pooled(step: Operation, x: Node) -> Node:
+    window, rounds_up = _Window(step, tuple(step.attr("kernel_shape"))), bool(step.attr("ceil_mode"))
     is_as_in_torch = window.is_even and all(2 * p <= k for p, k in zip(window.padding, window.kernel, strict=True))
     is_max, counts_padding = step.op == "MaxPool", bool(step.attr("count_include_pad"))
     is_plain = x.is_static and not step.reader.is_batched

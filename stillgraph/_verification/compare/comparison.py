@@ -206,7 +206,8 @@ class _Group:
     def problem(self) -> str:
         if self.is_noisy and not self.is_tied:
             return f"eager itself moves by {self.noise:.1g} when its inputs change in their last bit"
-        why = "too many scores tie; " if self.is_tied else "rounding decides eager's own result; " * self.is_unstable
+        why = "rounding decides eager's own result; " * (self.is_tied or self.is_unstable)
+        why = "too many scores tie; " if self.is_tied and not self._levels.has_moved else why
         return why + self._difference()
 
     def _difference(self) -> str:

@@ -5,7 +5,18 @@ import onnx
 import onnxruntime as ort
 import pytest
 from skl2onnx import to_onnx
-from sklearn import ensemble, impute, linear_model, naive_bayes, neighbors, neural_network, preprocessing, svm, tree
+from sklearn import (
+    ensemble,
+    impute,
+    linear_model,
+    multiclass,
+    naive_bayes,
+    neighbors,
+    neural_network,
+    preprocessing,
+    svm,
+    tree,
+)
 from sklearn.pipeline import make_pipeline
 from support.onnx_files import check, floats, node, saved, varying
 
@@ -97,6 +108,27 @@ def test_boosting_libraries_with_missing_values(library, goal, path):
         file = onnxmltools.convert_xgboost(model, initial_types=types)
     onnx.save(file, source := path.with_name("source.onnx"))
     check(source, unseen(with_gaps=True), path, **varying(X=0))
+
+
+def test_a_map_of_scores_over_classifiers_of_two_classes(path):
+    model = multiclass.OneVsOneClassifier(svm.LinearSVC()).fit(ROWS, GOALS["three"] + 5)
+    stillgraph.export(source := converted(model, path), (ROWS[:40],), path)
+    run, (labels, maps) = stillgraph.load(path), ort.InferenceSession(source).run(None, {"X": ROWS[40:80]})
+    assert run.classes == ["5", "6", "7"] and run(ROWS[40:80])[0].tolist() == labels.tolist()
+    np.testing.assert_allclose(run(ROWS[40:80])[1], [list(row.values()) for row in maps], atol=1e-5)
+
+
+def test_functions_of_another_opset_without_types(path):
+    onnx.save(to_onnx(impute.KNNImputer().fit(ROWS[:30, :2]), ROWS[:1, :2]), source := path.with_name("source.onnx"))
+    feeds = [{"X": np.where(np.eye(6, 2, -n, bool), np.nan, floats(6, 2, seed=n))} for n in (0, 3, 6)]
+    check(source, feeds, path)
+
+
+def test_a_target_without_a_vote_gets_no_base(path):
+    forest, feed = stumps("LEQ", 0, [0.0, 1.0]), {"X": floats(6, 1)}
+    next(x for x in forest.attribute if x.name == "target_ids").ints[:] = [0] * 4
+    forest.attribute.append(onnx.helper.make_attribute("base_values", [0.5, 0.25]))
+    check(saved(path, forest, feed), [feed], path)
 
 
 def stumps(mode, takes_nan, thresholds):

@@ -237,7 +237,11 @@ def test_a_quantised_lstm(path, tmp_path):
     torch.onnx.export(torch.nn.LSTM(8, 6, bidirectional=True), (torch.ones(5, 1, 8),), plain, dynamo=False, **names)
     quantization.quantize_dynamic(plain, source, per_channel=True, reduce_range=True)
     assert "DynamicQuantizeLSTM" in {step.op_type for step in onnx.load(source).graph.node}
-    assert not check(source, feeds, path, **varying(x=0)).warnings
+    check(source, feeds, path, **varying(x=0))
+    check(source, feeds[:1], path)
+    stillgraph.export(source, feeds[0], path, dynamic_axes={"x": {0: "n"}}, capacity={"n": 20, "turns": 8})
+    run = stillgraph.load(path, on_inexact="return")
+    assert [run(floats(n, 1, 8)).exact for n in (8, 9)] == [True, False]
 
 
 def test_what_a_rule_does_not_follow_is_refused_by_name(path):

@@ -119,6 +119,21 @@ def test_inputs_without_a_batch_axis(path):
     assert stillgraph.verify(source, path, [(least, x, -shift)]).passed
 
 
+def test_a_batch_on_a_later_axis_is_not_taken_for_shared(path):
+    source = parsed(path, "(float[n, 3] x, float[2, m, 3] state) => (float[2, n, 3] y) { y = Add(x, state) }")
+    feeds = [{"x": floats(n, 3), "state": floats(2, n, 3)} for n in (1, 4)]
+    with pytest.raises(stillgraph.StillgraphError, match="state may have the batch on a later axis"):
+        stillgraph.export(source, feeds[0], path, dynamic_batch=True)
+    check(source, feeds, path, **varying(x=0, state=1))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_pooling_levels_on_any_size(dtype, path):
+    feeds = [{"x": levels(1, 2, n, 5, dtype=dtype)} for n in (7, 3, 12)]
+    pool = node("MaxPool", "x", kernel_shape=[3, 2], strides=[2, 2], pads=[0, 1, 1, 0])
+    check(saved(path, pool, feeds[0]), feeds, path, **varying(x=2))
+
+
 def quantised_layers(path):
     nodes, stored = [], {"scale": np.float32(1 / 600)}
     for at in range(6):

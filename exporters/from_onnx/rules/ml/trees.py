@@ -119,8 +119,13 @@ def regressor(
     post_transform: str = "NONE",
     **given: Any,
 ) -> Node:
-    total = _aggregated(step, x, *_listed(given, "target", n_targets), aggregate_function)
-    return ops.cast(_of_targets(_shifted(total, _numbers(given, "base_values")), post_transform), torch.float32)
+    (forest, votes), base = _listed(given, "target", n_targets), _numbers(given, "base_values")
+    if len(base) == n_targets > 1 and aggregate_function == "SUM":  # a target without a vote gets no base either
+        base = np.where(votes.is_given.any(0), base, 0)
+        if base[_by_tree(forest, ~votes.is_given).all(0)].any():
+            raise not_followed(step, "targets that may get no score")
+    total = _shifted(_aggregated(step, x, forest, votes, aggregate_function), base)
+    return ops.cast(_of_targets(total, post_transform), torch.float32)
 
 
 @writes_out(ML, "TreeEnsembleClassifier")

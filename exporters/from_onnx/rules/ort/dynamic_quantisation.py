@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 import torch
 
@@ -15,10 +16,8 @@ from stillgraph.exporters.lowering.common import expand_to
 from stillgraph.exporters.lowering.oracle import require
 from stillgraph.rewrites.ir import ops, sizes
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, current
+from stillgraph.rewrites.ir.graph import Node, Size, current
 from stillgraph.rewrites.ir.ops.recurrent_layers import lstm_step
-
-MOST_UNROLLED_STEPS = 64
 
 
 @writes_out(ONNXRUNTIME, "MatMulIntegerToFloat")
@@ -99,7 +98,7 @@ def lstm(
     hidden_size: int,
     direction: str = "forward",
 ) -> list[Node]:
-    """Rounding the state takes some 25 nodes for each step, so a long sequence keeps it in floats."""
+    """It rounds its state in each step, so it is unrolled, as a loop is."""
     if peepholes:
         raise not_followed(step, "peepholes")
     steps, backward = sizes.node(x.shape[0]), prims.RUNS_BACKWARD[direction]
@@ -111,21 +110,12 @@ def lstm(
     starts = [expand_to(start or ops.full((), 0, x.dtype), shape) for start in (hidden, memory)]
     bias = bias or ops.full((len(backward), 8 * hidden_size), 0, x.dtype)
     matrices = [weights, *grids[:2]], [recurrence, *grids[2:]]
-    if sizes.high(x.shape[0]) > MOST_UNROLLED_STEPS:
-        step.reader.warnings[
-            f"{current().line}: over more than {MOST_UNROLLED_STEPS} steps, the state of this LSTM stays in float32, "
-            "where the original rounds it to 8 bits"
-        ] = None
-        rounded = step.standard("DequantizeLinear", *step.standard_results("DynamicQuantizeLinear", [x], 3))
-        floats = [ops.stack([_floats(step, *_side(x, at)) for at in range(len(backward))], 0) for x in matrices]
-        return step.standard_results(
-            "LSTM", [rounded, *floats, bias, None, *starts], 3, hidden_size=hidden_size, direction=direction
-        )
-    found = []
+    found, turns = [], _turns_for(step, x.shape[0])
     for at, is_backward in enumerate(backward):
         enter, recur = (functools.partial(_times, step, _side(x, at)) for x in matrices)
         shift = ops.reduce(ops.reshape(ops.pick(bias, 0, at), (2, 4 * hidden_size)), "sum", [0])
-        found.append(_unrolled(enter(x), recur, shift, [ops.pick(start, 0, at) for start in starts], is_backward))
+        state = [ops.pick(start, 0, at) for start in starts]
+        found.append(_unrolled(enter(x), recur, shift, state, turns, is_backward))
     return [ops.stack(parts, int(not place)) for place, parts in enumerate(zip(*found, strict=True))]
 
 
@@ -137,16 +127,31 @@ def _times(step: Operation, matrix: list[Node], x: Node) -> Node:
     return product(step, x, matrix[0], matrix[1], matrix[2])
 
 
-def _floats(step: Operation, levels: Node, scale: Node, zero: Node) -> Node:
-    return step.standard("DequantizeLinear", ops.permute(levels, (1, 0)), scale, zero, axis=0)
+def _turns_for(step: Operation, length: Size) -> int:
+    reader, line, most = step.reader, current().line, sizes.high(length)
+    for done in itertools.count():
+        if done >= most or not reader.turns.admits(line, done, most, [*reader.conditions, sizes.less(done, length)]):
+            break
+    if not isinstance(length, int) or done < length:
+        reader.turns.note(line, sizes.node(sizes.minimum(length, done + 1)), reader.conditions)
+    return done
 
 
 def _unrolled(
-    given: Node, recur: functools.partial[Node], shift: Node, state: list[Node], is_backward: bool
+    given: Node, recur: functools.partial[Node], shift: Node, state: list[Node], turns: int, is_backward: bool
 ) -> list[Node]:
-    outputs, order = [], slice(None, None, -1 if is_backward else 1)
-    for at in range(sizes.high(given.shape[0]))[order]:
-        following = lstm_step(ops.add(ops.add(ops.pick(given, 0, at), recur(state[0])), shift), state[1])
-        state = [ops.where(sizes.less(at, given.shape[0]), *pair) for pair in zip(following, state, strict=True)]
-        outputs.append(following[0])
-    return [ops.narrow(ops.stack(outputs[order], 0), 0, 0, given.shape[0]), *state]
+    """The turns past the sequence's end repeat its last entry, and nothing reads them."""
+    last = sizes.node(sizes.sub(given.shape[0], 1))
+
+    def order(count: Size) -> Node:
+        places = ops.minimum(ops.iota(count), last)
+        return ops.maximum(ops.sub(last, places) if is_backward else places, 0)
+
+    entries, states = ops.gather(given, order(turns), 0), []
+    for at in range(turns):
+        state = lstm_step(ops.add(ops.add(ops.pick(entries, 0, at), recur(state[0])), shift), state[1])
+        states.append(state)
+    hidden, memory = (ops.stack(column, 0) for column in zip(*states, strict=True))
+    end = ops.maximum(ops.minimum(last, turns - 1), 0)
+    outputs = ops.gather(hidden, ops.minimum(order(given.shape[0]), turns - 1), 0)
+    return [outputs, ops.gather(hidden, end, 0), ops.gather(memory, end, 0)]
