@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -162,7 +161,6 @@ def _verified(
     job: Job, path: Path, manifest: Manifest, steps: Steps, recorded: Sequence[Recording]
 ) -> tuple[Report | None, float | None]:
     job.progress.enter("verify")
-    gc.collect()  # the capture's records hold copies of weights, in cycles
     try:
         if not job.options.verify:
             opened(path, manifest, "cpu")

@@ -23,12 +23,15 @@ from stillgraph._verification.references.own_file import OwnFile
 
 
 class Decisions:
-    """The file from its network's values on, in the runtime and on the CPU. Both get the same float16 values."""
+    """The file from its network's values on, in the runtime and on the CPU. Both get the same float16 values.
+
+    A second stage's layers stay in it: their rows follow the order of the proposals, which rounding may change.
+    """
 
     def __init__(self, path: Path, provider: str) -> None:
         self._path, self._provider, self._model = path, provider, read_model(path, weights=True)
         fix_batch(self._model, 1)
-        made = [x for piece in pieces_of(self._model) if piece.runs_on == "device" for x in piece.model.graph.output]
+        made = next((piece.model.graph.output for piece in pieces_of(self._model) if piece.runs_on == "device"), [])
         self._values = [
             HandedOver(x.name, x.name, x.type.tensor_type.elem_type, [*(fixed_shape(x) or ())]) for x in made
         ]
