@@ -1,7 +1,7 @@
-"""Gives attention's masks a value that float16 holds, where minus infinity or the like is added before a softmax.
+"""Gives attention's masks a value that float16 holds, where minus infinity or the like hides scores from a softmax.
 
-Before: `softmax(scores + where(seen, 0, -inf))`. After: the same with -30,000, which gives the same zeros. `exact` is
-false where it might not: if a score is beyond 7,000, or a row is masked whole.
+Before: `softmax(scores + where(seen, 0, -inf))`, or `softmax(where(seen, scores, -inf))`. After: the same with -30,000,
+which gives the same zeros. `exact` is false where it might not: if a score is beyond 7,000, or a row is masked whole.
 """
 
 from __future__ import annotations
@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import math
 
+import torch
+
 from stillgraph._base.targets import LARGEST_FLOAT16
 from stillgraph.rewrites.analysis.magnitudes import magnitude
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
-from stillgraph.rewrites.ir.graph import Node, constant, remake
+from stillgraph.rewrites.ir.graph import Node, constant, remake, scalar
 from stillgraph.rewrites.ir.primitives.record import Trait
 from stillgraph.rewrites.ir.program import Program
 from stillgraph.rewrites.ir.stages import Stage
@@ -34,6 +36,30 @@ def _softened(softmax: Node) -> tuple[Node, Node] | None:
     """With the condition under which it may give something else."""
     if softmax.op is not prims.SOFTMAX or softmax.attrs["log"]:
         return None
+    return _with_filled_mask(softmax) if softmax.inputs[0].op is prims.WHERE else _with_added_mask(softmax)
+
+
+def _with_filled_mask(softmax: Node) -> tuple[Node, Node] | None:
+    condition, *sides = softmax.inputs[0].inputs
+    fills = [x for x in sides if x.is_constant and x.value.numel() == 1 and x.value.item() < -LARGEST_FLOAT16]
+    if len(fills) != 1:
+        return None
+    (fill,), (scores,) = fills, (x for x in sides if x not in fills)
+    is_seen = ops.expand(condition if scores is sides[0] else ops.invert(condition), softmax.shape)
+    failures = _beyond_range(scores, ops.where(is_seen, scores, 0))
+    if math.isinf(fill.value.item()):  # a row of one finite fill has equal shares, whatever that is
+        failures.append(ops.any_of(ops.invert(ops.any_of(is_seen, [softmax.attrs["axis"]]))))
+    softened = remake(softmax, [ops.where(is_seen, scores, _MASKED)], softmax.shape)
+    return softened, functools.reduce(ops.either, failures, scalar(False, torch.bool))
+
+
+def _beyond_range(scores: Node, counted: Node) -> list[Node]:
+    if magnitude(scores).largest < _LARGEST_SCORE:
+        return []
+    return [reaches(ops.reduce(ops.pointwise(prims.ABS, counted), "max", [counted.rank - 1]), _LARGEST_SCORE)]
+
+
+def _with_added_mask(softmax: Node) -> tuple[Node, Node] | None:
     terms, factors = _terms(softmax.inputs[0]), list[Node]()
     masks = {at: mask for at, term in enumerate(terms) if (mask := _mask(term, factors)) is not term}
     if len(masks) != 1 or len(terms) < 2:
@@ -44,9 +70,7 @@ def _softened(softmax: Node) -> tuple[Node, Node] | None:
     is_seen = ops.lt(-_LARGEST_SCORE, mask)
     failures = [ops.any_of(ops.invert(ops.any_of(is_seen, [axis]) if axis >= 0 else is_seen))]
     failures += [ops.any_of(ops.invert(ops.either(ops.eq(x, 0), ops.eq(x, 1)))) for x in factors]
-    if magnitude(scores).largest >= _LARGEST_SCORE:
-        largest = ops.reduce(ops.pointwise(prims.ABS, scores), "max", [scores.rank - 1])
-        failures.append(reaches(largest, _LARGEST_SCORE))
+    failures += _beyond_range(scores, scores)
     return remake(softmax, [ops.add(scores, mask)], softmax.shape), functools.reduce(ops.either, failures)
 
 

@@ -153,7 +153,8 @@ def make_job(
     require_distinct(written, [*files_among(options.samples), *source.files])
     providers = resolve_all(options.providers)
     target = targets.ANY_RUNTIME if options.target is None else targets.named(options.target)
-    if options.precision == "w8a16" and target.int8.is_symmetric:
+    reads_no_16_bits = target.newest_opset is not None and target.newest_opset < _OPSET_WITH_4_AND_16_BITS
+    if options.precision == "w8a16" and (target.int8.is_symmetric or reads_no_16_bits):
         raise UsageError(f"{target.name} has no activations of 16 bits. Use float16 or int8 there.")
     criteria, dump = Criteria(options.tolerance), Dump(Path(options.dump)) if options.dump else None
     if options.generate:

@@ -243,6 +243,7 @@ _TABLES = (
             "legalize.reduce_scatters",
             "legalize.divide_for_remainders",
         ),
+        newest_opset=19,
         int8=_NPU_INT8,
         computes_in_int64=False,
         has_float64=False,

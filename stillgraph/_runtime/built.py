@@ -92,5 +92,6 @@ def model_at(path: PathLike) -> onnx.ModelProto:
     except (ValueError, TypeError, KeyError) as error:
         raise damaged(folder, f"its tensors do not describe the build ({error})") from error
     model = helper.make_model(helper.make_graph([], "built", inputs, outputs))
-    helper.set_model_props(model, {KEY: json.dumps(stored)})
+    if stored.keys() - {"tensors", "build"}:  # else it is a part of a split
+        helper.set_model_props(model, {KEY: json.dumps(stored)})
     return model

@@ -43,6 +43,5 @@ def placed(title: str, partitions: Sequence[Partition], sources: Mapping[str, st
         f"  {line}: {', '.join(f'{operator} x{count}' for operator, count in operators.most_common())}"
         for line, operators in on_the_cpu.items()
     ]
-    return BuildReport(
-        [f"{title}: builds it in {parts} partitions with {share:.0%} of the nodes. On the CPU:", *listed], False
-    )
+    told = f"{title}: builds it in {parts} partition{'s' * (parts != 1)} with {share:.0%} of the nodes. On the CPU:"
+    return BuildReport([told, *listed], False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -61,15 +62,15 @@ def build(path: Path, target: str, chip: str | None, folder: Path, samples: Sequ
     files = [file for source in samples for file in sample_files.files_in(source)]
     if not toolchain.is_installed:
         raise UsageError(f"{target} is not installed. {toolchain.way_to_install}")
-    with staging(folder / MANIFEST) as scratch:
+    with _removed_if_left_empty(folder), staging(folder / MANIFEST) as scratch:
         (staged := scratch / folder.resolve().name).mkdir()
         made, lines = _saved(toolchain, chip, model, manifest, path, staged)
         for name in set(made.checksums) - earlier:
             if (folder / name).exists():
-                raise UsageError(f"{folder / name} exists, and is not from an earlier build. Name another folder.")
+                raise UsageError(f"{folder / name} exists, and is not from an earlier build. Move it away.")
         require_distinct([folder / name for name in {*made.checksums, *earlier}], [*files_of(path), *files])
         not_run = _why_not_run(toolchain, chip, manifest, verifies)
-        may_run = verifies and toolchain.runs and manifest.calls == "all"
+        may_run = verifies and toolchain.runs and (not manifest or manifest.calls == "all")
         report = _verified(path, path if not_run else staged, target, files) if may_run else None
         with alone_beside(folder / MANIFEST):  # the checksums tell if it is stopped between two files
             for name in (*made.checksums, MANIFEST):
@@ -81,6 +82,17 @@ def build(path: Path, target: str, chip: str | None, folder: Path, samples: Sequ
     return Handover(folder, made, lines, report, not_run)
 
 
+@contextlib.contextmanager
+def _removed_if_left_empty(folder: Path) -> Iterator[None]:
+    is_new = not folder.exists()
+    try:
+        yield
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
 def _toolchain(target: str) -> Toolchain:
     if target not in TOOLCHAINS or not TOOLCHAINS[target].file:
         names = ", ".join(name for name, toolchain in TOOLCHAINS.items() if toolchain.file)
@@ -88,16 +100,18 @@ def _toolchain(target: str) -> Toolchain:
     return TOOLCHAINS[target]
 
 
-def _manifest_for(toolchain: Toolchain, model: onnx.ModelProto, path: Path) -> Manifest:
-    if (manifest := manifest_of(model, path)) is None:
+def _manifest_for(toolchain: Toolchain, model: onnx.ModelProto, path: Path) -> Manifest | None:
+    """A part of a split has none."""
+    if (manifest := manifest_of(model, path)) is None and model.producer_name != "stillgraph":
         raise UsageError(f"{path} has no stillgraph manifest. Export it first, with --target {toolchain.name}.")
-    for limit in manifest.limits:
+    for limit in manifest.limits if manifest else ():
         if limit.site == RUNTIME_SITE and toolchain.computes_in_float16:
             raise UsageError(f"On {toolchain.name}, exact would be false for every input: {limit.message}.")
     return manifest
 
 
 def _earlier_files(folder: Path) -> set[str]:
+    """One that has changed since is the user's."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Name a folder.")
     try:
@@ -106,11 +120,12 @@ def _earlier_files(folder: Path) -> set[str]:
         raise UsageError(
             f"{folder / MANIFEST} exists, and is not from an earlier build. Name another folder."
         ) from None
-    return {Path(name).name for name in earlier.checksums} if earlier else set()
+    listed = {folder / Path(name).name: checksum for name, checksum in earlier.checksums.items()} if earlier else {}
+    return {file.name for file, checksum in listed.items() if file.is_file() and checksum_of(file) == checksum}
 
 
 def _saved(
-    toolchain: Toolchain, chip: str, model: onnx.ModelProto, manifest: Manifest, path: Path, staged: Path
+    toolchain: Toolchain, chip: str, model: onnx.ModelProto, manifest: Manifest | None, path: Path, staged: Path
 ) -> tuple[Build, list[str]]:
     assert toolchain.file
     sources = lines_of(model)
@@ -120,7 +135,8 @@ def _saved(
         line = line_named_in(str(error), sources)
         raise RefusalError(
             f"{toolchain.name} does not build {path.name}{f', at {line}' if line else ''} ({error}). "
-            f"See that it was exported with --target {toolchain.name}."
+            f"If it was exported with --target {toolchain.name}, try another chip, or export with --split and build "
+            "the device's part."
         ) from error
     with writing(staged):
         shutil.copytree(built.saved, staged, dirs_exist_ok=True)
@@ -131,17 +147,19 @@ def _saved(
     made = Build(toolchain.name, chip, toolchain.file, checksums, inputs, outputs, has_layers(path))
     declared = {value.name: declared_type(value) for value in (*model.graph.input, *model.graph.output)}
     tensors = {name: {"dtype": dtype, "shape": shape} for name, (dtype, shape) in declared.items()}
-    alone = dataclasses.replace(manifest, tiers=[], cuts=None, later_graphs=[], parts=[], generation=None)
-    stored = json.loads(alone.to_json()) | {"tensors": tensors, "build": dataclasses.asdict(made)}
+    stored = {"tensors": tensors, "build": dataclasses.asdict(made)}
+    if manifest:
+        alone = dataclasses.replace(manifest, tiers=[], cuts=None, later_graphs=[], parts=[], generation=None)
+        stored = json.loads(alone.to_json()) | stored
     with writing(staged):
         (staged / MANIFEST).write_text(json.dumps(stored, indent=1), encoding="utf-8")
     lines = placed(f"Toolchain {toolchain.name}", built.partitions, sources).lines
-    others = [f"Not built: {', '.join(x.file for x in manifest.beside)}"] if manifest.beside else []
+    others = [f"Not built: {', '.join(x.file for x in manifest.beside)}"] if manifest and manifest.beside else []
     return made, [*lines, *others]
 
 
-def _why_not_run(toolchain: Toolchain, chip: str, manifest: Manifest, verifies: bool) -> str | None:
-    if manifest.calls != "all":
+def _why_not_run(toolchain: Toolchain, chip: str, manifest: Manifest | None, verifies: bool) -> str | None:
+    if manifest and manifest.calls != "all":
         return "it serves only some calls of a stream"
     return toolchain.obstacle_to_running(chip) or (None if verifies else "that was turned off")
 
@@ -163,7 +181,7 @@ def _cases(reference: OwnFile, checker: Checker, files: Sequence[Path]) -> Itera
             raise UsageError(f"{file} has {len(arrays)} arrays, and the inputs are {', '.join(session.inputs)}.")
         session.check(feed := dict(zip(session.inputs, arrays, strict=True)))
         if (case := reference.case(file.name, feed)) is None:
-            raise UsageError(f"On {file}, exact is false in {session.path.name} itself. Raise its capacities first.")
+            raise UsageError(f"On {file}, exact is false in {session.path.name} itself. Leave that sample out.")
         yield case
     if not files:
         if (case := reference.case("noise", made_up(session), is_made_up=True)) is None:

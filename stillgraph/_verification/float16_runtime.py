@@ -31,7 +31,8 @@ class Decisions:
     def __init__(self, path: Path, provider: str) -> None:
         self._path, self._provider, self._model = path, provider, read_model(path, weights=True)
         fix_batch(self._model, 1)
-        made = next((piece.model.graph.output for piece in pieces_of(self._model) if piece.runs_on == "device"), [])
+        on_device = [piece for piece in pieces_of(self._model) if piece.runs_on == "device"]
+        made = [x for piece in on_device[:1] for x in piece.model.graph.output]
         self._values = [
             HandedOver(x.name, x.name, x.type.tensor_type.elem_type, [*(fixed_shape(x) or ())]) for x in made
         ]

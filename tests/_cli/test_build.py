@@ -73,8 +73,17 @@ def test_a_folder_holds_one_build(cli):
         and "NO VERDICT" in done.out
         and "Not run: model.engine, since an engine takes a GPU" in done.out
     )
-    assert sorted(os.listdir("built")) == ["manifest.json", "model.engine", "notes.txt"]
+    assert sorted(os.listdir("built")) == ["manifest.json", "model.bin", "model.engine", "notes.txt"]
     stored = json.loads(Path("built/manifest.json").read_text())
     assert stored["build"]["chip"] == "sm86" and stored["tensors"]["x"] == {"dtype": "float32", "shape": [8]}
     with pytest.raises(stillgraph.StillgraphError, match="cannot be run here"):
         stillgraph.load("built")
+
+
+@pytest.mark.toolchain
+def test_a_part_of_a_split_is_built(cli):
+    conv, image = torch.nn.Conv2d(3, 2, 3), torch.rand(1, 3, 8, 8)
+    stillgraph.export(lambda x: (y := conv(x))[y > 0], (image,), "m.onnx", target="openvino", split=True)
+    done = cli("build m.device.onnx --target openvino -o built")
+    assert done.status == 0 and done.out.startswith("PASS")
+    assert json.loads(Path("built/manifest.json").read_text()).keys() == {"tensors", "build"}

@@ -14,6 +14,7 @@ _DISABLED_RULES = [
     "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa",  # raises on the attention of YOLO11
     "reduce_tp_in_mesh_forward",  # these two do not end on a detector's post-processing
     "reduce_tp_in_mesh_backward",
+    "fuse_rs_conv",  # nor this one on a mean over tokens
 ]
 
 

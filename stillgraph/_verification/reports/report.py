@@ -12,6 +12,7 @@ import numpy as np
 from stillgraph._base.errors import StillgraphError, UsageError, first_line
 from stillgraph._base.manifest import Array, Limit, known_fields, with_way_out
 from stillgraph._runtime.placement import Placement
+from stillgraph._runtime.toolchains.catalogue import TOOLCHAINS
 
 FORMAT = 1
 ERROR_DECADES = range(-9, 1)  # the histogram's bins end at these powers of ten; the last has no end
@@ -135,9 +136,8 @@ class Report:
             return "check the file on other samples: on this one, rounding or ties decide the model's own result."
         if self.verdict == "unknown":
             return "check the file with trained weights, on samples in which the model finds something."
-        return "run the file in any ONNX runtime" + (
-            ", and test its output exact on each call." if self.limits else "."
-        )
+        where = "on its chip" if self.providers.keys() & TOOLCHAINS.keys() else "in any ONNX runtime"
+        return f"run the file {where}" + (", and test its output exact on each call." if self.limits else ".")
 
     @property
     def needed(self) -> dict[str, int]:

@@ -19,6 +19,8 @@ MASKED = {
     "sdpa": lambda x, seen: scaled_dot_product_attention(x, x, x, attn_mask=seen > 0),
     "causal": lambda x, seen: scaled_dot_product_attention(x, x, x, is_causal=True) * seen[:, :1],
     "a product": lambda x, seen: (x @ x.mT + (1 - seen) * LOWEST).softmax(-1),
+    "filled scores": lambda x, seen: (x @ x.mT).masked_fill(seen == 0, -torch.inf).softmax(-1),
+    "chosen scores": lambda x, seen: torch.where(seen > 0, x @ x.mT, -1e9).softmax(-1),
     "a fill": lambda x, seen: (x @ x.mT + torch.zeros(1, 4).masked_fill(seen == 0, -1e9)).softmax(-1),
 }
 X, SEEN = torch.randn(1, 4, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([[1.0, 1, 0, 1]])
@@ -72,3 +74,20 @@ def test_the_area_of_a_large_box_stays_within_float16(path):
     areas = onnx.reference.ReferenceEvaluator(graph).run(rooted, {graph.graph.input[0].name: boxes.numpy()})
     assert 0 < np.max(areas) <= targets.LARGEST_FLOAT16
     np.testing.assert_array_equal(stillgraph.load(path)(boxes.numpy())[0], model(boxes))
+
+
+def test_w8a16_is_refused_where_its_opset_is_not_read(path):
+    with pytest.raises(stillgraph.StillgraphError, match="rknn has no activations of 16 bits"):
+        stillgraph.export(torch.nn.Linear(8, 2), (X,), path, target="rknn", precision="w8a16")
+
+
+@pytest.mark.toolchain
+def test_an_input_far_beyond_the_samples_is_flagged_on_the_chip(path):
+    torch.manual_seed(0)
+    model, image = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 2, 1)), torch.rand(1, 3, 8, 8)
+    with torch.no_grad():
+        model[0].weight *= 20
+    stillgraph.export(model, (image,), path, target="qnn")
+    run = stillgraph.load(path, provider="qnn", on_inexact="return")
+    given = (image, 255 * image, 60_000 * image, image.index_fill(2, torch.tensor(3), torch.nan))
+    assert [run(x.numpy()).exact for x in given] == [True, True, False, False]
