@@ -70,6 +70,7 @@ class Checker:
         if manifest and not manifest.stands_alone:
             raise UsageError(f"{path} serves only some calls of a stream. Verify the file that it belongs to.")
         self.path, self.providers = Path(path), providers
+        self._is_built_part = bool(built_from and not manifest)  # a network alone, which a chip rounds in its own way
         self.manifest, self.criteria = manifest, criteria
         self.capacities = self._sessions[0].feeder.capacities  # of the inputs' axes
         files = smaller_tiers(Path(path), manifest)
@@ -205,6 +206,10 @@ class Checker:
             found = self._compared(session, _with_names(both.case, names), both.got)
             if found.status != "pass" and self._has_rounded_network(session):
                 found = self._as_in_float16(session, feed, both, result)
+            elif found.status != "pass" and self._is_built_part:
+                outputs = [Output(name, [None] * array.ndim) for name, array in raw.items()]
+                found = self._agreement(dataclasses.replace(both, outputs=outputs), result, _FLOAT16_HARDWARE)
+                self._report.precision = "the chip's arithmetic"
         result.status, result.problems, result.excused, result.outputs = (
             found.status,
             found.problems,
@@ -245,14 +250,13 @@ class Checker:
 
     def _agreement(self, both: LinedUp, result: SampleResult, asked: Precision) -> Comparison:
         """A sample passes if it can be measured. The verdict is on all together, without the derived ones."""
-        assert self.manifest
-        case, got = both.case, both.got
+        case, got, whole = both.case, both.got, self.manifest or Manifest(both.outputs, [])
         kinds = [[(x.dtype, x.ndim) for x in arrays] for arrays in (case.outputs, got)]
         if kinds[0] != kinds[1]:
             return Comparison("fail", ["the file's outputs differ from eager's in number, dtype or rank"])
-        logits = {self.manifest.outputs[place].name for place in asked.logits}
+        logits = {whole.outputs[place].name for place in asked.logits}
         precision = dataclasses.replace(asked, logits=[at for at, x in enumerate(both.outputs) if x.name in logits])
-        manifest = dataclasses.replace(self.manifest, outputs=both.outputs, precision=precision)
+        manifest = dataclasses.replace(whole, outputs=both.outputs, precision=precision)
         measures = pooled(agreement.measures(case, got, manifest))
         result.agreement = min((measure.value for measure in measures), default=1.0)
         if not case.derived or (asked is _FLOAT16_HARDWARE and not self._place):  # then there may be no other
