@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from stillgraph._base import cuda_kernels
@@ -73,6 +73,8 @@ class Int8Form:
 
 _TENSORRT_INT8 = Int8Form(is_symmetric=True, largest_weight=127, quantises_after=())
 _NPU_INT8 = Int8Form(largest_weight=127, quantises_after=("conv", "matmul"), may_give_floats=False)
+# Its toolkit fails on a convolution whose input also goes into a sum of floats.
+_RKNN_INT8 = replace(_NPU_INT8, quantises_after=("conv", "matmul", "add"))
 
 
 @dataclass(frozen=True)
@@ -244,7 +246,7 @@ _TABLES = (
             "legalize.divide_for_remainders",
         ),
         newest_opset=19,
-        int8=_NPU_INT8,
+        int8=_RKNN_INT8,
         computes_in_int64=False,
         has_float64=False,
         computes_in_float16=True,

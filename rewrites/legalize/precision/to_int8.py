@@ -40,6 +40,10 @@ class ToInt8(Conversion):
         in_int8 = fused if 2 * sum(map(macs_of, fused)) >= self._macs else products
         self._ends = {call: self._end_of(call) for call in in_int8}
         stored = [x for call, end in self._ends.items() for x in (self._read_by(call), end) if x]
+        read = {call.inputs[0] for call in in_int8 if call.op is prims.CONV}
+        skips = [x for x in border.network if x.op is prims.ADD and not read.isdisjoint(x.inputs)]
+        self._sums = {end for x in skips if (end := self._end_of(x))}
+        stored += self._sums
         gives_floats = not form.is_symmetric and "matmul" not in form.quantises_after and form.activation_bits == 8
         rows = {call.inputs[0] for call in fused if call.op is prims.MATMUL and gives_floats}
         self._spans, self._channels = measured(stored, rows, samples)
@@ -135,7 +139,7 @@ class ToInt8(Conversion):
     def convert(self, kept: Mapping[Layer, Keep], planner: Planner) -> Converted:
         border = self._border
         in_int8 = {call for call in self._ends if border.layer_of[call] not in kept}
-        ends = {self._ends[call] for call in in_int8}
+        ends = {self._ends[call] for call in in_int8} | {x for x in self._sums if self._spans[x].is_finite}
         # What a convolution reads, a skip connection reads from the same 8 bits, so that its sum is fused too.
         shared = {x.inputs[0] for x in in_int8 if x.op is prims.CONV} & border.network.keys() - self._own.keys()
         new: dict[Node, Node] = {}

@@ -91,3 +91,19 @@ def test_an_input_far_beyond_the_samples_is_flagged_on_the_chip(path):
     run = stillgraph.load(path, provider="qnn", on_inexact="return")
     given = (image, 255 * image, 60_000 * image, image.index_fill(2, torch.tensor(3), torch.nan))
     assert [run(x.numpy()).exact for x in given] == [True, True, False, False]
+
+
+def test_for_rknn_a_skip_connection_ends_in_8_bits(path):
+    first, second, image = torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 8, 1), torch.rand(1, 3, 16, 16)
+    last = torch.nn.Linear(8, 16)
+
+    def model(x):
+        x = first(x).relu()
+        return last((second(x) + x).relu().mean((2, 3)))
+
+    stillgraph.export(
+        model, (image,), path, samples=[(image.flip(3) ** 2,)], target="rknn", precision="int8", min_agreement=0.5
+    )
+    nodes = onnx.load(path).graph.node
+    (mean,) = (node for node in nodes if node.op_type == "ReduceMean")
+    assert [node.op_type for node in nodes if mean.input[0] in node.output] == ["DequantizeLinear"]
