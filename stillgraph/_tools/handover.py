@@ -101,8 +101,9 @@ def _toolchain(target: str) -> Toolchain:
 
 
 def _manifest_for(toolchain: Toolchain, model: onnx.ModelProto, path: Path) -> Manifest | None:
-    """A part of a split has none."""
-    if (manifest := manifest_of(model, path)) is None and model.producer_name != "stillgraph":
+    """The device's part of a split has none. It gives only floats, and so no `exact`."""
+    gives_floats = all("float" in declared_type(value)[0] for value in model.graph.output)
+    if (manifest := manifest_of(model, path)) is None and not (model.producer_name == "stillgraph" and gives_floats):
         raise UsageError(f"{path} has no stillgraph manifest. Export it first, with --target {toolchain.name}.")
     for limit in manifest.limits if manifest else ():
         if limit.site == RUNTIME_SITE and toolchain.computes_in_float16:

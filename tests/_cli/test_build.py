@@ -87,3 +87,4 @@ def test_a_part_of_a_split_is_built(cli):
     done = cli("build m.device.onnx --target openvino -o built")
     assert done.status == 0 and done.out.startswith("PASS")
     assert json.loads(Path("built/manifest.json").read_text()).keys() == {"tensors", "build"}
+    assert "has no stillgraph manifest" in cli("build m.host.onnx --target openvino -o other").err
