@@ -11,7 +11,7 @@ from stillgraph._api import generation, photos
 from stillgraph._api.capacities import capacities_and_tiers, input_names_in_file, variation_for
 from stillgraph._base import targets
 from stillgraph._base.errors import UsageError
-from stillgraph._base.options import USUAL_OPSET, Options, is_positive
+from stillgraph._base.options import OPSET_WITH_4_AND_16_BITS, USUAL_OPSET, Options, is_positive
 from stillgraph._base.progress import Progress
 from stillgraph._base.staging import require_distinct
 from stillgraph._onnx.files import PathLike
@@ -29,7 +29,7 @@ from stillgraph.exporters.jobs.job import Job
 from stillgraph.exporters.result import ExportResult
 from stillgraph.exporters.to_onnx.saving import data_path
 
-LOWEST_OPSET, _OPSET_WITH_4_AND_16_BITS = 11, 21
+LOWEST_OPSET = 11
 
 
 def export(
@@ -141,10 +141,10 @@ def make_job(
         raise UsageError(
             f"The opset must be from {LOWEST_OPSET} to {newest}, the newest that onnxruntime runs; got {opset!r}."
         )
-    if options.precision in ("int4", "w8a16") and opset < _OPSET_WITH_4_AND_16_BITS:
+    if options.precision in ("int4", "w8a16") and opset < OPSET_WITH_4_AND_16_BITS:
         if options.opset is not None:
-            raise UsageError(f"{options.precision} needs opset {_OPSET_WITH_4_AND_16_BITS} or later; got {opset}.")
-        opset = _OPSET_WITH_4_AND_16_BITS
+            raise UsageError(f"{options.precision} needs opset {OPSET_WITH_4_AND_16_BITS} or later; got {opset}.")
+        opset = OPSET_WITH_4_AND_16_BITS
     if not isinstance(path, (str, os.PathLike)):
         raise UsageError(f"The path must be a str or a Path; got {type(path).__name__}.")
     if options.dump and Path(options.dump).resolve().is_relative_to(Path(path).resolve()):
@@ -153,7 +153,7 @@ def make_job(
     require_distinct(written, [*files_among(options.samples), *source.files])
     providers = resolve_all(options.providers)
     target = targets.ANY_RUNTIME if options.target is None else targets.named(options.target)
-    reads_no_16_bits = target.newest_opset is not None and target.newest_opset < _OPSET_WITH_4_AND_16_BITS
+    reads_no_16_bits = target.newest_opset is not None and target.newest_opset < OPSET_WITH_4_AND_16_BITS
     if options.precision == "w8a16" and (target.int8.is_symmetric or reads_no_16_bits):
         raise UsageError(f"{target.name} has no activations of 16 bits. Use float16 or int8 there.")
     criteria, dump = Criteria(options.tolerance), Dump(Path(options.dump)) if options.dump else None

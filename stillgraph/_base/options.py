@@ -11,6 +11,7 @@ from typing import Any
 from stillgraph._base.errors import UsageError
 
 USUAL_OPSET = 18
+OPSET_WITH_4_AND_16_BITS = 21
 _USUAL_AGREEMENT = 0.9
 _USUAL_AGREEMENT_ON_TOKENS = 0.7  # in open text, several tokens are often about as likely as the best
 

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from stillgraph._base.errors import RefusalError, UsageError, first_line
 from stillgraph._base.manifest import KEY, Array, Noise
+from stillgraph._base.options import OPSET_WITH_4_AND_16_BITS
 from stillgraph._onnx import shaking
 from stillgraph._onnx.declared import Declared, declared_type
 from stillgraph._onnx.domains import ONNXRUNTIME, STANDARD, opset_of, require_known_operators
@@ -25,7 +26,6 @@ from stillgraph._onnx.labels import lift_labels
 from stillgraph._runtime.providers import Session, Tuning
 
 MOST_LEVELS = 16
-_OPSET_WITH_4_AND_16_BITS = 21
 _SETTLED = {("MatMulNBits", "accuracy_level"): 0, ("TopK", "sorted"): 1}
 
 
@@ -60,7 +60,7 @@ class SourceFile:
             node.domain == ONNXRUNTIME and node.op_type in ("MatMulNBits", "QuantizeLinear", "DequantizeLinear")
             for node in all_nodes(self._model.graph)
         )
-        return max(self.opset, _OPSET_WITH_4_AND_16_BITS * has_new_types)
+        return max(self.opset, OPSET_WITH_4_AND_16_BITS * has_new_types)
 
     def graph_with_weights(self) -> ir.Model:
         """Those in other files are read when they are asked for."""

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import torch
 
 from stillgraph._base.manifest import Array
+from stillgraph._base.options import OPSET_WITH_4_AND_16_BITS
 from stillgraph._onnx.domains import ONNXRUNTIME
 from stillgraph.exporters.from_onnx.reading.extensions import not_followed, writes_out
 from stillgraph.exporters.from_onnx.reading.step import Operation
@@ -18,8 +19,6 @@ from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.evaluator import Evaluator
 from stillgraph.rewrites.ir.graph import Node, constant, order
-
-_OPSET_WITH_BLOCKS = 21
 
 
 def _array(x: Value) -> Array:
@@ -67,7 +66,7 @@ def product(
     )
     steps = Stored(ir.tensor(np.ascontiguousarray(_array(scales).reshape(N, blocks).T)))
     parts = _in_bits(levels.T, bits), steps, _in_bits(middles.T, bits)
-    weights = step.standard("DequantizeLinear", *parts, opset=_OPSET_WITH_BLOCKS, axis=0, block_size=block_size)
+    weights = step.standard("DequantizeLinear", *parts, opset=OPSET_WITH_4_AND_16_BITS, axis=0, block_size=block_size)
     return plus(linear.product(x, weights), bias)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stillgraph._base.options import OPSET_WITH_4_AND_16_BITS
 from stillgraph._onnx.domains import ONNXRUNTIME
 from stillgraph.exporters.from_onnx.reading.extensions import writes_out
 from stillgraph.exporters.from_onnx.reading.step import Operation
@@ -17,12 +18,10 @@ from stillgraph.exporters.lowering import shapes
 from stillgraph.rewrites.ir import ops
 from stillgraph.rewrites.ir.graph import Node, scalar
 
-_OPSET_WITH_4_AND_16_BITS = 21
-
 
 @writes_out(ONNXRUNTIME, "QuantizeLinear DequantizeLinear")
 def as_standardised(step: Operation, *inputs: Value, axis: int = 1) -> Node:
-    return step.standard(step.op, *inputs, opset=_OPSET_WITH_4_AND_16_BITS, axis=axis)
+    return step.standard(step.op, *inputs, opset=OPSET_WITH_4_AND_16_BITS, axis=axis)
 
 
 def _values(step: Operation, inputs: tuple[Node, ...]) -> list[Node]:
