@@ -76,7 +76,8 @@ def static_program(fitted: Fitted, planner: Planner) -> list[Step]:
     job = fitted.job
     job.progress.enter("rewrite")
     observe = job.dump.write if job.dump else None
-    return run_passes(fitted.program, _passes(job), Context(planner, job.target), job.verifies_passes, observe)
+    context = Context(planner, job.target, job.options.is_quantised)
+    return run_passes(fitted.program, _passes(job), context, job.verifies_passes, observe)
 
 
 def known_limits(fitted: Fitted) -> dict[str, PlannedLimit]:

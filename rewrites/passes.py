@@ -18,6 +18,7 @@ class Context:
 
     planner: Planner
     target: Target = ANY_RUNTIME
+    is_quantised: bool = False  # the network will be, after the passes
 
 
 Rewrite = Callable[[Program, Context], Program]

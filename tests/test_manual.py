@@ -1,6 +1,7 @@
 """The manual's commands, the examples and the generated pages."""
 
 import http.client
+import itertools
 import json
 import os
 import re
@@ -33,16 +34,17 @@ def run(command, folder, scripts=None):
 
 
 def follow(page, folder):
-    """Runs a page's commands and then its Python, in a copy of the clone's examples. What installs us is left out."""
+    """Runs a page's commands and its Python, in a copy of the clone's examples. What installs us is left out."""
     shutil.copytree(EXAMPLES, folder / "examples", ignore=shutil.ignore_patterns("node_modules"))
     text, printed = (ROOT / page).read_text(encoding="utf-8"), ""
     blocks = re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL)
-    last_python = max((place for place, (language, _) in enumerate(blocks) if language == "python"), default=None)
-    for place, (language, block) in enumerate(blocks):
+    program = ""
+    for language, stretch in itertools.groupby(blocks, key=lambda block: block[0]):
+        code = "\n".join(block for _, block in stretch)
         if language == "sh":
-            printed += run(re.sub(r"(?m)^pip install.*", "", block), folder)
-        elif place == last_python:
-            (folder / "page.py").write_text("\n".join(code for kind, code in blocks if kind == "python"))
+            printed += run(re.sub(r"(?m)^pip install.*", "", code), folder)
+        else:  # it may use what the page has defined before
+            (folder / "page.py").write_text(program := f"{program}\n{code}")
             printed += run("python page.py", folder)
     return printed
 
@@ -95,7 +97,7 @@ def test_the_readme_lists_every_page():
         ("docs/tutorial.md", 2, "boxes.jpg report.html report.xml"),
         ("docs/yolo.md", 1, "yolo.jpg"),
         ("docs/embedder.md", 1, "embedder.tier1.onnx embedder.tier2.onnx"),
-        ("docs/onnx_files.md", 2, "static.onnx"),
+        ("docs/onnx_files.md", 2, "static.onnx static_forest.onnx"),
         ("docs/models.md", 2, "resnet.onnx"),
     ],
 )

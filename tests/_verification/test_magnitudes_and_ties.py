@@ -1,10 +1,14 @@
 """One kind of value does not excuse errors in another, and what torch leaves open is no failure."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import stillgraph
+from stillgraph._sources.cases import Case, Replay
+from stillgraph._verification.compare.comparison import compare
+from stillgraph._verification.compare.conditioning import OTHER_ROUNDING
 
 X = [torch.randn(4, 32, generator=torch.Generator().manual_seed(seed)) for seed in range(3)]
 HEAD = [torch.randn(1, 84, 200, generator=torch.Generator().manual_seed(0)) * 0.4]
@@ -99,3 +103,15 @@ def test_a_near_decision_on_widened_float16_is_excused(seed, path):
     stillgraph.export(above(0.1), (X[0],), path, verify=False)
     assert stillgraph.verify(above(0.1), path, X).passed
     assert stillgraph.verify(above(0.12), path, X).verdict == "fail"
+
+
+def test_tied_rows_that_only_rounding_moves_may_change_places():
+    rows = np.float32([[1, 6, 0.9], [7, 2, 0.500001], [3, 8, 0.5], [5, 4, 0.1]])
+    tied, apart = rows[[0, 2, 1, 3]], rows[[1, 0, 2, 3]]
+
+    def status(got, replayed):
+        case = Case("", [], [], outputs=[rows], output_names=["rows"], tables=[0])
+        case.replays = lambda: [Replay([replayed], 0.0, [OTHER_ROUNDING])]
+        return compare(case, [got]).status
+
+    assert (status(tied, tied), status(tied, rows)) == ("pass", "fail") and status(apart, apart) != "pass"

@@ -3,7 +3,7 @@
 After: `exact` is false there if a sum, product, quotient or power reaches 65,504, or a divisor is 0.
 Such a runtime may saturate, so no later value would show it. A check after each layer of a network would double its
 memory traffic, so those are left out where the samples stay 64 times below the limit. In their place, what enters
-the network may grow only by the factor that they have left.
+the network may grow only by the factor that they have left. A quantised one clips to its grids instead.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def check_float_range(program: Program, context: Context) -> Program:
     calm = {x: seen[x] for x in watched if seen.get(x, math.inf) < LARGEST_FLOAT16 / _HEADROOM}
     watched = {x: user for x, user in watched.items() if x not in calm}
     found: dict[Reason, list[Node]] = {}
-    for x, layer in first_layers.items() if calm else ():
+    for x, layer in first_layers.items() if calm and not context.is_quantised else ():
         most = min(max(seen[x], 1) / max(*calm.values(), 1), 1) * LARGEST_FLOAT16
         if not magnitude(x).largest < most or magnitude(x).may_be_nan:
             with at(layer.line):

@@ -113,6 +113,8 @@ class _Group:
             return
         if not replay.margin and self._levels.has_moved:  # last bits flip levels too, and those have their own bound
             return
+        if not replay.margin and self.rows and HALF_PRECISION not in replay.flipped:
+            self.rows.consider_rounding(replayed)
         if OTHER_ROUNDING in replay.flipped:
             self._instability.add(replayed)
             return
@@ -260,7 +262,7 @@ def compare(case: Case, got: Sequence[Array], tolerance: float | None = None, st
                 group.note = f"{HALF_PRECISION}, so the tolerance is {tol.HALF:g}"
                 _hear_replays(case, [group], iter(case.replays()))
             _allow_for_noise(case, got, group)
-        _hear_replays(case, groups, replays)  # the costliest come last, and excuse nothing
+        _hear_replays(case, groups, replays)  # the costliest come last, and excuse only the order of ties
 
     results = {place: result for group in groups for place, result in group.results(case.output_names).items()}
     unexplained = [group for group in groups if group.excuses is None or (strict and not group.matches)]

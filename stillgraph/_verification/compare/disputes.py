@@ -100,6 +100,11 @@ class RowDispute:
         self._misplaced -= placed
         self._needs_other_length &= len(replayed[0]) == self._length
 
+    def consider_rounding(self, replayed: Table) -> None:
+        """A replay whose last bits differ excuses only the order of tied rows."""
+        if self._tied and [x.shape for x in replayed] == [w.array.shape for w in self._want]:
+            self._excuse_ties(set(_displaced(pair_rows(self._want, replayed, self._tolerance))[0].tolist()))
+
     def _excuse_ties(self, movable: set[int]) -> None:
         if rows := {row for row in self._tied & movable if self.partner[row] in self._misplaced}:
             self.excused.append(f"{_rows(rows)} changed places between tied scores")
