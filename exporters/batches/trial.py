@@ -187,7 +187,7 @@ def _are_answers(
 
 def _first_departure(job: Job, batch: Call, item: Call, place: int) -> SourceLine | None:
     """The first line whose result for the item alone is not among its results for the batch."""
-    together, alone, items = Recorder(), Recorder(), len(job.variation.item_names("", batch))
+    together, alone, items = Recorder(), Recorder(), job.variation.item_count(batch)
     _last_case(job, together.around(job.source), batch)
     _last_case(job, alone.around(job.source), item)
     at_line = defaultdict(list)

@@ -7,6 +7,7 @@ import functools
 import onnx_ir as ir
 import torch
 
+from stillgraph._base.options import OPSET_WITH_4_AND_16_BITS
 from stillgraph.exporters.to_onnx.builder import Builder, compute_dtype, named_alike, translates
 from stillgraph.rewrites.ir import primitives as prims
 from stillgraph.rewrites.ir.graph import Node
@@ -195,7 +196,7 @@ def _polynomial(g: Builder, node: Node) -> ir.Value:
 @translates(prims.QUANTIZE)
 def _quantize(g: Builder, node: Node) -> ir.Value:
     if node.dtype.itemsize == 2:
-        g.require_opset(21, "QuantizeLinear to 16 bits")
+        g.require_opset(OPSET_WITH_4_AND_16_BITS, "QuantizeLinear to 16 bits")
     return g.op("QuantizeLinear", *(g[x] for x in node.inputs), g.literal(node.attrs["zero"], node.dtype))
 
 
@@ -204,7 +205,7 @@ def _dequantize(g: Builder, node: Node) -> ir.Value:
     """A scale for each channel has the shape that broadcasts along their axis."""
     levels, scale = node.inputs
     if levels.dtype.itemsize == 2:
-        g.require_opset(21, "DequantizeLinear from 16 bits")
+        g.require_opset(OPSET_WITH_4_AND_16_BITS, "DequantizeLinear from 16 bits")
     values = (scale.inputs[0] if scale.op is prims.EXPAND else scale).value.flatten()
     if len(values) == 1:
         parts = g.literal(values.item(), scale.dtype), g.literal(node.attrs["zero"], levels.dtype)

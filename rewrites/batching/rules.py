@@ -75,8 +75,6 @@ def _touches_first_axis(node: Node) -> bool:
 @maps(prims.PERMUTE, prims.SLICE, prims.CONCAT, prims.GATHER_ELEMENTS, prims.SCATTER)
 @maps(prims.REDUCE, prims.ARGMAX, prims.SOFTMAX, prims.CUMSUM, prims.TOPK)
 def _along_axes(m: Mapper, node: Node) -> Node:
-    if node.op is prims.GATHER_ELEMENTS and node.rank == 1 and node.inputs[0] not in m:  # one table for all items
-        return ops.gather_elements(node.inputs[0], m.folded(node.inputs[1]), 0)
     if all(map(has_unit_axis, (node, *node.inputs))) and not _touches_first_axis(node):
         return remake(node, list(map(m.folded, node.inputs)), _folded_shape(m, node))
     moved = node.op.batched(node) if node.op.batched else {"axis": node.attrs["axis"] + 1}

@@ -71,6 +71,10 @@ def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
 
 
+def casts_to(node: onnx.NodeProto, dtype: int) -> bool:
+    return node.op_type == "Cast" and onnx.helper.get_node_attr_value(node, "to") == dtype
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for a in node.attribute for graph in ([a.g] if a.type == a.GRAPH else a.graphs)]
 

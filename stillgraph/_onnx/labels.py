@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from stillgraph._onnx.domains import ML
+from stillgraph._onnx.files import casts_to
 
 _MOVING = ("ArrayFeatureExtractor", "Flatten", "Gather", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _NUMBERS_IN = {
@@ -48,13 +49,9 @@ def _names(labels: Iterable[bytes | int]) -> tuple[str, ...]:
 def _copies(graph: onnx.GraphProto, names: set[str]) -> set[str]:
     """With all that holds their entries."""
     for node in graph.node:
-        if (node.op_type in _MOVING or _casts_to_text(node)) and node.input[0] in names:
+        if (node.op_type in _MOVING or casts_to(node, TensorProto.STRING)) and node.input[0] in names:
             names.add(node.output[0])
     return names
-
-
-def _casts_to_text(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == TensorProto.STRING
 
 
 def _retype(graph: onnx.GraphProto, names: set[str], dtype: int) -> None:
@@ -73,6 +70,6 @@ def _number_text(graph: onnx.GraphProto) -> None:
     for tensor in stored:
         places = np.arange(len(tensor.string_data), dtype=np.int64).reshape(tensor.dims)
         tensor.CopyFrom(numpy_helper.from_array(places, tensor.name))
-    for node in (node for node in graph.node if _casts_to_text(node) and node.output[0] in text):
+    for node in (node for node in graph.node if casts_to(node, TensorProto.STRING) and node.output[0] in text):
         node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
     _retype(graph, text, TensorProto.INT64)

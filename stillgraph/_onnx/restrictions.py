@@ -9,6 +9,7 @@ import onnx
 from onnx import numpy_helper
 
 from stillgraph._base.targets import Target
+from stillgraph._onnx.domains import opset_of
 from stillgraph._onnx.files import Fault, all_nodes, fixed_shape, inferred
 
 
@@ -48,7 +49,7 @@ def target_faults(model: onnx.ModelProto, target: Target) -> list[Fault]:
     types, nodes = inferred(model), list(all_nodes(model.graph))
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     constants |= {n.output[0]: a.t for n in nodes if n.op_type == "Constant" for a in n.attribute if a.name == "value"}
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     found, inputs = [], {value.name for value in model.graph.input}
     if target.newest_opset is not None and opset > target.newest_opset:
         found.append(Fault(str(opset), "opset", f"the newest that it reads is {target.newest_opset}"))

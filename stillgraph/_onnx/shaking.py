@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from stillgraph._onnx.domains import ML
-from stillgraph._onnx.files import all_nodes, inferred, subgraphs
+from stillgraph._onnx.files import all_nodes, casts_to, inferred, subgraphs
 
 MARGIN, SEED = "stillgraph_margin", "stillgraph_seed"
 FIRST_OPSET = 11
@@ -124,7 +124,7 @@ class _HalfShaker(_SumShaker):
     """Moves what was computed in float16, where it becomes float32."""
 
     def _is_rounded(self, node: onnx.NodeProto) -> bool:
-        is_widening = _casts_to(node, TensorProto.FLOAT)
+        is_widening = casts_to(node, TensorProto.FLOAT)
         return is_widening and self._typed.get(node.input[0], TensorProto.FLOAT16) == TensorProto.FLOAT16
 
 
@@ -132,15 +132,11 @@ Moved = Literal["decisions", "sums", "halves"]
 _SHAKERS = {"decisions": _Shaker, "sums": _SumShaker, "halves": _HalfShaker}
 
 
-def _casts_to(node: onnx.NodeProto, dtype: int) -> bool:
-    return node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == dtype
-
-
 def has_halves(model: onnx.ModelProto) -> bool:
     """Weights that are only stored in float16, and cast at once, are exact."""
     stored = {tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT16}
     return any(
-        _casts_to(node, TensorProto.FLOAT16) or (node.op_type != "Cast" and not stored.isdisjoint(node.input))
+        casts_to(node, TensorProto.FLOAT16) or (node.op_type != "Cast" and not stored.isdisjoint(node.input))
         for node in all_nodes(model.graph)
     )
 

@@ -64,8 +64,11 @@ class Variation:
                     f"Pass capacity={{{name!r}: {size}}} or more."
                 )
 
+    def item_count(self, call: Call) -> int:
+        return len(self._with_items(call)[0]) if self.is_batched else 1
+
     def item_names(self, name: str, call: Call) -> list[str]:
-        count = len(self._with_items(call)[0]) if self.is_batched else 1
+        count = self.item_count(call)
         return [name] if count == 1 else [f"{name}, item {place}" for place in range(count)]
 
     def item(self, call: Call, place: int) -> Call:

@@ -94,9 +94,8 @@ class _Window:
                 raise Decline
             covered = sizes.add(sizes.mod(sizes.sub(size, 1), self.stride[axis]), 1)
             if step.op == "ConvTranspose":  # its result is as many times longer as the stride says, if it can be
-                spare = (self.dilation[axis] - 1) * (kernel[axis] - 1) + (step.attr("output_padding") or [0] * axes)[
-                    axis
-                ]
+                added = (step.attr("output_padding") or [0] * axes)[axis]
+                spare = (self.dilation[axis] - 1) * (kernel[axis] - 1) + added
                 covered = min(self.stride[axis] - spare, kernel[axis])
             total, unread = (sizes.maximum(sizes.mul(sizes.sub(kernel[axis], covered), sign), 0) for sign in (1, -1))
             half = sizes.floor_div(total, 2)

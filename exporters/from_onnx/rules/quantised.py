@@ -66,7 +66,7 @@ def dequantize(step: Operation) -> Node:
         return make(prims.DEQUANTIZE, [levels, scale], levels.shape, scale.dtype, zero=zero.bounds[0] if zero else 0)
     if levels.is_constant and scale.is_constant and zero and zero.is_constant:
         raise Decline
-    return ops.mul(ops.sub(ops.cast(levels, scale.dtype), ops.cast(zero, scale.dtype) if zero else 0), scale)
+    return ops.mul(_centred(levels, zero, scale.dtype), scale)
 
 
 @reads("DynamicQuantizeLinear")
